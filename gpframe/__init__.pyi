@@ -1,0 +1,32 @@
+from .errors import DeviceError as DeviceError
+from .errors import FactorizationError as FactorizationError
+from .errors import GPFrameError as GPFrameError
+from .errors import GPFrameWarning as GPFrameWarning
+from .errors import InputError as InputError
+from .errors import PluginError as PluginError
+from .errors import TooLargeError as TooLargeError
+from .estimators.regressor import GPRegressor as GPRegressor
+from .expressions import get_kernel as get_kernel
+from .hookspecs import hookimpl as hookimpl
+from .hyperparameters import Hyper as Hyper
+from .hyperparameters import Settings as Settings
+from .kernels.base import Kernel as Kernel
+from .kernels.compose import ProductKernel as ProductKernel
+from .kernels.compose import Scale as Scale
+from .kernels.compose import SumKernel as SumKernel
+from .kernels.linear import Constant as Constant
+from .kernels.linear import Linear as Linear
+from .kernels.linear import RBFLinear as RBFLinear
+from .kernels.matern import Matern as Matern
+from .kernels.periodic import Periodic as Periodic
+from .kernels.radial import Radial as Radial
+from .kernels.stationary import RBF as RBF
+from .kernels.stationary import Cauchy as Cauchy
+from .kernels.stationary import Laplace as Laplace
+from .kernels.stationary import MiniARD as MiniARD
+from .kernels.stationary import RationalQuadratic as RationalQuadratic
+from .registry import list_kernels as list_kernels
+from .registry import register as register
+from .solvers.exact import Exact as Exact
+
+__version__: str

@@ -1,0 +1,56 @@
+"""Where a model runs, in what precision, and whether a job fits there."""
+
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from gpframe.errors import DeviceError, TooLargeError, unknown
+
+_DTYPES = {"float64": torch.float64, "float32": torch.float32}
+# A container's limit, under cgroups 2 and 1. psutil sees only the host.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# Smaller jobs are not worth the system calls.
+_ALWAYS_FITS = 2**26
+
+
+def as_device(device: Any) -> torch.device:
+    kind, _, index = str(device).lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index.isdecimal() or not index):
+        raise unknown("device", device, ["cpu", "cuda", "cuda:0"])
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= count:
+        cause = f"torch finds {count or 'no'} GPU{'s' * (count > 1)}"
+        if torch.version.cuda is None:
+            cause = "no GPU is available: this build of torch has no CUDA support"
+        raise DeviceError(f"device={str(device)!r} was asked for, but {cause}. Use device='cpu'")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
+    return _DTYPES[name]
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that can still be allocated."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(n) - used for n in limits if n.isdecimal())])
+
+
+def require_memory(size: float, device: torch.device, job: str, way_out: str) -> None:
+    """Refuse a job of ``size`` bytes before it allocates."""
+    if size > _ALWAYS_FITS and size > (free := free_memory(device)):
+        raise TooLargeError(
+            f"{job} needs {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free "
+            f"on {device}. {way_out}"
+        )

@@ -1,0 +1,131 @@
+"""A bounded, damped Newton method that needs few evaluations and says whether it converged."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from gpframe.errors import FactorizationError
+from gpframe.model import Slope
+
+# Limits on the largest change of any one log in a step.
+_FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
+# How many recent steps correct a fresh curvature estimate.
+_SECANTS = 4
+_DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
+
+
+class Evaluated(Protocol):
+    value: float
+
+    def slope(self, curvature: bool) -> Slope: ...
+
+
+P = TypeVar("P", bound=Evaluated)
+
+
+@dataclass
+class Optimum(Generic[P]):
+    """Where a climb ended. ``point`` is there if its derivatives have not been taken."""
+
+    x: np.ndarray
+    value: float
+    converged: bool
+    information: np.ndarray
+    point: P | None = None
+
+
+def attempt(evaluate: Callable[[np.ndarray], P], x: np.ndarray) -> P | None:
+    """The evaluation at x, or None where it fails."""
+    try:
+        point = evaluate(x)
+    except FactorizationError:
+        return None
+    return point if math.isfinite(point.value) else None
+
+
+def maximize(
+    evaluate: Callable[[np.ndarray], P],
+    x: np.ndarray,
+    box: tuple[np.ndarray, np.ndarray],
+    tolerance: float,
+    information: np.ndarray | None = None,
+    refresh: int = 1,
+    max_steps: int = 200,
+) -> Optimum[P]:
+    """Climb from x until a Newton step promises less than ``tolerance``.
+
+    Curvature is asked for at every ``refresh``-th step and corrected by BFGS updates. Where none is
+    offered, this is BFGS from the given ``information``.
+    """
+    low, high = box
+    x = np.clip(x, low, high)
+    point: P | None = evaluate(x)
+    assert point is not None
+    B = np.eye(len(x)) if information is None else information
+    value, radius = point.value, _FIRST_RADIUS
+    secants: list[tuple[np.ndarray, np.ndarray]] = []
+    before = None
+    for count in range(max_steps):
+        slope = point.slope(count % refresh == 0)
+        point = None  # Frees its n×n buffer before the next one is made.
+        g = slope.gradient
+        if not np.isfinite(g).all():
+            raise FactorizationError(
+                "The kernel's gradient is not finite. Check its formula at zero distance"
+            )
+        if before is not None:
+            secants = [*secants[1 - _SECANTS :], (x - before[0], before[1] - g)]
+        fresh = slope.information is not None and np.isfinite(slope.information).all()
+        if fresh:
+            assert slope.information is not None
+            B = slope.information
+        for s, change in secants if fresh else secants[-1:]:
+            B = _bfgs(B, s, change)
+        before = x, g
+
+        moving = ~((x <= low) & (g < 0) | (x >= high) & (g > 0))
+        steps = _damped_steps(B, g, moving)
+        sizes = np.abs(steps).max(1, initial=0)
+        last = 0.5 * g @ steps[0] < tolerance
+        while point is None:
+            trial = np.clip(x + steps[np.argmax(sizes <= radius)], low, high)
+            s = trial - x
+            promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s).max(initial=0)
+            point = attempt(evaluate, trial)
+            gain = -math.inf if point is None else point.value - value
+            if gain <= 0:
+                point, radius = None, min(size, radius) / 4
+                if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
+                    # What is left to gain is lost in rounding.
+                    return Optimum(x, value, 0.5 * g @ steps[0] < max(1.0, tolerance), B)
+            elif gain < 0.25 * promised:
+                radius = size / 2
+            elif gain > 0.7 * promised:
+                radius = min(max(radius, 2 * size), _WIDEST)
+        x, value = trial, point.value
+        if last and gain < 2 * tolerance:
+            return Optimum(x, value, True, B, point)
+    return Optimum(x, value, False, B, point)
+
+
+def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Make B agree with one step's change of gradient, with Powell's damping to keep it positive."""
+    Bs = B @ s
+    expected, seen = s @ Bs, s @ change
+    if not expected > 0:
+        return B
+    if seen < 0.2 * expected:
+        weight = 0.8 * expected / (expected - seen)
+        change = weight * change + (1 - weight) * Bs
+    return B - np.outer(Bs, Bs) / expected + np.outer(change, change) / (s @ change)
+
+
+def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray) -> np.ndarray:
+    """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
+    curvatures, axes = np.linalg.eigh(B[np.ix_(moving, moving)])
+    steps = np.zeros((len(_DAMPINGS), len(g)))
+    steps[:, moving] = (g[moving] @ axes / (np.maximum(np.abs(curvatures), 1e-3) + _DAMPINGS)) @ axes.T
+    return steps

@@ -1,0 +1,381 @@
+"""The base class of every kernel, built-in or third-party."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import hyperparameters, linalg
+from gpframe.errors import InputError, InputTypeError, PluginError
+from gpframe.hyperparameters import Hyper, positive
+from gpframe.inputs import Layout, as_matrix, like
+from gpframe.kernels import arguments, naming
+from gpframe.kernels.tangents import Linearization, Tangent
+
+# In a log-hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
+_DIFFERENCE_STEP = 2e-6
+# The default diagonal is read off square blocks of this many rows.
+_DIAGONAL_BLOCK = 128
+
+
+class Kernel:
+    """A covariance function k(x, x').
+
+    A subclass declares its hyperparameters as :class:`Hyper` attributes and its options in a nested
+    ``Settings`` class, and writes :meth:`covariance`. The constructor and everything else are derived.
+
+    Args:
+        ard: Give each column its own value of every ``per_column`` hyperparameter.
+        columns: The columns that the kernel sees, by index or DataFrame name. The default is all.
+        label: The prefix of its hyperparameters' names.
+    """
+
+    Settings: ClassVar[Any] = hyperparameters.Settings
+    #: Settings that the constructor takes by position, ahead of the hyperparameters.
+    positional: ClassVar[tuple[str, ...]] = ()
+    #: Whether the parts of a composite multiply. If not, they add.
+    multiplies: ClassVar[bool] = False
+    hypers: ClassVar[dict[str, Hyper]] = {}
+    _signature: ClassVar[inspect.Signature]
+
+    parts: tuple[Kernel, ...] = ()
+    __array_ufunc__ = None  # So that a numpy number times a kernel reaches __rmul__.
+
+    def __init_subclass__(cls) -> None:
+        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
+        cls.hypers = {name: hyper for name in names if isinstance(hyper := getattr(cls, name, None), Hyper)}
+        if not issubclass(cls.Settings, hyperparameters.Settings):
+            raise PluginError(f"{cls.__name__}.Settings must subclass gp.Settings")
+        taken = {
+            *dir(Kernel),
+            *arguments.OPTIONS,
+            *cls.Settings.model_fields,
+            "settings",
+            "given",
+            "groups",
+            "layout",
+        }
+        if clashes := sorted(taken & cls.hypers.keys()):
+            raise PluginError(
+                f"{cls.__name__} cannot name a hyperparameter {clashes[0]!r}: the name is in use"
+            )
+        cls._signature = arguments.signature(cls.hypers, cls.Settings, cls.positional)
+        cls.__signature__ = cls._signature if cls.__init__ is Kernel.__init__ else None  # type: ignore[attr-defined]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        owner = type(self).__name__
+        if type(self).covariance is Kernel.covariance:
+            raise InputTypeError(f"{owner} has no formula: a kernel class must define covariance(X1, X2)")
+        given = arguments.by_name(owner, self._signature, self.keywords(), args, kwargs)
+        self.columns = arguments.column_list(given.pop("columns", None))
+        self.label = arguments.label_text(given.pop("label", None))
+        ard = given.pop("ard", False)
+        if not isinstance(ard, bool | np.bool_):
+            raise InputError(f"{owner}: ard must be True or False, got {ard!r:.80}")
+        values = {name: given.pop(name) for name in self.hypers if name in given}
+        self.settings: Any = self.Settings.parse(given, owner)
+        #: The hyperparameters that the user chose. The others' defaults say nothing about the data.
+        self.given = frozenset(values)
+        self._values: dict[str, Any] = {
+            name: arguments.hyper_value(
+                owner, hyper, values.get(name, hyper.default), self.vector_size(hyper)
+            )
+            for name, hyper in self.hypers.items()
+        }
+        self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
+        #: Once resolved, which entry of a per-column hyperparameter each column uses, if some share one.
+        self.groups: tuple[int, ...] | None = None
+        #: Once resolved, the columns that the kernel sees.
+        self.layout: Layout | None = None
+        self._selected: list[int] | None = None
+        self._logs: Tensor | None = None
+        if self.ard and self.columns:
+            self._spread(
+                self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns)
+            )
+
+    # What a subclass writes.
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        """The formula: float64 tensors shaped (..., n, d) and (..., m, d) give (..., n, m)."""
+        raise NotImplementedError
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        """k(x, x) for each row. Optional: override it where there is a quicker way than the formula."""
+        blocks = X.split(_DIAGONAL_BLOCK, -2)
+        return torch.cat([self.covariance(block, block).diagonal(0, -2, -1) for block in blocks], -1)
+
+    def check_inputs(self, X: Tensor) -> None:
+        """Raise ``ValueError`` for rows that the formula is not defined on. Optional."""
+
+    def starts(self, X: np.ndarray, y: np.ndarray) -> Sequence[Mapping[str, Any]]:
+        """Extra starting points for a fit, each as ``{name: value}``. Optional. The mean is gone from y."""
+        return []
+
+    def vector_size(self, hyper: Hyper) -> int | None:
+        """How many values a hyperparameter has, where the settings decide that."""
+        if hyper.size is not None:
+            return getattr(self.settings, hyper.size)
+        return np.size(hyper.default) if np.ndim(hyper.default) else None
+
+    def column_groups(self, count: int) -> Sequence[int] | None:
+        """For each column, the entry of a per-column hyperparameter that it uses. None if all share one."""
+        return range(count) if self.ard else None
+
+    def recentre(self, X: Tensor) -> None:
+        """Move any origin in the formula to X's centre, if a fitted constant makes up the difference."""
+
+    # The flat interface.
+
+    @classmethod
+    def registry_name(cls) -> str:
+        """The name that ``kernel_choice`` finds this kernel by: the class's own, unless overridden."""
+        return cls.__name__
+
+    @classmethod
+    def keywords(cls) -> list[str]:
+        """Every keyword that the constructor takes."""
+        plain = [name for name in cls._signature.parameters if name not in cls.Settings.model_fields]
+        return [*cls.Settings.spellings(), *plain]
+
+    def name(self) -> str:
+        """A short description, such as ``(Scale(RBF) + Periodic)``."""
+        return self.registry_name()
+
+    def num_params(self) -> int:
+        """The number of log-hyperparameters."""
+        return sum(slot.size for slot in self.slots())
+
+    def param_names(self) -> list[str]:
+        """A name for each entry of :meth:`get_params`. A vector's read ``length_scale[0]`` and so on."""
+        return [name for slot in self.slots() for name in slot.entry_names()]
+
+    def get_params(self) -> list[float]:
+        """The logs of the hyperparameters, as a flat list."""
+        values = [np.ravel(value) for node in self.walk() for value in node._values.values()]
+        return np.log(np.concatenate([[], *values])).tolist()
+
+    def set_params(self, params: Sequence[float] | np.ndarray | Tensor) -> None:
+        """Overwrite the log-hyperparameters from a flat list. Nothing changes if the list is refused."""
+        names = self.param_names()
+        try:
+            logs = np.array(params.tolist() if isinstance(params, Tensor) else params, dtype=float)
+        except (TypeError, ValueError):
+            logs = np.empty((0, 0))
+        if logs.shape != (len(names),):
+            raise InputError(
+                f"set_params needs {len(names)} numbers, the logs of {names}; got {params!r:.80}"
+            )
+        with np.errstate(over="ignore"):
+            values = [positive(slot.take(np.exp(logs)), f"set_params: {slot.name}") for slot in self.slots()]
+        remaining = iter(values)
+        for node in self.walk():
+            # A value whose log is unchanged is kept, since exp(log(0.1)) is not quite 0.1.
+            pairs = {name: (old, next(remaining)) for name, old in node._values.items()}
+            node._values = {
+                n: old if np.array_equal(np.exp(np.log(old)), new) else new for n, (old, new) in pairs.items()
+            }
+            node.given = frozenset(node.hypers)
+
+    def compute(self, X1: Any, X2: Any = None) -> Any:
+        """The covariance of X1's rows with X2's, or with their own.
+
+        Arrays give an array. Tensors give a tensor that is differentiable in the inputs.
+        """
+        A = as_matrix(X1, "X1")
+        layout = Layout.of(X1, A)
+        B = A if X2 is None else layout.read(X2, "X2", "X1")
+        model = X2 if isinstance(X2, Tensor) and not isinstance(X1, Tensor) else X1
+        A, B = (M.to(model.device) if isinstance(model, Tensor) else M for M in (A, B))
+        return like(self._ready(layout, A, B).matrix(A, B), model)
+
+    def compute_diag(self, X: Any) -> Any:
+        """The diagonal of ``compute(X)``, without the rest of the matrix."""
+        A = as_matrix(X, "X")
+        return like(self._ready(Layout.of(X, A), A).diag(A).contiguous(), X)
+
+    def _ready(self, layout: Layout, *inputs: Tensor) -> Self:
+        kernel = self
+        if self._logs is None:
+            kernel = self.resolved(layout)
+            kernel = kernel.bind(inputs[0].new_tensor(kernel.get_params()))
+        for X in inputs:
+            kernel.check(X)
+        return kernel
+
+    def __add__(self, other: Kernel) -> Kernel:
+        from gpframe.kernels.compose import SumKernel
+
+        return SumKernel(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, other: int) -> Kernel:
+        return self.copy() if isinstance(other, int) and other == 0 else NotImplemented  # For sum().
+
+    def __mul__(self, other: Kernel | float) -> Kernel:
+        from gpframe.kernels.compose import ProductKernel, Scale
+
+        if isinstance(other, Kernel):
+            return ProductKernel(self, other)
+        return Scale(self, other) if isinstance(other, numbers.Real) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        """An expression that :func:`get_kernel` reads back."""
+        return f"{self.registry_name()}({', '.join([*map(repr, self.parts), *self._keyword_text()])})"
+
+    def _keyword_text(self) -> list[str]:
+        shown = self.settings.model_dump(mode="json", exclude_defaults=True)
+        shown |= {
+            n: v.tolist() if hasattr(v, "tolist") else v for n, v in self._values.items() if n in self.given
+        }
+        implied = any(isinstance(shown.get(n), list) for n, h in self.hypers.items() if h.per_column)
+        options = {"ard": self.ard and not implied, "columns": list(self.columns or ()), "label": self.label}
+        shown |= {name: value for name, value in options.items() if value}
+        return [f"{name}={value!r}" for name, value in shown.items()]
+
+    def copy(self) -> Self:
+        """An independent kernel with the same values."""
+        twin = self._shallow()
+        twin.parts = tuple(part.copy() for part in self.parts)
+        return twin
+
+    __copy__ = __sklearn_clone__ = copy
+
+    def _shallow(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    # What solvers and models use.
+
+    def walk(self) -> Iterator[Kernel]:
+        """This kernel and all within it, in the order of the parameters."""
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    def summands(self) -> list[Kernel]:
+        """Kernels that add up to this one. They share its values, bound or not."""
+        return [self]
+
+    def suggests_starts(self) -> bool:
+        return type(self).starts is not Kernel.starts
+
+    def slots(self) -> list[naming.Slot]:
+        return naming.slots(self)
+
+    def resolved(self, layout: Layout) -> Self:
+        """A copy for data with these columns: names become indices and ARD vectors get their length."""
+        twin = self._shallow()
+        if self.columns is not None:
+            twin._selected = [layout.find(column) for column in self.columns]
+            layout = layout.select(twin._selected)
+        twin.layout = layout
+        if (groups := self.column_groups(layout.count)) is not None:
+            twin._spread(max(groups) + 1)
+            twin.groups = None if list(groups) == list(range(layout.count)) else tuple(groups)
+        twin.parts = tuple(part.resolved(layout) for part in self.parts)
+        return twin
+
+    def _spread(self, size: int) -> None:
+        self._values = {
+            name: arguments.hyper_value(type(self).__name__, hyper, self._values[name], size)
+            if hyper.per_column
+            else self._values[name]
+            for name, hyper in self.hypers.items()
+        }
+
+    def bind(self, logs: Tensor) -> Self:
+        """A copy whose hyperparameters are ``exp(logs)``, so that its values are differentiable in ``logs``."""
+        if logs.shape != (count := self._count(),):
+            raise InputError(
+                f"bind needs {count} logs, of {self.param_names()}; got shape {tuple(logs.shape)}"
+            )
+        return self._bind(logs, logs.exp(), 0)[0]
+
+    def _count(self) -> int:
+        return sum(max(self._length(name), 1) for name in self.hypers) + sum(p._count() for p in self.parts)
+
+    def _length(self, name: str) -> int:
+        """How many logs a vector hyperparameter has, or 0 for a scalar."""
+        value = self._values[name]
+        if not getattr(value, "ndim", 0):
+            return 0
+        return max(self.groups) + 1 if self.groups and self.hypers[name].per_column else len(value)
+
+    def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
+        twin, at = self._shallow(), start
+        twin._values = {}
+        for name, hyper in self.hypers.items():
+            length = self._length(name)
+            value = values[at : at + length] if length else values[at]
+            twin._values[name] = value[list(self.groups)] if self.groups and hyper.per_column else value
+            at += length or 1
+        parts = []
+        for part in self.parts:
+            bound, at = part._bind(logs, values, at)
+            parts.append(bound)
+        twin.parts, twin._logs = tuple(parts), logs.detach()[start:at]
+        return twin, at
+
+    def select(self, X: Tensor) -> Tensor:
+        """The columns that this resolved kernel sees."""
+        return X if self._selected is None else X[..., self._selected]
+
+    def visit(self, X: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
+        """Like :meth:`walk`, with the columns that each one sees."""
+        yield self, (X := self.select(X))
+        for part in self.parts:
+            yield from part.visit(X)
+
+    def check(self, X: Tensor) -> None:
+        for node, seen in self.visit(X):
+            node.check_inputs(seen)
+
+    def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
+        """A bound kernel's covariances, from all the columns."""
+        return self.covariance(self.select(X1), self.select(X2))
+
+    def diag(self, X: Tensor) -> Tensor:
+        """A bound kernel's variances, from all the columns."""
+        return self.diagonal(self.select(X))
+
+    def matrix(self, X1: Tensor, X2: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The same as calling the kernel, but tile by tile, so that temporaries stay small."""
+        tiles = list(linalg.tiles(len(X1), len(X2), X1.device))
+        if len(tiles) == 1:
+            return self(X1, X2).to(dtype).contiguous()
+        K = X1.new_empty(len(X1), len(X2), dtype=dtype)
+        for rows, columns in tiles:
+            K[rows, columns] = self(X1[rows], X2[columns])
+        return K
+
+    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
+        """A bound kernel's covariances and their tangents, from the columns that it sees.
+
+        The covariances can be differentiated once.
+        """
+        value = self.covariance(X1, X2)
+        return Linearization(value, self.differences(X1, X2, value, range(self._count())))
+
+    @torch.no_grad()
+    def differences(self, X1: Tensor, X2: Tensor, value: Tensor, indices: range) -> list[Tangent]:
+        """Tangents by finite differences, which ask nothing of the formula."""
+        assert self._logs is not None, "the kernel must be bound"
+        tangents = []
+        for index in indices:
+            logs = self._logs.clone()
+            logs[index] += _DIFFERENCE_STEP
+            tangents.append(Tangent((self.bind(logs).covariance(X1, X2) - value).div_(_DIFFERENCE_STEP)))
+        return tangents
+
+    def linearization_cost(self) -> int:
+        """Roughly how many evaluations of the formula :meth:`linearize` takes."""
+        return max(part.linearization_cost() for part in self.parts) if self.parts else 1 + self._count()

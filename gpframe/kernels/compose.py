@@ -1,0 +1,133 @@
+"""Sums, products and multiples of kernels."""
+
+from functools import reduce
+from operator import add
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from gpframe.errors import InputError, InputTypeError
+from gpframe.hyperparameters import Hyper
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.tangents import Linearization, Tangent
+
+# Far more than a useful model has, and few enough to walk by recursion.
+MAX_PARTS = 200
+
+
+class _Composite(Kernel):
+    def _adopt(self, *parts: Kernel) -> None:
+        for part in parts:
+            if not isinstance(part, Kernel):
+                raise InputTypeError(f"{type(self).__name__} takes kernels, such as RBF(); got {part!r:.80}")
+        # Copies, so that the halves of a + a are independent of each other and of a.
+        self.parts = tuple(part.copy() for part in parts)
+        if sum(1 for _ in self.walk()) > MAX_PARTS:
+            raise InputError(f"A kernel may have at most {MAX_PARTS} parts, counting each +, * and Scale")
+
+    def _linearize_parts(self, X1: Tensor, X2: Tensor) -> list[Linearization]:
+        return [part.linearize(part.select(X1), part.select(X2)) for part in self.parts]
+
+    @property
+    def _additive(self) -> bool:
+        return len(self.parts) == 1 or not self.multiplies
+
+    def summands(self) -> list[Kernel]:
+        if not self._additive:
+            return [self]
+        found: list[Kernel] = []
+        for summand in (inner for part in self.parts for inner in part.summands()):
+            found.append(self._shallow())
+            found[-1].parts = (summand,)
+        return found
+
+    def recentre(self, X: Tensor) -> None:
+        # In a product, the other factor would multiply the difference, and no constant makes up for that.
+        if self._additive:
+            for part in self.parts:
+                part.recentre(part.select(X))
+
+
+class Scale(_Composite):
+    """k = scale · base. ``2.0 * base`` makes one. Its parameter comes before the base's."""
+
+    scale = Hyper(1.0, "variance")
+    multiplies = True
+
+    def __init__(self, base: Kernel, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adopt(base)
+
+    @property
+    def base(self) -> Kernel:
+        return self.parts[0]
+
+    def name(self) -> str:
+        return f"Scale({self.base.name()})"
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return self.scale * self.base(X1, X2)
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.scale * self.base.diag(X)
+
+    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
+        (base,) = self._linearize_parts(X1, X2)
+        value = self.scale * base.value
+        return Linearization(value, [Tangent(value), *(t.times(self.scale) for t in base.tangents)])
+
+
+class _Pair(_Composite):
+    sign: ClassVar[str]
+
+    def __init__(self, a: Kernel, b: Kernel, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._adopt(a, b)
+
+    @property
+    def a(self) -> Kernel:
+        return self.parts[0]
+
+    @property
+    def b(self) -> Kernel:
+        return self.parts[1]
+
+    def name(self) -> str:
+        return f"({self.a.name()} {self.sign} {self.b.name()})"
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self._keyword_text() else f"({self.a!r} {self.sign} {self.b!r})"
+
+
+class SumKernel(_Pair):
+    """k = a + b: two independent effects, added. ``a + b`` makes one."""
+
+    sign = "+"
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return reduce(add, (part(X1, X2) for part in self.parts))
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return reduce(add, (part.diag(X) for part in self.parts))
+
+    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
+        a, b = self._linearize_parts(X1, X2)
+        return Linearization(a.value + b.value, a.tangents + b.tangents)
+
+
+class ProductKernel(_Pair):
+    """k = a · b, entry by entry: rows are alike only if both kernels say so. ``a * b`` makes one."""
+
+    sign = "*"
+    multiplies = True
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return self.a(X1, X2) * self.b(X1, X2)
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.a.diag(X) * self.b.diag(X)
+
+    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
+        a, b = self._linearize_parts(X1, X2)
+        tangents = [t.times(b.value) for t in a.tangents] + [t.times(a.value) for t in b.tangents]
+        return Linearization(a.value * b.value, tangents)

@@ -1,0 +1,77 @@
+"""Kernels of constant and linear functions."""
+
+from pydantic import Field
+from torch import Tensor
+
+from gpframe import hyperparameters
+from gpframe.errors import InputError
+from gpframe.hyperparameters import Hyper
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.stationary import RBF
+
+
+class Constant(Kernel):
+    """k = σ²: one unknown level, shared by all rows."""
+
+    signal_var = Hyper(1.0, "variance")
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return self.signal_var.expand(*X1.shape[:-1], X2.shape[-2])
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.signal_var.expand(X.shape[:-1])
+
+
+class _Offset(Kernel):
+    """What kernels with a term in (x - offset)ᵀ(x' - offset) share."""
+
+    class Settings(hyperparameters.Settings):
+        offset: float | tuple[float, ...] = Field(
+            default=0.0, description="Where the linear term is zero: one number, or one for each column."
+        )
+
+    def shifted(self, X: Tensor) -> Tensor:
+        return X - X.new_tensor(self.settings.offset)
+
+    def check_inputs(self, X: Tensor) -> None:
+        offset = self.settings.offset
+        if isinstance(offset, tuple) and len(offset) not in (1, X.shape[-1]):
+            raise InputError(
+                f"{self.name()}: offset has {len(offset)} values, but X has {X.shape[-1]} columns"
+            )
+
+    def recentre(self, X: Tensor) -> None:
+        self.settings = self.settings.model_copy(update={"offset": tuple(X.mean(0).tolist())})
+
+
+class Linear(_Offset):
+    """k = σ² (x - offset)ᵀ(x' - offset): Bayesian linear regression, with σ² the variance of each slope."""
+
+    signal_var = Hyper(1.0, "variance", per_column=True)
+    positional = ("signal_var", "input_dim", "offset")
+
+    class Settings(_Offset.Settings):
+        input_dim: int = Field(default=1, ge=1, description="The number of columns. 1 accepts any number.")
+
+    def check_inputs(self, X: Tensor) -> None:
+        super().check_inputs(X)
+        if self.settings.input_dim not in (1, X.shape[-1]):
+            raise InputError(f"Linear: input_dim={self.settings.input_dim}, but X has {X.shape[-1]} columns")
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return (self.signal_var * self.shifted(X1)) @ self.shifted(X2).mT
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return (self.signal_var * self.shifted(X).square()).sum(-1)
+
+
+class RBFLinear(_Offset, RBF):
+    """k = σ² exp(-r²/2) + linear_var · (x - offset)ᵀ(x' - offset): a linear trend with smooth departures."""
+
+    linear_var = Hyper(1.0, "variance")
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return super().covariance(X1, X2) + (self.linear_var * self.shifted(X1)) @ self.shifted(X2).mT
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return super().diagonal(X) + self.linear_var * self.shifted(X).square().sum(-1)

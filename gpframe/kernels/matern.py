@@ -1,0 +1,111 @@
+"""The Matérn family, for any smoothness."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import AliasChoices, Field
+from torch import Tensor
+
+from gpframe import hyperparameters
+from gpframe.kernels.distances import decay
+from gpframe.kernels.radial import Radial
+
+# Outside this range of log r², every Matérn correlation is 1 or 0 to double precision.
+_LOW, _HIGH = -76.0, 9.0
+# Polynomials of this degree, on pieces this wide, are right to about 1e-14.
+_DEGREE, _WIDTH = 5, 1 / 32
+
+
+class Matern(Radial):
+    """k = σ² 2^(1-ν) / Γ(ν) · (√(2ν) r)^ν K_ν(√(2ν) r): functions with ⌈ν⌉ - 1 derivatives.
+
+    ν = 1/2, 3/2 and 5/2 have closed forms and are the quickest. The distance is Euclidean for every ν.
+    """
+
+    positional = ("nu",)
+
+    class Settings(hyperparameters.Settings):
+        nu: float = Field(
+            default=2.5,
+            ge=0.5,
+            le=1e6,
+            validation_alias=AliasChoices("nu", "matern_nu"),
+            description="Smoothness. Also spelt matern_nu.",
+        )
+
+    @property
+    def nu(self) -> float:
+        return self.settings.nu
+
+    def name(self) -> str:
+        return {0.5: "Matern12", 1.5: "Matern32", 2.5: "Matern52"}.get(self.nu, f"Matern(nu={self.nu:g})")
+
+    def profile(self, r2: Tensor) -> Tensor:
+        if self.nu in (0.5, 1.5, 2.5):
+            return _ClosedForm.apply(r2, self.nu)
+        return _interpolate(r2, _table(self.nu))
+
+
+def _closed_form(r2: Tensor, nu: float) -> tuple[Tensor, Tensor]:
+    """The correlation, and that of the order below: its slope in r² is a multiple of the second."""
+    r, rate = r2.sqrt(), math.sqrt(2 * nu)
+    fall = decay(r, rate)
+    if nu == 0.5:
+        return fall, fall / r
+    once = torch.addcmul(fall, r, fall, value=rate)
+    return (once, fall) if nu == 1.5 else (torch.addcmul(once, r2, fall, value=5 / 3), once)
+
+
+class _ClosedForm(torch.autograd.Function):
+    """The slope falls out of the formula, so one pass over a tile replaces autograd's eleven."""
+
+    @staticmethod
+    def forward(ctx: Any, r2: Tensor, nu: float) -> Tensor:
+        value, below = _closed_form(r2, nu)
+        ctx.save_for_backward(r2, below)
+        ctx.nu = nu
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        r2, below = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is on its way, and needs a graph.
+            below = _closed_form(r2, ctx.nu)[1]
+        factor = {0.5: -1 / 2, 1.5: -3 / 2, 2.5: -5 / 6}[ctx.nu]
+        return torch.addcmul(grad.new_zeros(()), grad, below, value=factor), None
+
+
+@functools.lru_cache(maxsize=32)
+def _table(nu: float) -> np.ndarray:
+    """Piecewise polynomials in log r², highest power first, with one column for each piece.
+
+    torch has no Bessel function of real order. But the correlation is the mean of exp(-r²/2u) over
+    u ~ Gamma(ν, rate ν), and the trapezoid rule in log u gives that mean to full precision.
+    """
+    log_u = np.arange(
+        -40 / nu - 9 / math.sqrt(nu), math.log1p(40 / nu + 9 / math.sqrt(nu)), 0.2 / math.sqrt(1 + nu)
+    )
+    weights = np.exp(nu * (log_u - np.expm1(log_u)))
+    nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)) / 2
+    log_r2 = np.arange(_LOW, _HIGH + _WIDTH, _WIDTH) + _WIDTH * nodes[:, None]
+    # Interpolating k - 1 keeps the slope accurate near r = 0, where k itself rounds to 1.
+    drop = sum(
+        w * np.expm1(-np.exp(log_r2 - t) / 2) for w, t in zip(weights / weights.sum(), log_u, strict=True)
+    )
+    table = np.linalg.solve(np.vander(nodes), drop - drop[0])
+    table[-1] += 1 + drop[0]
+    table[:, -1] = 0
+    return table
+
+
+def _interpolate(r2: Tensor, table: np.ndarray) -> Tensor:
+    position = (r2.log().clamp(_LOW, _HIGH) - _LOW) / _WIDTH
+    piece = position.detach().nan_to_num().long()
+    fraction = position - piece
+    value, *lower = (row.take(piece) for row in torch.from_numpy(table).to(r2))
+    for coefficient in lower:
+        value = torch.addcmul(coefficient, value, fraction)
+    return value

@@ -1,0 +1,34 @@
+"""Functions that repeat."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpframe.hyperparameters import Hyper
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import decay
+
+
+class Periodic(Kernel):
+    """k = σ² exp(-2 Σₖ sin²(π (xₖ - x'ₖ) / period) / ℓ²): functions that repeat exactly.
+
+    The length scale is a pure number: the smaller it is, the more detail each cycle has. The sum over
+    columns keeps the kernel positive semi-definite, which the Euclidean distance would not.
+    """
+
+    length_scale = Hyper(1.0, per_column=True)
+    period = Hyper(1.0, "period")
+    signal_var = Hyper(1.0, "variance")
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        # 2 sin²(δ/2) = 1 - cos δ, and cos δ is a dot product of points on a circle: n + m sines, not n·m.
+        origin = X2.detach()[..., :1, :]
+        angle = (torch.cat([X1, X2], -2) - origin) * (2 * math.pi / self.period)
+        circle = torch.cat([angle.cos() / self.length_scale, angle.sin() / self.length_scale], -1)
+        a, b = circle.split([X1.shape[-2], X2.shape[-2]], -2)
+        peak = (self.length_scale**-2).expand(X1.shape[-1]).sum()
+        return self.signal_var * decay(peak - a @ b.mT)
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.signal_var.expand(X.shape[:-1])

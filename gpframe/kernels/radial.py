@@ -1,0 +1,100 @@
+"""The base class of kernels that depend on Euclidean distance alone."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardtanh
+
+from gpframe import linalg
+from gpframe.errors import InputTypeError
+from gpframe.hyperparameters import Hyper
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import squared_distance
+from gpframe.kernels.tangents import Linearization, Tangent
+
+# The range of r² that a profile sees. Within it, two derivatives of any root of r² are finite.
+_NEAREST, _FARTHEST = 1e-140, 1e60
+
+
+class Radial(Kernel):
+    """k = signal_var · profile(r²), where r is the distance in length scales.
+
+    A subclass writes :meth:`profile`. ARD, safe gradients at r = 0 and the fast paths come with it.
+    """
+
+    length_scale = Hyper(1.0, "length", per_column=True)
+    signal_var = Hyper(1.0, "variance")
+
+    _cusp: float | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if type(self).profile is Radial.profile:
+            raise InputTypeError(f"{type(self).__name__} has no formula: a Radial must define profile(r2)")
+        super().__init__(*args, **kwargs)
+
+    def profile(self, r2: Tensor) -> Tensor:
+        """The correlation at each squared distance, entry by entry."""
+        raise NotImplementedError
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return self.signal_var * self._correlation(squared_distance(X1, X2, self.length_scale))
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return (self.signal_var * self._correlation(X.new_zeros(1))).expand(X.shape[:-1])
+
+    def _correlation(self, r2: Tensor) -> Tensor:
+        # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
+        value = self.profile(hardtanh(r2, _NEAREST, _FARTHEST))
+        return value if self._cusp is None else torch.where(r2 > 0, value, self._cusp)
+
+    def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
+        twin, stop = super()._bind(logs, values, start)
+        # A very rough profile has already fallen at the edge of the clamp, so it does need the mask.
+        with torch.no_grad():
+            peak, edge = twin.profile(logs.new_tensor([0.0, _NEAREST])).tolist()
+        twin._cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
+        return twin, stop
+
+    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
+        # One backward pass through the profile serves both the gradient and the tangents.
+        r2, others = squared_distance(X1, X2, self.length_scale), self._other_indices()
+        with torch.enable_grad():
+            correlation = self._correlation(flat := r2.detach().requires_grad_())
+            (slope,) = linalg.pullback(
+                correlation, self.signal_var.detach().expand_as(r2), [flat], bool(others)
+            )
+        value = _WithSlope.apply(
+            self.signal_var * (correlation if others else correlation.detach()), r2, slope
+        )
+        with torch.no_grad():
+            if self.length_scale.ndim:
+                centre = X2.mean(0)
+                points = (X1 - centre) / self.length_scale, (X2 - centre) / self.length_scale
+                tangents = [Tangent(slope, points, self.groups), Tangent(value)]
+            else:
+                tangents = [Tangent((slope * r2).mul_(-2)), Tangent(value)]
+        if type(self).covariance is not Radial.covariance:
+            value = self.covariance(X1, X2)
+        return Linearization(value, tangents + self.differences(X1, X2, value, others))
+
+    def linearization_cost(self) -> int:
+        return 2 + len(self._other_indices())
+
+    def _other_indices(self) -> range:
+        """Where a subclass's own hyperparameters lie: after the length scales and the variance."""
+        return range((self._length("length_scale") or 1) + 1, self._count())
+
+
+class _WithSlope(torch.autograd.Function):
+    """Passes ``value`` through, and tells autograd that it moves with ``r2`` at a known slope."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, r2: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(slope)
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, grad * ctx.saved_tensors[0], None

@@ -1,0 +1,87 @@
+"""Kernels that fall off with distance. Throughout, r = |x - x'| / length_scale and σ² = signal_var."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from gpframe import hyperparameters
+from gpframe.errors import InputError
+from gpframe.hyperparameters import Hyper
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import decay, manhattan_distance
+from gpframe.kernels.radial import Radial
+
+
+class RBF(Radial):
+    """k = σ² exp(-r²/2): functions with derivatives of every order.
+
+    >>> RBF(length_scale=2.0).compute([0.0], [0.0, 2.0]).round(4)
+    array([[1.    , 0.6065]])
+    """
+
+    def profile(self, r2: Tensor) -> Tensor:
+        return decay(r2, 0.5)
+
+
+class Cauchy(Radial):
+    """k = σ² / (1 + r²/2): smooth functions that vary over many length scales at once."""
+
+    def profile(self, r2: Tensor) -> Tensor:
+        return (1 + 0.5 * r2).reciprocal()
+
+
+class RationalQuadratic(Radial):
+    """k = σ² (1 + r²/2α)^-α: a mixture of RBFs. It is Cauchy at α = 1, and tends to RBF as α grows."""
+
+    alpha = Hyper(1.0)
+
+    def profile(self, r2: Tensor) -> Tensor:
+        return decay(self.alpha * torch.log1p(r2 * (0.5 / self.alpha)))
+
+
+class MiniARD(RBF):
+    """An RBF whose columns fall into consecutive groups, with one length scale for each group.
+
+    ``split_points=[21, 36]`` makes three groups: columns 0 to 20, 21 to 35, and 36 onwards.
+    """
+
+    positional = ("split_points",)
+
+    class Settings(hyperparameters.Settings):
+        split_points: tuple[int, ...] = Field(description="The first column of each group after the first.")
+
+        @field_validator("split_points")
+        @classmethod
+        def _increasing(cls, points: tuple[int, ...]) -> tuple[int, ...]:
+            if any(a >= b for a, b in itertools.pairwise((0, *points))):
+                raise ValueError("Split points must be sorted, with no repeats, and start at 1 or above")
+            return points
+
+    def vector_size(self, hyper: Hyper) -> int | None:
+        return len(self.settings.split_points) + 1 if hyper.per_column else super().vector_size(hyper)
+
+    def column_groups(self, count: int) -> Sequence[int]:
+        points = self.settings.split_points
+        if points and points[-1] >= count:
+            raise InputError(
+                f"MiniARD: split_points={list(points)} goes past the last column. "
+                f"With {count} columns, the valid points are 1 to {count - 1}"
+            )
+        return [bisect.bisect_right(points, column) for column in range(count)]
+
+
+class Laplace(Kernel):
+    """k = σ² exp(-Σ |xₖ - x'ₖ| / ℓₖ): rough functions of the Manhattan distance."""
+
+    length_scale = Hyper(1.0, "length", per_column=True)
+    signal_var = Hyper(1.0, "variance")
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return self.signal_var * decay(manhattan_distance(X1, X2, self.length_scale))
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.signal_var.expand(X.shape[:-1])

@@ -1,0 +1,103 @@
+"""Dense linear algebra on one n×n buffer, in pieces that fit in cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpframe.errors import FactorizationError
+
+# A float64 tile of 1.5 MiB: a kernel's temporaries stay in cache, and Python's share of the time is small.
+_TILE_ROWS, _TILE_COLUMNS = 256, 768
+# A GPU wants fewer and larger launches.
+_GPU_FACTOR = 4
+# Wide enough for matrix products to run at full rate.
+_PANEL = 160
+
+# glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
+# temporaries would fault their pages in anew, at up to three times the cost of the arithmetic.
+# Freeing one untouched block of just under its 32 MiB limit ends that.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def _factor(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else _GPU_FACTOR
+
+
+def spans(stop: int, most: int) -> Iterator[slice]:
+    """Split ``range(stop)`` evenly into as few slices as keep each within ``most``."""
+    count = math.ceil(stop / most)
+    return (slice(i * stop // count, (i + 1) * stop // count) for i in range(count))
+
+
+def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
+    """Rows and columns of tiles that cover a matrix."""
+    area = _TILE_ROWS * _TILE_COLUMNS * _factor(device) ** 2
+    wide = min(width, max(_TILE_COLUMNS * _factor(device), area // height))
+    return ((rows, columns) for rows in spans(height, area // wide) for columns in spans(width, wide))
+
+
+def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
+    """Tiles that cover the lower triangle. Each band's last tile ends with its whole diagonal block."""
+    for rows in spans(n, _TILE_ROWS * _factor(device)):
+        for columns in spans(rows.stop, _TILE_COLUMNS * _factor(device)):
+            yield rows, columns
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower factor, from the lower triangle. It overwrites a matrix that needs no gradient."""
+    if matrix.requires_grad:
+        factor, info = torch.linalg.cholesky_ex(matrix)
+    else:
+        # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
+        factor, info = matrix, matrix.new_empty((), dtype=torch.int32)
+        torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
+    if info or not math.isfinite(factor.detach().diagonal().sum()):
+        raise FactorizationError(
+            "The covariance matrix is not finite and positive definite. Check the kernel's formula "
+            "and its hyperparameters, or raise noise_var"
+        )
+    return factor
+
+
+def invert_(L: Tensor) -> Tensor:
+    """Overwrite a lower Cholesky factor with (L Lᵀ)⁻¹.
+
+    Takahashi's recurrence, from the last panel to the first. It has LAPACK's operation count, but
+    nearly all of it in large matrix products, and needs no second matrix.
+    """
+    for panel in reversed(list(spans(len(L), _PANEL * _factor(L.device)))):
+        rest = slice(panel.stop, None)
+        identity = torch.eye(panel.stop - panel.start, dtype=L.dtype, device=L.device)
+        corner = torch.linalg.solve_triangular(L[panel, panel], identity, upper=False)
+        block = corner.mT @ corner
+        if panel.stop < len(L):
+            U = -corner.mT @ L[rest, panel].mT
+            beside = torch.mm(U, L[rest, rest], out=L[panel, rest])
+            block.addmm_(U, beside.mT)
+            L[rest, panel] = beside.mT
+        L[panel, panel] = block
+    return L
+
+
+def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor], keep: bool = True) -> list[Tensor]:
+    """The gradient of Σ weights ∘ output in each input."""
+    if not output.requires_grad:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    seed = _Seed.apply(output, weights)
+    return list(torch.autograd.grad(seed, inputs, retain_graph=keep, materialize_grads=True))
+
+
+class _Seed(torch.autograd.Function):
+    """Starts a backward pass from given weights. torch's own ``grad_outputs`` spends 0.3 s importing sympy."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, weights: Tensor) -> Tensor:
+        ctx.weights = weights
+        return output.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.weights, None

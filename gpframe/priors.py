@@ -1,0 +1,169 @@
+"""Priors on log-hyperparameters: the defaults, and users' own on either scale."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform, constraints
+
+from gpframe.errors import InputError, InputTypeError, unknown
+from gpframe.kernels.naming import Slot
+
+# A default prior is normal in the log, with this standard deviation. They are wide: enough to keep a
+# few rows from extreme answers, and soon outweighed by more.
+DEFAULT_WIDTHS = {"length": 1.5, "period": 3.0, "variance": 2.0, "noise": 2.5, None: 1.5}
+# Where to look for the bulk of a user's prior: every log that a float64 hyperparameter could usefully have.
+_SEARCH = np.linspace(-170, 170, 1361)
+
+
+class LogPrior(dist.TorchDistribution):
+    """The distribution of a hyperparameter's log, with one event of the hyperparameter's shape.
+
+    ``base`` describes the log itself or, if ``natural``, the hyperparameter, whose Jacobian is added here.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(
+        self, base: Distribution, natural: bool, shape: Sequence[int], batch: Sequence[int] = ()
+    ) -> None:
+        self.base, self.natural = base, natural
+        self.has_rsample = base.has_rsample
+        low, high = _limits(base.support)
+        if natural:
+            with np.errstate(divide="ignore"):
+                low, high = np.log(low), np.log(high)
+        self.lower, self.upper = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
+        super().__init__(torch.Size(batch), torch.Size(shape), validate_args=False)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        low, high = (self._tensor(limit) for limit in (self.lower, self.upper))
+        support = {
+            (False, False): constraints.real,
+            (True, False): constraints.greater_than(low),
+            (False, True): constraints.less_than(high),
+            (True, True): constraints.interval(low, high),
+        }[bool(low.isfinite().all()), bool(high.isfinite().all())]
+        return constraints.independent(support, 1) if self.event_shape else support
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(np.array(values), dtype=torch.float64, device=_device(self.base))
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LogPrior":
+        return LogPrior(self.base, self.natural, self.event_shape, batch_shape)
+
+    def _draw(self, method: str, sample_shape: Sequence[int]) -> Tensor:
+        shape = self.batch_shape + (() if self.base.event_shape else self.event_shape)
+        draws = getattr(self.base.expand(shape), method)(torch.Size(sample_shape))
+        return draws.clamp_min(torch.finfo(draws.dtype).tiny).log() if self.natural else draws
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._draw("sample", sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._draw("rsample", sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = value.double()
+        density = self.base.log_prob(value.exp() if self.natural else value)
+        if self.event_shape and not self.base.event_shape:
+            density = density.sum(-1)
+        if not self.natural:
+            return density
+        return density + (value.sum(-1) if self.event_shape else value)
+
+    def mode_near(self) -> np.ndarray:
+        """The mode, to within a small step, for a start. Each entry is searched with the others in place."""
+        inside = 1e-3 * np.minimum(self.upper - self.lower, 1)
+        low, high = np.ravel(self.lower + inside), np.ravel(self.upper - inside)
+        best = np.clip(np.zeros(low.shape), low, high)
+        alike = self.base.batch_shape.numel() == 1 and not self.base.event_shape
+        for entries in [slice(None)] if alike else [slice(i, i + 1) for i in range(len(best))]:
+            for offsets in (_SEARCH, _SEARCH / 500):
+                trials = np.tile(best, (len(offsets), 1))
+                trials[:, entries] = np.clip(trials + offsets[:, None], low, high)[:, entries]
+                density = self.log_prob(self._tensor(trials.reshape(-1, *self.event_shape)))
+                # Of equally good points, as under a uniform prior, take the middle one.
+                density = density.detach().nan_to_num(-math.inf).cpu().numpy()
+                best = np.median(np.unique(trials[density >= density.max()], axis=0), axis=0)
+        return best
+
+
+def default_prior(slot: Slot, centre: np.ndarray, width: float, device: torch.device) -> LogPrior:
+    location = torch.tensor(centre, dtype=torch.float64, device=device).reshape(slot.shape)
+    return LogPrior(dist.Normal(location, width, validate_args=False), False, slot.shape)
+
+
+def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device) -> dict[str, LogPrior]:
+    """Users' priors, checked, by hyperparameter name."""
+    if not isinstance(priors, Mapping | None):
+        raise InputTypeError(f"priors must be a dict from names to distributions; got {priors!r:.80}")
+    names = [slot.name for slot in slots]
+    valid = {slot.name: slot for slot in slots} | {f"log_{slot.name}": slot for slot in slots}
+    found: dict[str, LogPrior] = {}
+    for key, prior in (priors or {}).items():
+        if key not in valid:
+            raise unknown("prior name", key, valid)
+        slot, natural = valid[key], key in names
+        if problem := "is given on both scales" if slot.name in found else _fault(prior, slot, natural):
+            raise InputError(f"The prior on {key!r} {problem}. Valid prior names: {', '.join(valid)}")
+        found[slot.name] = LogPrior(_cast(prior, device), natural, slot.shape)
+    return found
+
+
+def _fault(prior: Any, slot: Slot, natural: bool) -> str | None:
+    if not isinstance(prior, Distribution):
+        return f"must be a Pyro or torch distribution, such as Gamma(2.0, 1.0), not {prior!r:.60}"
+    shape = tuple(prior.batch_shape + prior.event_shape)
+    if shape not in ((), slot.shape):
+        return f"has shape {shape}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
+    low, _ = _limits(prior.support)
+    if prior.support.is_discrete or np.isnan(low).any():
+        return f"has support {prior.support}, but must be continuous on an interval"
+    if natural and (low < 0).any():
+        return (
+            f"has support below zero, where {slot.name} cannot be. Use a positive distribution, such as "
+            f"LogNormal or Gamma, or put the prior on 'log_{slot.name}'"
+        )
+    return None
+
+
+def _limits(support: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of an interval, or NaN for any other set."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    ends = [getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)]
+    if not (
+        support is constraints.real or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+    ):
+        ends = [math.nan, math.nan]
+    low, high = (np.array(end.tolist() if isinstance(end, Tensor) else end, dtype=float) for end in ends)
+    return low, high
+
+
+def _cast(thing: Any, device: torch.device) -> Any:
+    """A copy in float64 on the device. ``Normal(0.0, 1.0)`` is float32, which would round the log joint."""
+    if isinstance(thing, Tensor):
+        return thing.to(device, torch.float64 if thing.is_floating_point() else thing.dtype)
+    if type(thing) in (list, tuple):
+        return type(thing)(_cast(item, device) for item in thing)
+    if not isinstance(thing, Distribution | Transform):
+        return thing
+    twin = copy.copy(thing)
+    twin.__dict__.update({key: _cast(value, device) for key, value in vars(twin).items()})
+    if isinstance(twin, Distribution):
+        twin._validate_args = False  # exp(log(limit)) may land a hair outside the support.
+    return twin
+
+
+def _device(base: Any) -> torch.device | None:
+    parts = list(vars(base).values())
+    tensors = (part.device for part in parts if isinstance(part, Tensor))
+    nested = (_device(part) for part in parts if isinstance(part, Distribution))
+    return next(tensors, None) or next(nested, None)

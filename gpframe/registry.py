@@ -1,0 +1,128 @@
+"""Find kernel classes by name, among the built-ins and the installed plugins."""
+
+import threading
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+import pluggy
+
+from gpframe import builtin, hookspecs
+from gpframe.errors import PluginError, unknown, warn
+from gpframe.kernels.base import Kernel
+from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
+
+KernelClass = TypeVar("KernelClass", bound=type[Kernel])
+
+BUILT_IN = "gpframe"
+#: What expressions may call besides the registered kernels.
+COMBINERS: dict[str, type[Kernel]] = {cls.__name__.lower(): cls for cls in (Scale, SumKernel, ProductKernel)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A kernel class, and the module that offered it."""
+
+    kernel: type[Kernel]
+    provider: str
+
+
+class Registry:
+    """The built-ins load at once. Installed plugins load when a name first needs them."""
+
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager(hookspecs.PROJECT)
+        self._manager.add_hookspecs(hookspecs)
+        self._entries: dict[str, dict[str, Entry]] = {}
+        self._failures: dict[str, str] = {}
+        self._discovered = False
+        self._lock = threading.RLock()  # Re-entrant, since a plugin may look a kernel up as it is imported.
+        self._load(builtin, BUILT_IN)
+
+    def add(self, kernel: Any, provider: str) -> None:
+        if not (isinstance(kernel, type) and issubclass(kernel, Kernel)):
+            raise PluginError(
+                f"A kernel must be a subclass of gp.Kernel, not an instance; got {kernel!r:.80}"
+            )
+        name = kernel.registry_name()
+        if not name.isidentifier():
+            raise PluginError(f"A kernel's name must be a Python identifier; got {name!r}")
+        with self._lock:
+            if name.lower() in COMBINERS or self._is_built_in(name):
+                raise PluginError(f"{name!r} is the name of a built-in kernel; choose another")
+            offers = self._entries.setdefault(name.lower(), {})
+            if provider in offers or all(entry.kernel is not kernel for entry in offers.values()):
+                offers[provider] = Entry(kernel, provider)
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            self._discover()
+            return [entry for name in sorted(self._entries) for entry in self._entries[name].values()]
+
+    def find(self, name: str) -> type[Kernel]:
+        """The class called ``name`` or ``provider.name``, in any letter case."""
+        provider, _, short = name.lower().rpartition(".")
+        pool = self._entries[short].values() if self._is_built_in(short) else self.entries()
+        found = [
+            entry
+            for entry in pool
+            if entry.kernel.registry_name().lower() == short and provider in ("", entry.provider.lower())
+        ]
+        if len(found) > 1:
+            choices = " or ".join(repr(f"{e.provider}.{e.kernel.registry_name()}") for e in found)
+            raise PluginError(f"More than one plugin offers {name!r}. Choose by writing {choices}")
+        if not found:
+            error = unknown("kernel", name, self.names())
+            broken = "".join(f". The plugin {who} did not load: {why}" for who, why in self._failures.items())
+            raise type(error)(f"{error}{broken}")
+        return found[0].kernel
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(entry.kernel.registry_name() for entry in self.entries()))
+
+    def _is_built_in(self, name: str) -> bool:
+        return BUILT_IN in self._entries.get(name.lower(), ())
+
+    def _discover(self) -> None:
+        # pluggy's own loader stops at the first bad plugin, and skips a repeated entry-point name.
+        if self._discovered:
+            return
+        self._discovered = True
+        failures = {}
+        for point in entry_points(group=hookspecs.PROJECT):
+            try:
+                self._load(point.load(), point.module)
+            except (Exception, SystemExit) as error:
+                failures[f"{point.name!r} ({point.module})"] = f"{type(error).__name__}: {error}"
+        self._failures = failures
+        for who, why in failures.items():
+            warn(f"The kernel plugin {who} did not load. {why}")
+
+    def _load(self, plugin: object, provider: str) -> None:
+        if self._manager.is_registered(plugin):
+            return
+        others = self._manager.get_plugins()
+        self._manager.register(plugin, f"{provider}-{len(others)}")
+        offers = self._manager.subset_hook_caller("gpframe_kernels", others)()
+        kernels = [kernel for offer in offers for kernel in offer]
+        if not kernels:
+            raise PluginError("It offers no kernel. Return the classes from a @gp.hookimpl gpframe_kernels()")
+        for kernel in kernels:
+            self.add(kernel, provider)
+
+
+registry = Registry()
+
+
+def register(kernel: KernelClass) -> KernelClass:
+    """Make a kernel class known by name without packaging it, as in a notebook.
+
+    It also works as a class decorator. Registering a name again from the same module replaces the class.
+    """
+    registry.add(kernel, getattr(kernel, "__module__", ""))
+    return kernel
+
+
+def list_kernels() -> list[str]:
+    """The names of all kernels, built-in and third-party alike."""
+    return registry.names()

@@ -1,0 +1,1 @@
+"""Ways to handle the n×n covariance, behind one protocol."""
