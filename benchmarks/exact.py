@@ -12,6 +12,7 @@ from exact_peers import PEERS, POWER
 import gpframe as gp
 from gpframe.data import Data
 from gpframe.model import Model
+from gpframe.solvers.base import Need
 
 DATA = {"concrete": None, "airfoil": None, "energy": None, "kin40k": 2000}
 
@@ -67,7 +68,7 @@ def gradients(args: argparse.Namespace) -> None:
             if name == "composite":
                 X = np.linspace(0, 40, n)[:, None]
             model = Model.build(kernel, Data.read(X, y, None, torch.device(args.device)), gp.Exact())
-            jobs = [lambda model=model: model.at(model.space.typical, keep_graph=True).slope()]
+            jobs = [lambda model=model: model.at(model.space.typical, Need.GRADIENT).slope()]
             times = race(jobs + [peer(name, X, y, args.device).gradient for peer in PEERS])
             row(name, n, *(f"{1e3 * t:.1f}" for t in times), f"{min(times[1:]) / times[0]:.1f}")
 

@@ -10,6 +10,10 @@ from .expressions import get_kernel as get_kernel
 from .hookspecs import hookimpl as hookimpl
 from .hyperparameters import Hyper as Hyper
 from .hyperparameters import Settings as Settings
+from .inference.laplace import LaplaceApproximation as LaplaceApproximation
+from .inference.map import MAP as MAP
+from .inference.nuts import NUTS as NUTS
+from .inference.svi import SVI as SVI
 from .kernels.base import Kernel as Kernel
 from .kernels.compose import ProductKernel as ProductKernel
 from .kernels.compose import Scale as Scale
@@ -27,6 +31,10 @@ from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .registry import list_kernels as list_kernels
 from .registry import register as register
+from .scripting import Marginal as Marginal
+from .scripting import SampledKernel as SampledKernel
+from .scripting import pyro_model as pyro_model
+from .scripting import sample_kernel as sample_kernel
 from .solvers.exact import Exact as Exact
 
 __version__: str

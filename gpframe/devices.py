@@ -1,5 +1,6 @@
 """Where a model runs, in what precision, and whether a job fits there."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,11 @@ def as_dtype(dtype: Any) -> torch.dtype:
     if name not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
     return _DTYPES[name]
+
+
+def on_host() -> contextlib.AbstractContextManager:
+    """Make new tensors on the CPU. That slows every operation, so it is done only if they would not be."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def free_memory(device: torch.device) -> int:

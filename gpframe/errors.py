@@ -1,10 +1,12 @@
 """Everything that gpframe raises or warns with."""
 
 import difflib
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 
 class GPFrameError(Exception):
@@ -35,6 +37,10 @@ class FactorizationError(GPFrameError, ValueError):
     """A covariance matrix is not finite and positive definite."""
 
 
+class MissingExtraError(GPFrameError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class GPFrameWarning(UserWarning):
     """The result stands, but deserves a second look."""
 
@@ -54,3 +60,12 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GPFrameWarning, stacklevel=level)
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(f"This needs {package}, from the '{extra}' extra: pip install {package}") from error

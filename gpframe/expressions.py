@@ -49,6 +49,17 @@ def get_kernel(expression: str, settings: Mapping[str, Any] | None = None) -> Ke
     return kernel
 
 
+def as_kernel(kernel: Any, settings: Mapping[str, Any] | None = None) -> Kernel:
+    """A kernel, from itself or from text."""
+    if isinstance(kernel, str):
+        return get_kernel(kernel, settings)
+    if not isinstance(kernel, Kernel):
+        raise InputTypeError(f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {kernel!r:.80}")
+    if settings:
+        raise InputError("kernel_settings goes with kernel_choice; give a kernel object its settings directly")
+    return kernel
+
+
 class _Builder:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings

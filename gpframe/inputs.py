@@ -1,5 +1,6 @@
 """Turn users' arrays, tensors, lists and DataFrames into checked float64 tensors."""
 
+import numbers
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -160,3 +161,8 @@ def _place(index: tuple[int, ...], names: Any) -> str:
     if len(index) == 1:
         return f"row {index[0]}"
     return f"row {index[0]}, column {index[1] if names is None else names[index[1]]!r}"
+
+
+def require_count(value: Any, what: str, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{what} must be a whole number of at least {least}; got {value!r:.80}")

@@ -1,5 +1,6 @@
 """Dense linear algebra on one n×n buffer, in pieces that fit in cache."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ _TILE_ROWS, _TILE_COLUMNS = 256, 768
 # A GPU wants fewer and larger launches.
 _GPU_FACTOR = 4
 # Wide enough for matrix products to run at full rate.
-_PANEL = 160
+_PANEL = 128
+# Matrix products are a tenth quicker on sizes that are multiples of this.
+_ALIGNMENT = 16
 
 # glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
 # temporaries would fault their pages in anew, at up to three times the cost of the arithmetic.
@@ -27,9 +30,10 @@ def _factor(device: torch.device) -> int:
 
 
 def spans(stop: int, most: int) -> Iterator[slice]:
-    """Split ``range(stop)`` evenly into as few slices as keep each within ``most``."""
-    count = math.ceil(stop / most)
-    return (slice(i * stop // count, (i + 1) * stop // count) for i in range(count))
+    """Split ``range(stop)`` into as few slices as keep each within ``most``, of about one size."""
+    size = math.ceil(stop / max(math.ceil(stop / most), 1))
+    size = max(min(-(-size // _ALIGNMENT) * _ALIGNMENT, most), 1)
+    return (slice(start, min(start + size, stop)) for start in range(0, stop, size))
 
 
 def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
@@ -42,8 +46,9 @@ def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice
 def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Tiles that cover the lower triangle. Each band's last tile ends with its whole diagonal block."""
     for rows in spans(n, _TILE_ROWS * _factor(device)):
-        for columns in spans(rows.stop, _TILE_COLUMNS * _factor(device)):
-            yield rows, columns
+        starts = [c.start for c in spans(rows.stop, _TILE_COLUMNS * _factor(device)) if c.start <= rows.start]
+        for start, stop in itertools.pairwise([*starts, rows.stop]):
+            yield rows, slice(start, stop)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -86,7 +91,8 @@ def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor], keep: bo
     """The gradient of Σ weights ∘ output in each input."""
     if not output.requires_grad:
         return [torch.zeros_like(tensor) for tensor in inputs]
-    seed = _Seed.apply(output, weights)
+    with torch.enable_grad():
+        seed = _Seed.apply(output, weights)
     return list(torch.autograd.grad(seed, inputs, retain_graph=keep, materialize_grads=True))
 
 

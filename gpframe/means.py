@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.errors import unknown
 
 KINDS = ("zero", "constant", "linear")
 # Directions of X with less than this share of the largest variance are collinear, and get no slope.
 _COLLINEAR = 1e-10
+
+
+def read_kind(kind: object) -> str:
+    if not isinstance(kind, str) or kind.lower() not in KINDS:
+        raise unknown("mean", kind, KINDS)
+    return kind.lower()
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import torch
 
 from gpframe import means, scales
 from gpframe.data import Data
-from gpframe.errors import InputError, unknown
+from gpframe.errors import InputError
 from gpframe.hyperparameters import Hyper, positive
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
 from gpframe.means import Mean
 from gpframe.priors import DEFAULT_WIDTHS, read_priors
-from gpframe.solvers.base import Evaluation, Plan, Posterior, Problem, Solver
+from gpframe.solvers.base import Evaluation, Need, Plan, Posterior, Problem, Solver
 from gpframe.solvers.exact import Exact
 from gpframe.space import Space, read_fixed
 
@@ -28,7 +28,8 @@ class Slope:
     """The log joint's gradient, and perhaps a positive estimate of minus its Hessian."""
 
     gradient: np.ndarray
-    information: np.ndarray | None
+    information: np.ndarray | None = None
+    rough: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,7 @@ class Model:
         learn: bool = True,
         dtype: torch.dtype = torch.float64,
     ) -> "Model":
-        if not isinstance(mean, str) or mean.lower() not in means.KINDS:
-            raise unknown("mean", mean, means.KINDS)
+        mean = means.read_kind(mean)
         kernel = kernel.resolved(data.layout)
         kernel.check(data.X)
         slots = kernel.slots()
@@ -67,7 +67,7 @@ class Model:
         fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
         if "noise_var" not in fixed:
             data = data.without_copies()
-        problem = _problem(kernel, data, mean.lower(), dtype)
+        problem = _problem(kernel, data, mean, dtype)
         plan = solver.prepare(problem)
         variance = problem.mean.variance
         noise = math.log(_TYPICAL_NOISE * min(variance, float(data.y.var(correction=0)) or variance))
@@ -94,7 +94,7 @@ class Model:
             "noise_var": DEFAULT_WIDTHS["noise"]
         }
         space = Space(slots, given, typical, widths, own, fixed, data.X.device)
-        return cls(kernel, mean.lower(), data, space, plan, frozenset(chosen))
+        return cls(kernel, mean, data, space, plan, frozenset(chosen))
 
     def on(self, rows: Any) -> "Model":
         """The same priors on some of the rows, solved exactly."""
@@ -102,15 +102,11 @@ class Model:
         problem = _problem(self.kernel, data, self.mean_kind, self.plan.problem.dtype)
         return replace(self, data=data, plan=Exact().prepare(problem))
 
-    def at(self, x: np.ndarray, keep_graph: bool = False) -> "Point":
-        """Evaluate at these free logs, or raise FactorizationError.
-
-        ``keep_graph`` saves time if the slope is sure to be wanted, and without its curvature.
-        """
+    def at(self, x: np.ndarray, need: Need = Need.VALUE) -> "Point":
+        """Evaluate at these free logs, or raise FactorizationError."""
         logs = self.space.full(x)
-        kernel_logs = torch.tensor(logs[:-1], device=self.data.y.device, requires_grad=keep_graph)
-        evaluation = self.plan.evaluate(kernel_logs, self.data.y, self.data.y_var + math.exp(logs[-1]))
-        return Point(self.space, x, evaluation)
+        noise = self.data.y_var + math.exp(logs[-1])
+        return Point(self.space, x, self.plan.evaluate(noise.new_tensor(logs[:-1]), self.data.y, noise, need))
 
 
 class Point:
@@ -120,8 +116,8 @@ class Point:
         self.space, self.x, self.evaluation = space, x, evaluation
         self.value = evaluation.value + space.log_prior(x)
 
-    def slope(self, curvature: bool = False) -> Slope:
-        space, found = self.space, self.evaluation.derivatives(curvature)
+    def slope(self, rough: bool = False) -> Slope:
+        space, found = self.space, self.evaluation.derivatives(rough)
         chain = np.append(np.ones(len(found.kernel)), math.exp(space.full(self.x)[-1]))
         gradient = torch.cat([found.kernel, found.noise.sum()[None]]).cpu().numpy() * chain
         information = None
@@ -130,7 +126,7 @@ class Point:
                 np.ix_(space.free, space.free)
             ]
             information += np.diag(space.prior_precision(self.x))
-        return Slope(gradient[space.free] + space.prior_gradient(self.x), information)
+        return Slope(gradient[space.free] + space.prior_gradient(self.x), information, found.rough)
 
     def posterior(self) -> Posterior:
         return self.evaluation.posterior()
@@ -140,8 +136,4 @@ def _problem(kernel: Kernel, data: Data, kind: str, dtype: torch.dtype) -> Probl
     intercept = all(node.settings.intercept for node in kernel.walk())
     mean = Mean.of(kind, data.X, intercept).fitted(data.X, data.y)
     mean = replace(mean, variance=scales.signal_variance(data.X, data.y, mean))
-    if mean.intercept:
-        # Under a flat prior on the constant, a linear term's origin changes nothing but the rounding.
-        kernel = kernel.copy()
-        kernel.recentre(kernel.select(data.X))
-    return Problem(kernel, data.X, mean, dtype)
+    return Problem.centred(kernel, data.X, mean, dtype)

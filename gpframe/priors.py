@@ -34,16 +34,18 @@ class LogPrior(dist.TorchDistribution):
     ) -> None:
         self.base, self.natural = base, natural
         self.has_rsample = base.has_rsample
-        low, high = _limits(base.support)
-        if natural:
-            with np.errstate(divide="ignore"):
-                low, high = np.log(low), np.log(high)
-        self.lower, self.upper = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
         super().__init__(torch.Size(batch), torch.Size(shape), validate_args=False)
+
+    @property
+    def limits(self) -> list[np.ndarray]:
+        """The least and the greatest log."""
+        return [np.broadcast_to(end.numpy(force=True), self.shape()) for end in _limits(self.support)]
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        low, high = (self._tensor(limit) for limit in (self.lower, self.upper))
+        low, high = (end.to(_device(self.base)) for end in _limits(self.base.support))
+        if self.natural:
+            low, high = low.log(), high.log()
         support = {
             (False, False): constraints.real,
             (True, False): constraints.greater_than(low),
@@ -78,10 +80,20 @@ class LogPrior(dist.TorchDistribution):
             return density
         return density + (value.sum(-1) if self.event_shape else value)
 
+    def as_normal(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The log's mean and standard deviation, if it is normal."""
+        base = self.base.base_dist if isinstance(self.base, torch.distributions.Independent) else self.base
+        kinds = (dist.LogNormal, torch.distributions.LogNormal) if self.natural else (dist.Normal, torch.distributions.Normal)
+        normal: Any = base
+        return (normal.loc.numpy(force=True), normal.scale.numpy(force=True)) if type(base) in kinds else None
+
     def mode_near(self) -> np.ndarray:
         """The mode, to within a small step, for a start. Each entry is searched with the others in place."""
-        inside = 1e-3 * np.minimum(self.upper - self.lower, 1)
-        low, high = np.ravel(self.lower + inside), np.ravel(self.upper - inside)
+        if normal := self.as_normal():
+            return np.broadcast_to(normal[0], self.event_shape or 1)
+        lower, upper = self.limits
+        inside = 1e-3 * np.minimum(upper - lower, 1)
+        low, high = np.ravel(lower + inside), np.ravel(upper - inside)
         best = np.clip(np.zeros(low.shape), low, high)
         alike = self.base.batch_shape.numel() == 1 and not self.base.event_shape
         for entries in [slice(None)] if alike else [slice(i, i + 1) for i in range(len(best))]:
@@ -100,8 +112,8 @@ def default_prior(slot: Slot, centre: np.ndarray, width: float, device: torch.de
     return LogPrior(dist.Normal(location, width, validate_args=False), False, slot.shape)
 
 
-def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device) -> dict[str, LogPrior]:
-    """Users' priors, checked, by hyperparameter name."""
+def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device, batched: bool = False) -> dict[str, LogPrior]:
+    """Users' priors, checked, by hyperparameter name. ``batched`` allows the leading axes of Pyro's plates."""
     if not isinstance(priors, Mapping | None):
         raise InputTypeError(f"priors must be a dict from names to distributions; got {priors!r:.80}")
     names = [slot.name for slot in slots]
@@ -111,20 +123,28 @@ def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device) -> dic
         if key not in valid:
             raise unknown("prior name", key, valid)
         slot, natural = valid[key], key in names
-        if problem := "is given on both scales" if slot.name in found else _fault(prior, slot, natural):
+        if problem := "is given on both scales" if slot.name in found else _fault(prior, slot, natural, batched):
             raise InputError(f"The prior on {key!r} {problem}. Valid prior names: {', '.join(valid)}")
-        found[slot.name] = LogPrior(_cast(prior, device), natural, slot.shape)
+        found[slot.name] = LogPrior(_cast(prior, device), natural, slot.shape, _split_shape(prior, slot)[0])
     return found
 
 
-def _fault(prior: Any, slot: Slot, natural: bool) -> str | None:
+def _split_shape(prior: Distribution, slot: Slot) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A prior's batch axes, and the axis, if any, that runs over the hyperparameter's entries."""
+    shape = tuple(prior.batch_shape + prior.event_shape)
+    cut = max(len(shape) - max(len(slot.shape), len(prior.event_shape)), 0)
+    return shape[:cut], shape[cut:]
+
+
+def _fault(prior: Any, slot: Slot, natural: bool, batched: bool) -> str | None:
     if not isinstance(prior, Distribution):
         return f"must be a Pyro or torch distribution, such as Gamma(2.0, 1.0), not {prior!r:.60}"
-    shape = tuple(prior.batch_shape + prior.event_shape)
-    if shape not in ((), slot.shape):
-        return f"has shape {shape}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
+    batch, entries = _split_shape(prior, slot)
+    spread = entries == (1,) and not prior.event_shape
+    if (batch and not batched) or not (spread or entries in ((), slot.shape)):
+        return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
     low, _ = _limits(prior.support)
-    if prior.support.is_discrete or np.isnan(low).any():
+    if prior.support.is_discrete or low.isnan().any():
         return f"has support {prior.support}, but must be continuous on an interval"
     if natural and (low < 0).any():
         return (
@@ -134,7 +154,7 @@ def _fault(prior: Any, slot: Slot, natural: bool) -> str | None:
     return None
 
 
-def _limits(support: Any) -> tuple[np.ndarray, np.ndarray]:
+def _limits(support: Any) -> list[Tensor]:
     """The ends of an interval, or NaN for any other set."""
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
@@ -143,8 +163,7 @@ def _limits(support: Any) -> tuple[np.ndarray, np.ndarray]:
         support is constraints.real or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
     ):
         ends = [math.nan, math.nan]
-    low, high = (np.array(end.tolist() if isinstance(end, Tensor) else end, dtype=float) for end in ends)
-    return low, high
+    return [end.double() if isinstance(end, Tensor) else torch.from_numpy(np.array(float(end))) for end in ends]
 
 
 def _cast(thing: Any, device: torch.device) -> Any:

@@ -58,10 +58,14 @@ class Space:
             np.full(len(given), np.inf),
         )
         for slot in self.free_slots:
-            if prior := priors.get(slot.name):
-                lower[slot.span], upper[slot.span] = prior.lower, prior.upper
-            else:
+            if (prior := priors.get(slot.name)) is None:
                 precision[slot.span] = widths[slot.name] ** -2
+            elif normal := prior.as_normal():
+                precision[slot.span] = normal[1] ** -2.0
+            else:
+                lower[slot.span], upper[slot.span] = prior.limits
+        # Normal priors, centred on the typical values, have a closed form. The others go through torch.
+        self._general = [slot for slot in self.free_slots if not precision[slot.start]]
         #: The prior's support.
         self.lower, self.upper = lower[self.free], upper[self.free]
         self._centre, self._precision = typical[self.free], precision[self.free]
@@ -97,7 +101,7 @@ class Space:
 
     def log_prior(self, x: np.ndarray) -> float:
         value = self._constant - 0.5 * self._precision @ (x - self._centre) ** 2
-        if not self.own_priors:
+        if not self._general:
             return value
         inside = (self.lower <= x).all() and (x <= self.upper).all()
         return (
@@ -106,7 +110,7 @@ class Space:
 
     def prior_gradient(self, x: np.ndarray) -> np.ndarray:
         gradient = self._precision * (self._centre - x)
-        if self.own_priors:
+        if self._general:
             logs = torch.tensor(self.full(x), device=self.device, requires_grad=True)
             if (density := self._own(logs)).requires_grad:
                 gradient += torch.autograd.grad(density, logs)[0].cpu().numpy()[self.free]
@@ -114,11 +118,10 @@ class Space:
 
     def prior_precision(self, x: np.ndarray) -> np.ndarray:
         """A positive estimate of the diagonal of minus the log prior's Hessian."""
-        if not self.own_priors:
+        if not self._general:
             return self._precision
         step = np.where(x + 1e-5 < self.upper, 1e-5, -1e-5)
         return np.fmax((self.prior_gradient(x) - self.prior_gradient(x + step)) / step, 0.01)
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
-        slots = (slot for slot in self.free_slots if slot.name in self.own_priors)
-        return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in slots]).sum()
+        return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()

@@ -11,6 +11,7 @@ import gpframe as gp
 from gpframe import linalg
 from gpframe.data import Data
 from gpframe.model import Model
+from gpframe.solvers.base import Need
 
 CPU = torch.device("cpu")
 
@@ -82,8 +83,8 @@ def test_every_route_to_the_gradient_matches_finite_differences(kernel, monkeypa
     expected = differences(lambda x: model.at(x).value, x)
     for slope in (
         model.at(x).slope(),
-        model.at(x, keep_graph=True).slope(),
-        model.at(x).slope(curvature=True),
+        model.at(x, Need.GRADIENT).slope(),
+        model.at(x, Need.CURVATURE).slope(),
     ):
         np.testing.assert_allclose(slope.gradient, expected, rtol=1e-5, atol=1e-5)
 
@@ -95,7 +96,7 @@ def test_curvature_is_the_average_information():
     moved = np.einsum("ijk,j->ik", dK[..., [1, 2, 3, 4, 5, 0, 6]], np.linalg.solve(K, y))
     kernel, data = gp.Matern(2.5, [1, 2, 3, 2, 1], 0.7), Data.read(X, y, None, CPU)
     model = Model.build(kernel, data, gp.Exact(), mean="zero", noise_var=0.1)
-    found = model.at(x := model.space.given).slope(curvature=True).information - np.diag(
+    found = model.at(x := model.space.given, Need.CURVATURE).slope().information - np.diag(
         model.space.prior_precision(x)
     )
     np.testing.assert_allclose(found, 0.5 * moved.T @ np.linalg.solve(K, moved), rtol=1e-7, atol=1e-7)

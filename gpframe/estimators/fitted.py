@@ -1,64 +1,57 @@
 """The state of a fitted model, which an estimator swaps in whole or not at all."""
 
-import math
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from gpframe import devices, linalg
+from gpframe.estimators.ensemble import Ensemble
 from gpframe.inference.base import Inference, Result
 from gpframe.kernels.base import Kernel
 from gpframe.model import Model
-from gpframe.solvers.base import Moments, Posterior, Solver, Spread
-
-# Query rows go through in chunks of about this many numbers, but never so few that products run slowly.
-_CHUNK_NUMBERS, _FEWEST_ROWS = 2**21, 256
+from gpframe.solvers.base import Solver
 
 
 @dataclass(frozen=True)
 class Fitted:
-    model: Model
     solver: Solver
     method: Inference | None
     result: Result
-    posterior: Posterior
-    log_marginal_likelihood: float
+    ensemble: Ensemble
+
+    @property
+    def model(self) -> Model:
+        return self.ensemble.model
+
+    @functools.cached_property
+    def log_marginal_likelihood(self) -> float:
+        posterior = self.ensemble.kept[0] if self.result.draws is None else self.model.at(self.result.x).posterior()
+        return posterior.log_marginal_likelihood()
 
     def kernel(self) -> Kernel:
         kernel = self.model.kernel.copy()
-        kernel.set_params(self.model.space.full(self.result.x)[:-1])
+        kernel.set_params(self.model.space.full(self.result.x)[: kernel.num_params()])
         return kernel
 
     def hyperparameters(self) -> dict[str, Any]:
         return self.model.space.named(self.model.space.full(self.result.x))
 
-    def notes(self) -> list[str]:
-        notes = [] if self.result.converged else ["The optimiser stopped before it converged."]
-        if self.posterior.jitter > 0.01 * self.hyperparameters()["noise_var"]:
-            notes.append(f"Jitter of {self.posterior.jitter:.2g} was added to the noise, against rounding.")
-        if (kept_as := self.model.data.kept_as) is not None:
-            notes.append(
-                f"{len(kept_as) - len(self.model.data):,} rows are exact copies, and were counted once."
-            )
-        return notes
+    def samples(self) -> dict[str, np.ndarray] | None:
+        space = self.model.space
+        if self.result.draws is None:
+            return None
+        return {name: v for name, v in space.named(space.full(self.result.draws)).items() if name not in space.fixed}
 
-    def moments(self, X: Tensor, spread: Spread, noisy: bool) -> Moments:
-        device = self.model.space.device
-        noise = math.exp(self.model.space.full(self.result.x)[-1]) * noisy
-        if spread is Spread.COVARIANCE:
-            size = 8 * len(X) * (4 * len(X) + 2 * self.posterior.row_cost())
-            devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Use return_std=True")
-            found = self.posterior.moments(X.to(device), spread)
-            assert found.spread is not None
-            covariance = (found.spread + found.spread.mT) / 2
-            covariance.diagonal().add_(noise - covariance.diagonal().detach().clamp_max(0))
-            return Moments(found.mean, covariance)
-        mean, variance = (torch.empty(len(X), dtype=torch.float64, device=X.device) for _ in range(2))
-        for rows in linalg.spans(len(X), max(_FEWEST_ROWS, _CHUNK_NUMBERS // self.posterior.row_cost())):
-            found = self.posterior.moments(X[rows].to(device), spread)
-            mean[rows] = found.mean
-            if found.spread is not None:
-                variance[rows] = found.spread.clamp_min(0) + noise
-        return Moments(mean, None if spread is Spread.NONE else variance)
+    def concerns(self) -> list[str]:
+        """What is worth a warning."""
+        stalled = "The optimiser stopped before it converged. Try starting values, firmer priors or a simpler kernel"
+        return [stalled] * (not self.result.converged) + list(self.result.concerns)
+
+    def notes(self) -> list[str]:
+        notes = self.concerns()
+        if (jitter := self.ensemble.kept[0].jitter) > 0.01 * self.hyperparameters()["noise_var"]:
+            notes.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
+        if (kept_as := self.model.data.kept_as) is not None:
+            notes.append(f"{len(kept_as) - len(self.model.data):,} rows are exact copies, and were counted once")
+        return notes

@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpframe.errors import InputError, InputTypeError, unknown
-from gpframe.expressions import get_kernel
+from gpframe.expressions import as_kernel, get_kernel
 from gpframe.inference.base import Inference
+from gpframe.inference.laplace import LaplaceApproximation
 from gpframe.inference.map import MAP
+from gpframe.inference.nuts import NUTS
+from gpframe.inference.svi import SVI
 from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact
@@ -17,7 +20,7 @@ from gpframe.solvers.exact import Exact
 T = TypeVar("T")
 
 SOLVERS: dict[str, type[Solver]] = {"auto": Exact, "exact": Exact}
-METHODS: dict[str, type[Inference]] = {"map": MAP}
+METHODS: dict[str, type[Inference]] = {method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)}
 
 
 def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
@@ -28,17 +31,7 @@ def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
         if not isinstance(settings, Mapping | None):
             raise InputTypeError(f"kernel_settings must be a dict; got {settings!r:.80}")
         return get_kernel("Matern", {"ard": True, **(settings or {})})
-    if isinstance(given, str):
-        return get_kernel(given, settings)
-    if not isinstance(given, Kernel):
-        raise InputTypeError(
-            f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {given!r:.80}"
-        )
-    if settings:
-        raise InputError(
-            "kernel_settings goes with kernel_choice; give a kernel object its settings directly"
-        )
-    return given
+    return as_kernel(given, settings)
 
 
 def read_choice(what: str, given: Any, kind: type, table: Mapping[str, type[T]]) -> T:

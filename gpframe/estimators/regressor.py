@@ -1,7 +1,6 @@
 """The regression estimator."""
 
 import numbers
-import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -15,6 +14,8 @@ from gpframe import devices
 from gpframe.data import Data
 from gpframe.errors import InputError, warn
 from gpframe.estimators import options
+from gpframe.estimators.ensemble import Ensemble
+from gpframe.estimators.export import to_tree
 from gpframe.estimators.fitted import Fitted
 from gpframe.estimators.progress import progress_bar
 from gpframe.estimators.summary import Summary, summarize
@@ -86,18 +87,13 @@ class GPRegressor(RegressorMixin, BaseEstimator):
                 dtype=devices.as_dtype(self.dtype),
             )
             result = method.run(model, rng, tick) if method and len(model.space.free) else Result(np.empty(0))
-            point = result.point or model.at(result.x)
-        if not result.converged:
-            warn("The optimiser stopped before it converged")
-        fit = Fitted(
-            model, solver, method, replace(result, point=None), point.posterior(), point.evaluation.value
-        )
-        self._fit, self.kernel_, self.solver_, self.hyperparameters_ = (
-            fit,
-            fit.kernel(),
-            solver,
-            fit.hyperparameters(),
-        )
+            ensemble = Ensemble.of(model, result, tick)
+        fit = Fitted(solver, method, replace(result, point=None), ensemble)
+        for concern in fit.concerns():
+            warn(concern)
+        self._fit, self.kernel_, self.solver_ = fit, fit.kernel(), solver
+        self.hyperparameters_, self.samples_ = fit.hyperparameters(), fit.samples()
+        self.elbo_ = result.elbo
         self.n_features_in_ = data.layout.count
         return self
 
@@ -114,17 +110,21 @@ class GPRegressor(RegressorMixin, BaseEstimator):
             raise InputError("Ask for return_std or return_cov, not both")
         spread = Spread.COVARIANCE if return_cov else Spread.VARIANCE if return_std else Spread.NONE
         fit = self._fitted
-        found = fit.moments(fit.model.data.layout.read(X, "X", type(self).__name__), spread, not latent)
+        found = fit.ensemble.moments(fit.model.data.layout.read(X, "X", type(self).__name__), spread, not latent)
         if found.spread is None:
             return like(found.mean, X)
-        return like(found.mean, X), like(found.spread if return_cov else found.spread.sqrt(), X)
+        return like(found.mean, X), like(found.spread if return_cov else found.std, X)
 
     def predict_interval(self, X: Any, level: float = 0.95, *, latent: bool = False) -> tuple[Any, Any]:
         if not (isinstance(level, numbers.Real) and 0 < level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}")
-        mean, std = self.predict(X, return_std=True, latent=latent)
-        z = statistics.NormalDist().inv_cdf(0.5 + level / 2)
-        return mean - z * std, mean + z * std
+        fit = self._fitted
+        matrix = fit.model.data.layout.read(X, "X", type(self).__name__)
+        low, high = fit.ensemble.quantiles(matrix, [(1 - level) / 2, (1 + level) / 2], not latent)
+        return like(low, X), like(high, X)
+
+    def to_arviz(self) -> Any:
+        return to_tree(self._fitted)
 
     def log_marginal_likelihood(self) -> float:
         return self._fitted.log_marginal_likelihood

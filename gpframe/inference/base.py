@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -15,11 +15,32 @@ Tick = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Result:
-    """What was learnt about the free logs. ``point`` is the evaluation at x, if one is left over."""
+    """What was learnt about the free logs.
+
+    Attributes:
+        x: The mode, or the median of the draws.
+        draws: Shaped (chain, draw, p).
+        diverging: For Markov chains, which draws ended a divergent trajectory.
+        concerns: Why the result may be poor, each with what to try.
+        point: The evaluation at x, if one is left over.
+    """
 
     x: np.ndarray
     converged: bool = True
-    point: Point | None = None
+    draws: np.ndarray | None = None
+    diverging: np.ndarray | None = None
+    elbo: float | None = None
+    concerns: tuple[str, ...] = ()
+    point: Point | None = field(default=None, repr=False)
+
+    def representatives(self, count: int) -> np.ndarray:
+        """At most ``count`` points that stand for the posterior."""
+        if self.draws is None:
+            return self.x[None]
+        flat = self.draws.reshape(-1, len(self.x))
+        if self.diverging is None:
+            return flat[:count]  # Quasi-random draws, whose every prefix is evenly spread.
+        return flat[np.linspace(0, len(flat) - 1, min(count, len(flat))).astype(int)]
 
 
 @dataclass(frozen=True)

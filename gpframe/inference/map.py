@@ -16,16 +16,18 @@ from gpframe.inference import newton
 from gpframe.inference.base import Inference, Result, Tick
 from gpframe.inference.starts import Search
 from gpframe.model import Model, Point
+from gpframe.solvers.base import Need
 
 Optimum = newton.Optimum[Point]
 
 _GROWTH = 3
 # The fewest rows to search on. Several parts need more, to be told apart.
 _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
-# A climb ends when a step promises less than this many nats a row. That last step is still taken.
-_TOLERANCE = 1e-5
-# A subset's optimum is only a start, so it need not be precise.
-_LOOSE_TOLERANCE = 0.3
+# The last climb ends when a step promises less than this many nats times n², and at most a tenth of
+# one. Small problems can afford the last digits, and in large ones they change nothing.
+_TOLERANCE = 2e-8
+# Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
+_SECOND_CHANCE_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,17 @@ def find_mode(model: Model, rng: np.random.Generator, tick: Tick) -> Optimum:
     ladder = [*(model.on(order[:size]) for size in sizes), model]
 
     def climb(rung: Model, x: np.ndarray) -> Optimum:
-        def evaluate(x: np.ndarray) -> Point:
+        def evaluate(x: np.ndarray, need: Need) -> Point:
             tick(f"{len(rung.data):,} rows")
-            return rung.at(x)
+            return rung.at(x, need)
 
-        tolerance = _TOLERANCE * n if rung is model else _LOOSE_TOLERANCE
+        tolerance = min(_TOLERANCE * n * n, 0.1) + 1e-4 if rung is model else newton.ROUGH_GAIN
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
         return newton.maximize(evaluate, x, model.space.box(), tolerance, refresh=refresh)
 
     best = _best_of_starts(Search(ladder[0], model), climb)
     for rung in ladder[1:]:
-        best = climb(rung, best.x)
+        best = climb(rung, _reopened(model, best.x) if len(rung.data) <= _SECOND_CHANCE_ROWS else best.x)
 
     # A random subset cannot see structure finer than its own spacing, and takes it for noise. A block
     # of neighbouring rows can.
@@ -73,6 +75,21 @@ def find_mode(model: Model, rng: np.random.Generator, tick: Tick) -> Optimum:
             return best
         best = max(best, rival, key=lambda optimum: optimum.value)
     return best
+
+
+def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
+    """Bring back the columns that a subset switched off.
+
+    More rows may see that they matter, but a very long length scale has no gradient to say so. One
+    that is too short soon grows again.
+    """
+    space = model.space
+    logs = space.full(x)
+    for slot in space.free_slots:
+        if slot.hyper.unit == "length" and slot.size > 1:
+            stretch = (logs - space.typical)[slot.span]
+            logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
+    return logs[space.free]
 
 
 def _margin(model: Model) -> float:

@@ -9,18 +9,21 @@ import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.model import Slope
+from gpframe.solvers.base import Need
 
 # Limits on the largest change of any one log in a step.
 _FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
 # How many recent steps correct a fresh curvature estimate.
 _SECANTS = 4
+#: With less than this many nats left to gain, only an exact gradient can find them.
+ROUGH_GAIN = 0.5
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
 
 class Evaluated(Protocol):
     value: float
 
-    def slope(self, curvature: bool) -> Slope: ...
+    def slope(self, rough: bool) -> Slope: ...
 
 
 P = TypeVar("P", bound=Evaluated)
@@ -37,17 +40,17 @@ class Optimum(Generic[P]):
     point: P | None = None
 
 
-def attempt(evaluate: Callable[[np.ndarray], P], x: np.ndarray) -> P | None:
+def attempt(evaluate: Callable[[np.ndarray, Need], P], x: np.ndarray, need: Need) -> P | None:
     """The evaluation at x, or None where it fails."""
     try:
-        point = evaluate(x)
+        point = evaluate(x, need)
     except FactorizationError:
         return None
     return point if math.isfinite(point.value) else None
 
 
 def maximize(
-    evaluate: Callable[[np.ndarray], P],
+    evaluate: Callable[[np.ndarray, Need], P],
     x: np.ndarray,
     box: tuple[np.ndarray, np.ndarray],
     tolerance: float,
@@ -55,52 +58,53 @@ def maximize(
     refresh: int = 1,
     max_steps: int = 200,
 ) -> Optimum[P]:
-    """Climb from x until a Newton step promises less than ``tolerance``.
+    """Climb from x until a Newton step promises less than ``tolerance``, and take that step too.
 
     Curvature is asked for at every ``refresh``-th step and corrected by BFGS updates. Where none is
-    offered, this is BFGS from the given ``information``.
+    offered, this is BFGS from the given ``information``. Far from the top, rough gradients will do.
     """
     low, high = box
     x = np.clip(x, low, high)
-    point: P | None = evaluate(x)
+    point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
     B = np.eye(len(x)) if information is None else information
-    value, radius = point.value, _FIRST_RADIUS
+    value, radius, rough = point.value, _FIRST_RADIUS, True
     secants: list[tuple[np.ndarray, np.ndarray]] = []
     before = None
-    for count in range(max_steps):
-        slope = point.slope(count % refresh == 0)
+    for count in range(1, max_steps + 1):
+        slope = point.slope(rough)
         point = None  # Frees its n×n buffer before the next one is made.
         g = slope.gradient
         if not np.isfinite(g).all():
-            raise FactorizationError(
-                "The kernel's gradient is not finite. Check its formula at zero distance"
-            )
-        if before is not None:
-            secants = [*secants[1 - _SECANTS :], (x - before[0], before[1] - g)]
-        fresh = slope.information is not None and np.isfinite(slope.information).all()
-        if fresh:
-            assert slope.information is not None
-            B = slope.information
-        for s, change in secants if fresh else secants[-1:]:
+            raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
+        # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
+        latest = [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
+        secants = [*secants, *latest][-_SECANTS:]
+        if slope.information is not None and np.isfinite(slope.information).all():
+            B, latest = slope.information, secants
+        for s, change in latest:
             B = _bfgs(B, s, change)
-        before = x, g
+        before = x, slope
 
-        moving = ~((x <= low) & (g < 0) | (x >= high) & (g > 0))
-        steps = _damped_steps(B, g, moving)
-        sizes = np.abs(steps).max(1, initial=0)
-        last = 0.5 * g @ steps[0] < tolerance
+        steps = _damped_steps(B, g, ~((x <= low) & (g < 0) | (x >= high) & (g > 0)))
+        sizes, remaining = np.abs(steps).max(1, initial=0), 0.5 * g @ steps[0]
+        last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
+        rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
+        need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
         while point is None:
             trial = np.clip(x + steps[np.argmax(sizes <= radius)], low, high)
             s = trial - x
             promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s).max(initial=0)
-            point = attempt(evaluate, trial)
+            point = attempt(evaluate, trial, need)
             gain = -math.inf if point is None else point.value - value
-            if gain <= 0:
+            if slope.rough and promised < ROUGH_GAIN and gain > -ROUGH_GAIN:
+                # As near as a rough gradient can bring us, so the gain says nothing of the step.
+                rough = rough and gain > 0
+            elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
-                    return Optimum(x, value, 0.5 * g @ steps[0] < max(1.0, tolerance), B)
+                    return Optimum(x, value, remaining < max(1.0, tolerance), B)
             elif gain < 0.25 * promised:
                 radius = size / 2
             elif gain > 0.7 * promised:

@@ -11,6 +11,7 @@ from gpframe.inference import newton
 from gpframe.inference.periodogram import periods
 from gpframe.kernels.naming import Slot
 from gpframe.model import Model
+from gpframe.solvers.base import Need
 
 # Trial length scales are this factor apart, and at most this many.
 _LENGTH_STEP, _MOST_LENGTHS = 3.0, 7
@@ -72,7 +73,7 @@ class Search:
 
     def score(self, logs: np.ndarray) -> float:
         if (key := logs.tobytes()) not in self._scores:
-            point = newton.attempt(self.model.at, self._start(logs).x)
+            point = newton.attempt(self.model.at, self._start(logs).x, Need.VALUE)
             self._scores[key] = -math.inf if point is None else point.value
         return self._scores[key]
 

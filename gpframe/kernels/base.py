@@ -59,7 +59,7 @@ class Kernel:
             "settings",
             "given",
             "groups",
-            "layout",
+            "layout", "input_layout",
         }
         if clashes := sorted(taken & cls.hypers.keys()):
             raise PluginError(
@@ -91,8 +91,8 @@ class Kernel:
         self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
         #: Once resolved, which entry of a per-column hyperparameter each column uses, if some share one.
         self.groups: tuple[int, ...] | None = None
-        #: Once resolved, the columns that the kernel sees.
-        self.layout: Layout | None = None
+        #: Once resolved, the columns that the kernel sees, and those that it is given.
+        self.layout = self.input_layout = Layout(0)
         self._selected: list[int] | None = None
         self._logs: Tensor | None = None
         if self.ard and self.columns:
@@ -274,6 +274,7 @@ class Kernel:
     def resolved(self, layout: Layout) -> Self:
         """A copy for data with these columns: names become indices and ARD vectors get their length."""
         twin = self._shallow()
+        twin.input_layout = layout
         if self.columns is not None:
             twin._selected = [layout.find(column) for column in self.columns]
             layout = layout.select(twin._selected)

@@ -1,5 +1,6 @@
 """The base class of kernels that depend on Euclidean distance alone."""
 
+import contextlib
 import math
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch.nn.functional import hardtanh
 from gpframe import linalg
 from gpframe.errors import InputTypeError
 from gpframe.hyperparameters import Hyper
+from gpframe.kernels import powers
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import squared_distance
 from gpframe.kernels.tangents import Linearization, Tangent
@@ -46,7 +48,9 @@ class Radial(Kernel):
 
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
-        value = self.profile(hardtanh(r2, _NEAREST, _FARTHEST))
+        clamped = hardtanh(r2, _NEAREST, _FARTHEST)
+        with powers.QuickPowers() if r2.is_cpu and r2.numel() >= powers.WORTHWHILE else contextlib.nullcontext():
+            value = self.profile(clamped)
         return value if self._cusp is None else torch.where(r2 > 0, value, self._cusp)
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:

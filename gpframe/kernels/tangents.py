@@ -26,8 +26,10 @@ class Tangent:
     def times(self, factor: Tensor) -> "Tangent":
         return replace(self, matrix=self.matrix * factor)
 
-    def transposed(self) -> "Tangent":
-        return Tangent(self.matrix.mT, self.points and self.points[::-1], self.groups)
+    def transposed(self, count: int) -> "Tangent":
+        """The mirror image of the first ``count`` columns."""
+        points = self.points and (self.points[1][:count], self.points[0])
+        return Tangent(self.matrix.detach()[:, :count].mT, points, self.groups)
 
     @torch.no_grad()
     def apply(self, v: Tensor) -> Tensor:

@@ -8,18 +8,22 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
 from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
-from gpframe.solvers.base import Derivatives, Evaluation, Moments, Plan, Posterior, Problem, Solver, Spread
+from gpframe.kernels.tangents import Linearization
+from gpframe.solvers.base import Derivatives, Evaluation, Moments, Need, Plan, Posterior, Problem, Solver, Spread
 
 # The buffer, the tiles and the panels together, in units of n² numbers.
 _PEAK = 1.25
-# Up to this many rows, each tile's graph is kept from the value for the gradient and not rebuilt.
-_KEEP_GRAPHS = 768
+# Tiles are kept from the value for the derivatives while they hold no more numbers than this. Beyond it,
+# the memory traffic costs more than building them again.
+_KEPT_NUMBERS = 2**22
+_FEWEST_PROBES, _ROWS_PER_PROBE = 32, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +49,23 @@ class ExactPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         # A used-up evaluation leaves its buffer here. Fresh pages can cost as much as the factorisation.
-        self._spare: dict[str, Tensor] = {}
+        self.spare: dict[str, Tensor] = {}
+        self.matrices_per_tile = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
 
-    def evaluate(self, logs: Tensor, y: Tensor, noise: Tensor) -> Evaluation:
-        return ExactEvaluation(self.problem, self._spare, logs, y, noise)
+    @functools.cached_property
+    def probes(self) -> Tensor | None:
+        """Rows of random signs, the same at every step, or None where the inverse would be as quick.
+
+        With k of them and p parameters, the estimated gradient's zero is about p/2k nats off the optimum.
+        """
+        X, count = self.problem.X, max(_FEWEST_PROBES, 4 * self.problem.kernel.num_params())
+        if len(X) < _ROWS_PER_PROBE * count:
+            return None
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, len(X))) / math.sqrt(count)
+        return torch.from_numpy(signs).to(X.device, self.problem.dtype)
+
+    def evaluate(self, logs: Tensor, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
+        return ExactEvaluation(self, logs, y, noise, need)
 
 
 def rounding_floor(n: int, dtype: torch.dtype) -> float:
@@ -59,10 +76,14 @@ def rounding_floor(n: int, dtype: torch.dtype) -> float:
     return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
 
 
-def log_density(problem: Problem, K: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
+    K = problem.kernel.bind(logs).matrix(problem.X, problem.X)
+    return K + torch.diag(torch.hypot(noise, rounding_floor(len(K), K.dtype) * K.diagonal()))
+
+
+def log_density(problem: Problem, logs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    floor = rounding_floor(len(y), K.dtype) * K.diagonal()
-    return _Factors(problem, linalg.cholesky(K + torch.diag(torch.hypot(noise, floor))), y).value
+    return _Factors(problem, linalg.cholesky(noisy_covariance(problem, logs, noise)), y).value
 
 
 class _Factors:
@@ -81,89 +102,104 @@ class _Factors:
 
 
 class ExactEvaluation(Evaluation):
-    def __init__(
-        self, problem: Problem, spare: dict[str, Tensor], logs: Tensor, y: Tensor, noise: Tensor
-    ) -> None:
-        X, n = problem.X, len(y)
-        self.problem, self.logs, self._spare = problem, logs, spare
-        self.kernel = problem.kernel.bind(logs)
-        self._graphs = {}
-        if (K := spare.pop("buffer", None)) is None:
-            K = X.new_empty(n, n, dtype=problem.dtype)
+    def __init__(self, plan: ExactPlan, logs: Tensor, y: Tensor, noise: Tensor, need: Need) -> None:
+        self.plan, self.problem, self.need = plan, plan.problem, need
+        X, n = self.problem.X, len(y)
+        self.logs = logs.detach().requires_grad_()
+        with torch.enable_grad():
+            self.kernel = self.problem.kernel.bind(self.logs)
+        self._kept: dict[tuple[int, int], Linearization] = {}
+        keep = need is not Need.VALUE and n * n * plan.matrices_per_tile / 2 <= _KEPT_NUMBERS
+        if (K := plan.spare.pop("buffer", None)) is None:
+            K = X.new_empty(n, n, dtype=self.problem.dtype)
         for rows, columns in linalg.lower_tiles(n, X.device):
-            with torch.set_grad_enabled(logs.requires_grad and n <= _KEEP_GRAPHS):
-                tile = self.kernel(X[rows], X[columns])
-            K[rows, columns] = tile.detach()
-            if tile.requires_grad:
-                self._graphs[rows.start, columns.start] = tile
+            if keep:
+                tile = self._kept[rows.start, columns.start] = self._tile(rows, columns)
+            with torch.no_grad():
+                K[rows, columns] = tile.value if keep else self.kernel(X[rows], X[columns])
         # hypot is a smooth maximum: noise well above the floor is left as it is, to the last digit.
-        self._share = rounding_floor(n, problem.dtype)
+        self._share = rounding_floor(n, self.problem.dtype)
         self._noise, self._floor = noise, self._share * K.diagonal().double()
         self._total = torch.hypot(noise, self._floor)
         K.diagonal().add_(self._total)
-        self._factors = _Factors(problem, linalg.cholesky(K), y)
+        with torch.no_grad():
+            self._factors = _Factors(self.problem, linalg.cholesky(K), y)
         self.value = float(self._factors.value)
         if not math.isfinite(self.value):
             raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
 
+    @torch.enable_grad()
+    def _tile(self, rows: slice, columns: slice) -> Linearization:
+        X1, X2 = self.problem.X[rows], self.problem.X[columns]
+        if self.need is Need.CURVATURE and len(self.logs):
+            return self.kernel.linearize(self.kernel.select(X1), self.kernel.select(X2))
+        return Linearization(self.kernel(X1, X2), [])
+
     def posterior(self) -> Posterior:
         jitter = float((self._total - self._noise).max())
-        return ExactPosterior(
-            self.problem, self.problem.kernel.bind(self.logs.detach()), self._factors, jitter
-        )
+        return ExactPosterior(self.problem, self.problem.kernel.bind(self.logs.detach()), self._factors, jitter)
 
-    @torch.enable_grad()
-    def derivatives(self, curvature: bool = False) -> Derivatives:
-        X, factors = self.problem.X, self._factors
-        U = factors.solved @ factors.regression.transform
-        alpha, rounded = U[:, -1:], U.to(factors.L.dtype)
-        inverse = linalg.invert_(factors.L)
+    def derivatives(self, rough: bool = False) -> Derivatives:
+        X, factors, n = self.problem.X, self._factors, len(self._noise)
         del self._factors
-        twice_diagonal = U.square().sum(1) - inverse.diagonal()
+        L, U = factors.L, factors.solved @ factors.regression.transform
+        alpha, left = U[:, -1:], U.to(L.dtype)
+        probes = self.plan.probes if rough else None
+        if probes is None:
+            inverse, right = linalg.invert_(L), left
+            twice_diagonal = U.square().sum(1) - inverse.diagonal()
+        else:
+            # For random signs ε and v = L⁻ᵀε, the mean of vvᵀ is K⁻¹: O(n²) a probe, against the inverse's O(n³).
+            V = torch.linalg.solve_triangular(L, probes, upper=False, left=False).mT
+            left, right = torch.cat([left, V], 1), torch.cat([left, -V], 1)
+            twice_diagonal = torch.linalg.vecdot(left, right).double()
         # The floor moves with K's diagonal, which therefore weighs a little more.
         extra = twice_diagonal * self._share * self._floor / self._total
 
-        logs = self.logs if self.logs.requires_grad else self.logs.detach().requires_grad_()
-        kernel = self.kernel if logs is self.logs else self.problem.kernel.bind(logs)
-        wanted = [logs, X] if X.requires_grad else [logs]
+        wanted = [self.logs, X] if X.requires_grad else [self.logs]
         totals = [torch.zeros_like(t) for t in wanted]
-        moved = alpha.new_zeros(len(X), len(logs) + 1)
-        for rows, columns in linalg.lower_tiles(len(X), X.device):
-            # A tile below the diagonal stands for its mirror image too, and so counts twice.
-            W = torch.addmm(inverse[rows, columns], rounded[rows], rounded[columns].mT, beta=-1).double()
+        moved = alpha.new_zeros(n, len(self.logs) + 1)
+        for rows, columns in linalg.lower_tiles(n, X.device):
+            tile = self._kept.pop((rows.start, columns.start), None) or self._tile(rows, columns)
+            # This is 2W, since a tile below the diagonal stands for its mirror image too.
+            W = left[rows] @ right[columns].mT
+            W = (W.sub_(inverse[rows, columns]) if probes is None else W).double()
             mirrored = min(columns.stop, rows.start) - columns.start
             if columns.stop == rows.stop:
-                W[:, mirrored:].diagonal().add_(extra[rows])
-                W[:, mirrored:].mul_(0.5)
-            tile = self._graphs.pop((rows.start, columns.start), None)
-            if curvature and len(logs):
-                linear = kernel.linearize(kernel.select(X[rows]), kernel.select(X[columns]))
-                tile = linear.value
-                moved[rows, :-1] += torch.cat([t.apply(alpha[columns]) for t in linear.tangents], 1)
-                if mirrored:
-                    back = torch.cat([t.transposed().apply(alpha[rows]) for t in linear.tangents], 1)
-                    moved[columns][:mirrored, :-1] += back[:mirrored]
-            elif tile is None:
-                tile = kernel(X[rows], X[columns])
-            totals = [a + b for a, b in zip(totals, linalg.pullback(tile, W, wanted), strict=True)]
+                W[:, mirrored:].mul_(0.5).diagonal().add_(extra[rows], alpha=0.5)
+            totals = [a + b for a, b in zip(totals, linalg.pullback(tile.value, W, wanted), strict=True)]
+            if tile.tangents:
+                moved[rows, :-1] += torch.cat([t.apply(alpha[columns]) for t in tile.tangents], 1)
+            if tile.tangents and mirrored:
+                back = torch.cat([t.transposed(mirrored).apply(alpha[rows]) for t in tile.tangents], 1)
+                moved[columns][:mirrored, :-1] += back
 
         felt = self._noise / self._total
         information = None
-        if curvature:
+        if self.need is Need.CURVATURE:
             # The average information, ½ (∂ᵢK α)ᵀ P (∂ⱼK α), costs only O(n²) a parameter.
             moved[:, -1] = alpha[:, 0] * felt
+            if probes is None:
+                whole = (moved.mT.to(L.dtype) @ inverse).double() @ moved
+            else:
+                whitened = torch.linalg.solve_triangular(L, moved.to(L.dtype), upper=False).double()
+                whole = whitened.mT @ whitened
             absorbed = U[:, :-1].mT @ moved
-            information = 0.5 * (
-                (moved.mT.to(inverse.dtype) @ inverse).double() @ moved - absorbed.mT @ absorbed
-            )
-        self._spare["buffer"] = inverse
+            information = 0.5 * (whole - absorbed.mT @ absorbed)
+        self.plan.spare["buffer"] = L
         by_X = totals[1] if X.requires_grad else None
-        return Derivatives(totals[0], 0.5 * twice_diagonal * felt, -alpha[:, 0], by_X, information)
+        return Derivatives(totals[0], 0.5 * twice_diagonal * felt, -alpha[:, 0], by_X, information, probes is not None)
 
 
 class ExactPosterior(Posterior):
     def __init__(self, problem: Problem, kernel: Kernel, factors: _Factors, jitter: float) -> None:
         self.problem, self.kernel, self.factors, self.jitter = problem, kernel, factors, jitter
+
+    def log_marginal_likelihood(self) -> float:
+        return float(self.factors.value)
+
+    def nbytes(self) -> int:
+        return self.factors.L.nbytes
 
     def row_cost(self) -> int:
         return len(self.problem.X)

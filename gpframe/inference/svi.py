@@ -1,0 +1,146 @@
+"""Variational inference on Pyro's ELBO, with no learning rate.
+
+The ELBO is averaged over one fixed set of draws, which makes it a smooth, deterministic function. So a
+natural-gradient step can be checked and shortened, and convergence can be seen (Giordano, Ingram and
+Broderick's deterministic ADVI).
+"""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer import Trace_ELBO
+
+from gpframe.errors import FactorizationError, unknown
+from gpframe.inference import laplace
+from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.laplace import Normal
+from gpframe.inference.target import Target, private_pyro
+from gpframe.inputs import require_count
+from gpframe.model import Model
+
+GUIDES = ("full_rank", "mean_field")
+# Stop when a step promises less than this many nats a parameter, which is below the particles' own error.
+_TOLERANCE = 0.01
+# A mean-field guide this much narrower than the Laplace fit earns a warning.
+_TOO_NARROW = 0.5
+
+
+@dataclass(frozen=True)
+class SVI(Inference):
+    """A normal guide over the log-hyperparameters, started from the Laplace fit.
+
+    Args:
+        guide: ``"full_rank"``, or ``"mean_field"`` for independent logs.
+        draws: How many draws ``samples_`` holds.
+        particles: The draws that the ELBO is averaged over. The default is about three a parameter.
+        max_steps: The most evaluations of the ELBO.
+    """
+
+    name = "svi"
+    guide: str = "full_rank"
+    draws: int = 2000
+    particles: int | None = None
+    max_steps: int = 100
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "guide", str(self.guide).lower().replace("-", "_"))
+        if self.guide not in GUIDES:
+            raise unknown("guide", self.guide, GUIDES)
+        require_count(self.draws, "draws", 4)
+        require_count(self.max_steps, "max_steps")
+        if self.particles is not None:
+            require_count(self.particles, "particles", 2)
+
+    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result:
+        target = Target(model, tick, "SVI")
+        start, _ = laplace.approximate(target, rng)
+        fit, converged = self.optimize(target, start, rng)
+        full = self.guide == "full_rank"
+        instead = "inference='nuts'" if full else "the full-rank guide"
+        result = laplace.sample(target, fit.normal, self.draws, rng, converged, instead)
+        concerns = result.concerns
+        if not full and not concerns and (narrow := (fit.normal.std() / start.std()).min()) < _TOO_NARROW:
+            concerns = (
+                f"The mean-field guide is only {narrow:.0%} as wide as the posterior, whose hyperparameters "
+                f"are correlated. Try {instead}",
+            )
+        return replace(result, elbo=fit.elbo, concerns=concerns)
+
+    def optimize(self, target: Target, start: Normal, rng: np.random.Generator) -> tuple["_Iterate", bool]:
+        p, full = len(start.loc), self.guide == "full_rank"
+        # With their first two moments made exact, the draws get a normal posterior exactly right.
+        pairs = max(math.ceil((self.particles or max(3 * p, 24)) / 2), p)
+        standard = laplace.normal_draws(2 * pairs, p, rng)
+        left, _, right = np.linalg.svd(standard, full_matrices=False)
+        standard = left @ right * math.sqrt(len(standard))
+
+        normal = start if full else Normal(start.loc, np.diag((np.linalg.inv(start.root) ** 2).sum(0) ** -0.5))
+        current, rate = None, 1.0
+        for _ in range(self.max_steps):
+            trial = _Iterate.at(target, normal, standard, None if full else start.root)
+            if current is None and not math.isfinite(trial.elbo):
+                normal = Normal(normal.loc, normal.root / 2)
+                continue
+            if current is None or trial.elbo > current.elbo:
+                if current is not None:
+                    # The peak of the parabola through the last step suggests the next rate.
+                    shortfall = 1 - (trial.elbo - current.elbo) / (rate * current.ascent)
+                    rate = min(rate / max(2 * shortfall, 0.4), 1.5)
+                current = trial
+            else:
+                rate /= 3
+            if 0.5 * current.ascent * min(1, 4 * rate) < _TOLERANCE * p:
+                return current, True
+            rate = min(rate, 1 / current.size)
+            normal = current.moved(rate)
+        if current is None:
+            raise FactorizationError("The model cannot be evaluated around its mode, so SVI cannot start")
+        return current, False
+
+
+@dataclass(frozen=True)
+class _Iterate:
+    """A guide, its ELBO, and the natural gradient: a shift of the centre and a log-stretch of the axes."""
+
+    normal: Normal
+    elbo: float
+    shift: np.ndarray
+    stretch: np.ndarray
+    ascent: float
+    size: float
+
+    @classmethod
+    def at(cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":
+        """``metric`` marks a mean-field guide, whose own shape is a poor one to move its centre in."""
+        p = len(normal.loc)
+        with private_pyro(), warnings.catch_warnings(action="ignore"):  # Pyro warns of an infinite loss.
+            loc, root = (torch.tensor(a, requires_grad=True) for a in (normal.loc, normal.root))
+            epsilon = torch.from_numpy(standard)
+
+            def model() -> None:
+                with pyro.plate("particles", len(standard)):
+                    u = pyro.sample("u", dist.ImproperUniform(dist.constraints.real, (), (p,)))
+                    pyro.factor("log_joint", target.log_density(u))
+
+            def guide() -> None:
+                log_q = -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
+                with pyro.plate("particles", len(standard)):
+                    pyro.sample("u", dist.Delta(loc + epsilon @ root.mT, log_q, event_dim=1))
+
+            elbo = -Trace_ELBO(max_plate_nesting=1).differentiable_loss(model, guide) / len(standard)
+        by_loc, by_root = (g.numpy() for g in torch.autograd.grad(elbo, [loc, root]))
+        axes = normal.root if metric is None else metric
+        whitened, stretch = axes.T @ by_loc, normal.root.T @ by_root
+        stretch = (stretch + stretch.T) / 4 if metric is None else np.diag(stretch.diagonal() / 2)
+        ascent = whitened @ whitened + 2 * (stretch**2).sum()
+        size = max(np.abs(whitened).max(), 2 * np.linalg.norm(stretch, 2), 1e-12)
+        return cls(normal, elbo.item(), axes @ whitened, stretch, ascent, size)
+
+    def moved(self, rate: float) -> Normal:
+        logs, axes = np.linalg.eigh(self.stretch)
+        return Normal(self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T)

@@ -1,0 +1,110 @@
+"""The log joint on an unbounded space, as the methods that explore it need."""
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from gpframe.devices import on_host
+from gpframe.errors import FactorizationError
+from gpframe.inference.base import Tick
+from gpframe.model import Model, Slope
+from gpframe.solvers.base import Need
+
+_PYRO_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def private_pyro() -> Iterator[None]:
+    """Pyro's handler stack belongs to the process. Take turns on it, and hide our sites from a caller's trace."""
+    with _PYRO_LOCK, poutine.block(), pyro.validation_enabled(False), on_host():
+        yield
+
+
+@dataclass(frozen=True)
+class Density:
+    u: np.ndarray
+    value: float
+    gradient: np.ndarray
+
+    def slope(self, rough: bool) -> Slope:
+        return Slope(self.gradient)
+
+
+class Target:
+    """A prior's bounds are removed by a softplus on each side, so that far from them u is x itself."""
+
+    def __init__(self, model: Model, tick: Tick, stage: str) -> None:
+        self.model, self.tick, self.stage = model, tick, stage
+        self.lower, self.upper = model.space.lower, model.space.upper
+        #: The latest points whose gradients are known.
+        self.seen: deque[Density] = deque(maxlen=3000)
+        self.bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
+        # Softplus corners this sharp, so that a narrow interval is still mapped smoothly.
+        self._width = np.minimum(self.upper - self.lower, 4) / 4
+
+    def constrain(self, u: np.ndarray) -> np.ndarray:
+        if not self.bounded.any():
+            return u
+        below, above = (self.lower - u) / self._width, (u - self.upper) / self._width
+        return np.clip(u + self._width * (np.logaddexp(0, below) - np.logaddexp(0, above)), self.lower, self.upper)
+
+    def _log_slope(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """log dx/du, and its derivative."""
+        below, above = (self.lower - u) / self._width, (u - self.upper) / self._width
+        soft_below, soft_above = np.logaddexp(0, below), np.logaddexp(0, above)
+        value = np.log(-np.expm1(below + above)) - soft_below - soft_above
+        return value, (np.exp(below - soft_below) - np.exp(above - soft_above)) / self._width
+
+    def value(self, u: np.ndarray) -> float:
+        return self.at(u, Need.VALUE).value
+
+    def at(self, u: np.ndarray, need: Need = Need.GRADIENT) -> Density:
+        """Minus infinity where the model cannot be evaluated. There is never a curvature."""
+        gradient = need is not Need.VALUE
+        self.tick(self.stage)
+        failed = Density(u, -math.inf, np.zeros(len(u)))
+        if not (np.abs(u) < 700).all():  # Where exp overflows.
+            return failed
+        try:
+            point = self.model.at(self.constrain(u), Need.GRADIENT if gradient else Need.VALUE)
+            value, slope = point.value, point.slope().gradient if gradient else failed.gradient
+        except FactorizationError:
+            return failed
+        if self.bounded.any():
+            log_slope, derivative = self._log_slope(u)
+            value, slope = value + log_slope.sum(), slope * np.exp(log_slope) + derivative
+        if not (math.isfinite(value) and np.isfinite(slope).all()):
+            return failed
+        found = Density(u.copy(), value, slope)
+        if gradient:
+            self.seen.append(found)
+        return found
+
+    def log_density(self, u: Tensor) -> Tensor:
+        """For Pyro: differentiable once, for each vector along the last axis of a CPU tensor."""
+        found = [self.at(row) for row in np.atleast_2d(u.detach().numpy())]
+        values, gradients = np.array([d.value for d in found]), np.array([d.gradient for d in found])
+        return Known.apply(u, values.reshape(u.shape[:-1]), gradients.reshape(u.shape))
+
+
+class Known(torch.autograd.Function):
+    """A function of u whose value and gradient have been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, value: np.ndarray, gradient: np.ndarray) -> Tensor:
+        ctx.gradient = torch.from_numpy(gradient)
+        return torch.from_numpy(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad[..., None] * ctx.gradient, None, None

@@ -1,0 +1,137 @@
+import functools
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+from support import GRID, table, wave
+
+import gpframe as gp
+from gpframe.estimators import ensemble
+from gpframe.inference import chains
+
+X, Y = wave(14, noise=0.3)
+QUERIES = np.array([-2.0, 0.3, 3.6])
+PRIORS = {"length_scale": dist.Uniform(0.25, 1.25), "signal_var": dist.Gamma(3.0, 3.0), "log_noise_var": dist.Normal(-2.5, 0.75)}
+METHODS = {
+    "laplace": gp.LaplaceApproximation(),
+    "svi": gp.SVI(),
+    "nuts": gp.NUTS(draws=300, warmup=50),
+    "plain nuts": gp.NUTS(draws=250, warmup=40, surrogate=False),
+}
+
+
+@functools.cache
+def fitted(method):
+    return gp.GPRegressor(gp.RBF(), inference=METHODS[method], priors=PRIORS, mean="zero").fit(X, Y)
+
+
+@functools.cache
+def quadrature():
+    """The posterior on a grid: weights, logs, and each point's predictive means and variances."""
+    axes = np.linspace(0.25, 1.25, 41)[:-1] + 1 / 80, np.geomspace(0.03, 10, 40), np.geomspace(0.003, 2, 40)
+    length, signal, noise = (a.ravel()[:, None, None] for a in np.meshgrid(*axes))
+    K = signal * np.exp(-0.5 * (X[:, None] - X) ** 2 / length**2) + noise * np.eye(len(X))
+    cross = signal * np.exp(-0.5 * (X[:, None] - QUERIES) ** 2 / length**2)
+    inverse, logs = np.linalg.inv(K), np.log(np.hstack([length, signal, noise]))[..., 0]
+    density = -0.5 * (inverse @ Y @ Y + np.linalg.slogdet(K)[1])
+    density += stats.gamma.logpdf(signal.ravel(), 3, scale=1 / 3) + logs[:, 1] + stats.norm.logpdf(logs[:, 2], -2.5, 0.75)
+    weights = np.exp(density - density.max())
+    solved = inverse @ cross
+    return weights / weights.sum(), logs, Y @ solved, (signal + noise)[:, 0] - (cross * solved).sum(1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_posterior_matches_quadrature(method):
+    weights, logs, _, _ = quadrature()
+    mean = weights @ logs
+    std = np.sqrt(weights @ (logs - mean) ** 2)
+    draws = np.log([values.ravel() for values in fitted(method).samples_.values()])
+    assert np.abs((draws.mean(1) - mean) / std).max() < (0.15 if "nuts" in method else 0.25)
+    np.testing.assert_allclose(draws.std(1), std, rtol=0.15 if "nuts" in method else 0.25)
+    np.testing.assert_allclose(np.log(list(fitted(method).hyperparameters_.values())), np.median(draws, 1), atol=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_predictions_average_over_the_posterior(method):
+    weights, _, means, variances = quadrature()
+    mean, std = fitted(method).predict(QUERIES, return_std=True)
+    np.testing.assert_allclose(mean, weights @ means, atol=0.05)
+    np.testing.assert_allclose(std**2, weights @ (variances + means**2) - (weights @ means) ** 2, rtol=0.15)
+    np.testing.assert_array_equal(mean, fitted(method).predict(QUERIES))
+    np.testing.assert_allclose(fitted(method).predict(QUERIES, return_cov=True)[1].diagonal(), std**2)
+
+
+def test_intervals_are_quantiles_of_the_mixture():
+    model = gp.GPRegressor(gp.RBF(), inference=gp.SVI(draws=20)).fit(X, Y)
+    parts = [
+        gp.GPRegressor(gp.RBF(length, signal), noise_var=noise, inference=None).fit(X, Y).predict(QUERIES, True)
+        for length, signal, noise in zip(*(draws[0] for draws in model.samples_.values()), strict=True)
+    ]
+    for end, level in zip(model.predict_interval(QUERIES, 0.99), (0.005, 0.995), strict=True):
+        np.testing.assert_allclose(np.mean([stats.norm.cdf(end, *part) for part in parts], 0), level, atol=1e-9)
+
+
+def test_draws_beyond_the_cache_give_the_same_prediction(monkeypatch):
+    monkeypatch.setattr(ensemble, "_CACHE_BYTES", 0)
+    model = gp.GPRegressor(gp.RBF(), inference="laplace", priors=PRIORS, mean="zero").fit(X, Y)
+    assert len(model._fit.ensemble.kept) == 1
+    np.testing.assert_array_equal(model.predict(GRID, True), fitted("laplace").predict(GRID, True))
+
+
+def test_samples_and_arviz_data_have_chain_and_draw_axes():
+    model = gp.GPRegressor(inference=gp.NUTS(draws=8, warmup=8, chains=2), fixed=["signal_var"])
+    with pytest.warns(gp.GPFrameWarning, match="mixed poorly.*Try more warmup"):
+        model.fit(*table(20, 3))
+    assert {name: draws.shape for name, draws in model.samples_.items()} == {"length_scale": (2, 8, 3), "noise_var": (2, 8)}
+    tree = model.to_arviz()
+    assert tree["posterior"]["length_scale"].dims[:2] == tree["sample_stats"]["diverging"].dims == ("chain", "draw")
+    np.testing.assert_array_equal(tree["posterior"]["noise_var"], model.samples_["noise_var"])
+    with pytest.raises(gp.InputError, match="needs posterior draws"):
+        gp.GPRegressor().fit(X, Y).to_arviz()
+
+
+def test_the_summary_has_intervals_and_chain_diagnostics():
+    text = fitted("nuts").summary()
+    assert all(word in text for word in ("R-hat", "ESS", "divergences"))
+    low, high = map(float, next(line for line in text.splitlines() if line.startswith("noise_var")).split()[2:4])
+    assert [low, high] == pytest.approx(np.quantile(fitted("nuts").samples_["noise_var"], [0.025, 0.975]), rel=2e-3)
+
+
+def test_chain_diagnostics_match_theory_for_an_autoregression(rng):
+    draws = rng.normal(size=(4, 4000, 1))
+    for step in range(1, 4000):
+        draws[:, step] += 0.6 * draws[:, step - 1]
+    assert chains.effective_size(draws) == pytest.approx(16000 * 0.4 / 1.6, rel=0.15)
+    assert chains.r_hat(draws) < 1.01
+    assert chains.r_hat(draws + np.arange(4)[:, None, None]) > 1.2
+    assert chains.r_hat(draws * np.array([1, 1, 1, 5])[:, None, None]) > 1.1
+
+
+def test_a_mean_field_guide_is_uncorrelated_and_warns_where_that_is_wrong():
+    model = gp.GPRegressor(gp.Scale(gp.RBF()), inference=gp.SVI("mean_field"))
+    with pytest.warns(gp.GPFrameWarning, match="full-rank"):
+        model.fit(*wave(60))
+    logs = np.log([draws.ravel() for draws in model.samples_.values()])
+    np.testing.assert_allclose(np.corrcoef(logs), np.eye(4), atol=0.05)
+    assert model.elbo_ < gp.GPRegressor(gp.Scale(gp.RBF()), inference="svi").fit(*wave(60)).elbo_ - 0.5
+
+
+@pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")
+@pytest.mark.parametrize("method", ["svi", gp.NUTS(draws=4, warmup=4, chains=1)], ids=["svi", "nuts"])
+def test_a_fit_inside_a_pyro_model_leaks_no_sites(method):
+    def outer():
+        pyro.sample("own", dist.Normal(torch.zeros(()), 1))
+        gp.GPRegressor(inference=method).fit(X, Y)
+
+    assert pyro.poutine.trace(outer).get_trace().nodes.keys() == {"_INPUT", "own", "_RETURN"}
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda: gp.NUTS(draws=0), lambda: gp.NUTS(target_accept=1), lambda: gp.SVI("flow"), lambda: gp.SVI(draws=2.5)]
+)
+def test_a_bad_inference_option_is_named(mistake):
+    with pytest.raises(gp.InputError, match="draws|target_accept|guide"):
+        mistake()
