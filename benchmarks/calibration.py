@@ -14,7 +14,11 @@ from scipy import stats
 
 import gpframe as gp
 
-PRIORS = {"length_scale": (3.0, 3.0), "signal_var": (2.0, 2.0), "noise_var": (2.0, 20.0)}  # Gamma shapes and rates.
+PRIORS = {
+    "length_scale": (3.0, 3.0),
+    "signal_var": (2.0, 2.0),
+    "noise_var": (2.0, 20.0),
+}  # Gamma shapes and rates.
 ROWS, KEPT, THINNING, BINS = 15, 19, 3, 10
 
 

@@ -1,11 +1,19 @@
+from . import testing as testing
 from .errors import DeviceError as DeviceError
 from .errors import FactorizationError as FactorizationError
 from .errors import GPFrameError as GPFrameError
 from .errors import GPFrameWarning as GPFrameWarning
 from .errors import InputError as InputError
+from .errors import ModelFileError as ModelFileError
 from .errors import PluginError as PluginError
 from .errors import TooLargeError as TooLargeError
+from .estimators.classifier import GPClassifier as GPClassifier
+from .estimators.comparison import compare as compare
+from .estimators.datasets import build_regression_dataset as build_regression_dataset
+from .estimators.loading import load as load
 from .estimators.regressor import GPRegressor as GPRegressor
+from .estimators.transformer import RandomFeatures as RandomFeatures
+from .estimators.xgpr import xGPRegression as xGPRegression
 from .expressions import get_kernel as get_kernel
 from .hookspecs import hookimpl as hookimpl
 from .hyperparameters import Hyper as Hyper
@@ -13,6 +21,7 @@ from .hyperparameters import Settings as Settings
 from .inference.laplace import LaplaceApproximation as LaplaceApproximation
 from .inference.map import MAP as MAP
 from .inference.nuts import NUTS as NUTS
+from .inference.periodogram import find_periods as find_periods
 from .inference.svi import SVI as SVI
 from .kernels.base import Kernel as Kernel
 from .kernels.compose import ProductKernel as ProductKernel
@@ -24,11 +33,17 @@ from .kernels.linear import RBFLinear as RBFLinear
 from .kernels.matern import Matern as Matern
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
+from .kernels.spectra import Spectrum as Spectrum
+from .kernels.spectra import gamma_draws as gamma_draws
 from .kernels.stationary import RBF as RBF
 from .kernels.stationary import Cauchy as Cauchy
 from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
+from .likelihoods import Gaussian as Gaussian
+from .likelihoods import Likelihood as Likelihood
+from .likelihoods import Poisson as Poisson
+from .likelihoods import StudentT as StudentT
 from .registry import list_kernels as list_kernels
 from .registry import register as register
 from .scripting import Marginal as Marginal
@@ -36,5 +51,8 @@ from .scripting import SampledKernel as SampledKernel
 from .scripting import pyro_model as pyro_model
 from .scripting import sample_kernel as sample_kernel
 from .solvers.exact import Exact as Exact
+from .solvers.features import Features as Features
+from .solvers.neighbors import Neighbors as Neighbors
+from .solvers.sparse import Sparse as Sparse
 
 __version__: str

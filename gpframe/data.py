@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.inputs import Layout, as_matrix, as_variances, as_vector
+from gpframe import devices
+from gpframe.inputs import as_variances, as_vector
+from gpframe.layout import Layout
+from gpframe.streams import Stream
 
 # The share of repeated inputs whose y must agree exactly before the repeats are taken for copies.
 _UNANIMOUS = 0.9
+# The most of a stream that is held in memory, to set the priors and to tune on.
+_SAMPLE_ROWS, _SAMPLE_NUMBERS = 100_000, 2**24
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,48 @@ class Data:
     layout: Layout
     #: If copied rows were dropped, the row that now stands for each of the user's.
     kept_as: Tensor | None = None
+    #: If the rows are streamed, all of them. X and y are then a random sample.
+    stream: Stream | None = None
 
     @classmethod
-    def read(cls, X: Any, y: Any, y_var: Any, device: torch.device) -> "Data":
+    def read(cls, X: Any, y: Any, y_var: Any, device: torch.device, layout: Layout | None = None) -> "Data":
         """Private copies, so that nothing the caller does later can change a model."""
-        matrix = as_matrix(X, "X")
+        layout, matrix = (
+            (layout, layout.read(X, "X", "the model", known_only=True)) if layout else Layout.parse(X)
+        )
         vector = as_vector(y, "y", len(matrix))
         known = as_variances(0.0 if y_var is None else y_var, "y_var", len(matrix))
         X_, y_, known = (t.detach().to(device, copy=True).contiguous() for t in (matrix, vector, known))
-        return cls(X_, y_, known, Layout.of(X, matrix))
+        return cls(X_, y_, known, layout)
+
+    @classmethod
+    def streamed(cls, stream: Stream, keep: float) -> "Data":
+        """All the rows in memory if they hold at most ``keep`` numbers, and otherwise a sample and the stream."""
+        first = stream.blocks[0].X
+        layout = Layout.parse(first[:1])[0]
+        count = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // layout.count)
+        if not stream.shared and (stream.total <= count or stream.total * layout.count <= keep):
+            size, way_out = (
+                20.0 * stream.total * (layout.count + 2),
+                "Use solver='sparse' or 'features', which stream",
+            )
+            devices.require_memory(size, stream.device, f"Holding {stream.total:,} rows", way_out)
+            return cls(*stream.sample(stream.total, layout.count), layout)
+        return cls(*stream.sample(count, layout.count), layout, stream=stream)
+
+    @property
+    def rows(self) -> int:
+        return self.stream.total if self.stream else len(self.y)
+
+    def joined(self, other: "Data") -> "Data":
+        """With more rows. A stream's sample stays as it is."""
+        if self.stream:
+            return replace(self, stream=replace(self.stream, total=self.stream.total + len(other)))
+        kept_as = self.kept_as
+        if kept_as is not None:
+            kept_as = torch.cat([kept_as, len(self) + torch.arange(len(other), device=kept_as.device)])
+        X, y, y_var = map(torch.cat, [(self.X, other.X), (self.y, other.y), (self.y_var, other.y_var)])
+        return Data(X, y, y_var, self.layout, kept_as)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,7 +84,7 @@ class Data:
         a careless join, the likelihood takes them for proof that there is no noise.
         """
         y = self.y.cpu().numpy()
-        if self.y_var.any() or len(np.unique(y)) == len(y):
+        if self.stream or self.y_var.any() or len(np.unique(y)) == len(y):
             return self
         _, first, group, counts = np.unique(_row_keys(self.X), True, True, True)
         unanimous = np.bincount(group, y != y[first][group]) == 0

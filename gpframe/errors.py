@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Collection
@@ -37,6 +36,10 @@ class FactorizationError(GPFrameError, ValueError):
     """A covariance matrix is not finite and positive definite."""
 
 
+class ModelFileError(GPFrameError, ValueError):
+    """A model cannot be written to a file, or read from one."""
+
+
 class MissingExtraError(GPFrameError, ImportError):
     """An optional dependency is not installed."""
 
@@ -55,9 +58,8 @@ def unknown(what: str, given: object, valid: Collection[str]) -> InputError:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside gpframe."""
-    package = os.path.dirname(__file__) + os.sep
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("gpframe", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GPFrameWarning, stacklevel=level)
 
@@ -68,4 +70,6 @@ def require_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise MissingExtraError(f"This needs {package}, from the '{extra}' extra: pip install {package}") from error
+        raise MissingExtraError(
+            f"This needs {package}, from the '{extra}' extra: pip install {package}"
+        ) from error

@@ -54,9 +54,13 @@ def as_kernel(kernel: Any, settings: Mapping[str, Any] | None = None) -> Kernel:
     if isinstance(kernel, str):
         return get_kernel(kernel, settings)
     if not isinstance(kernel, Kernel):
-        raise InputTypeError(f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {kernel!r:.80}")
+        raise InputTypeError(
+            f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {kernel!r:.80}"
+        )
     if settings:
-        raise InputError("kernel_settings goes with kernel_choice; give a kernel object its settings directly")
+        raise InputError(
+            "kernel_settings goes with kernel_choice; give a kernel object its settings directly"
+        )
     return kernel
 
 

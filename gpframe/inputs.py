@@ -2,66 +2,19 @@
 
 import numbers
 import warnings
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.errors import InputError, InputTypeError, unknown
+from gpframe.errors import InputError, InputTypeError
 
 # Beyond this, sums of squares of squares overflow.
 LARGEST_VALUE = 1e75
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The columns of a table: how many, and their names if it has any."""
-
-    count: int
-    names: tuple[Hashable, ...] | None = None
-
-    @classmethod
-    def of(cls, table: Any, matrix: Tensor) -> "Layout":
-        names = tuple(table.columns) if hasattr(table, "columns") else None
-        if names is not None and len(set(names)) < len(names):
-            repeated = sorted({str(name) for name in names if names.count(name) > 1})
-            raise InputError(f"X has more than one column named {', '.join(repeated)}; rename them")
-        return cls(matrix.shape[1], names)
-
-    def find(self, column: int | str) -> int:
-        if not isinstance(column, str):
-            if not -self.count <= column < self.count:
-                raise InputError(f"columns has {column}, but the valid ones are 0 to {self.count - 1}")
-            return column % self.count
-        if self.names is None:
-            raise InputError(f"columns has {column!r}, but X has no column names; use a DataFrame or indices")
-        if column not in self.names:
-            raise unknown("column", column, [str(name) for name in self.names])
-        return self.names.index(column)
-
-    def select(self, indices: Sequence[int]) -> "Layout":
-        return Layout(len(indices), self.names and tuple(self.names[i] for i in indices))
-
-    def read(self, table: Any, what: str, owner: str) -> Tensor:
-        """A matrix with these columns, matched by name where both sides have names."""
-        if self.names is not None and hasattr(table, "columns") and tuple(table.columns) != self.names:
-            if missing := [name for name in self.names if name not in table.columns]:
-                raise InputError(f"{what} lacks the columns {missing}; it has {list(table.columns)}")
-            table = table[list(self.names)]
-        matrix = as_matrix(table, what)
-        if matrix.shape[1] != self.count:
-            hint = ". Reshape your data with reshape(1, -1) if it is one row" if np.ndim(table) == 1 else ""
-            raise InputError(
-                f"{what} has {matrix.shape[1]} features, but {owner} is expecting {self.count} features "
-                f"as input: the number of columns must match{hint}"
-            )
-        return matrix
-
-
-def as_matrix(table: Any, what: str) -> Tensor:
+def as_matrix(table: Any, what: str, first: int = 0) -> Tensor:
     """Rows by columns. A flat sequence is one column. The result may share memory with ``table``."""
     matrix = _as_tensor(table, what)
     if matrix.ndim == 1:
@@ -69,14 +22,15 @@ def as_matrix(table: Any, what: str) -> Tensor:
     if matrix.ndim != 2:
         raise InputError(f"{what} must have rows and columns, but its shape is {tuple(matrix.shape)}")
     if 0 in matrix.shape:
+        lacking = "rows: 0 sample(s)" if len(matrix) == 0 else "columns: 0 feature(s)"
         raise InputError(
-            f"{what} has no {'columns' if len(matrix) else 'rows'} (shape={tuple(matrix.shape)})"
+            f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required."
         )
-    _require_finite(matrix, what, getattr(table, "columns", None))
+    _require_finite(matrix, what, getattr(table, "columns", None), first)
     return matrix
 
 
-def as_vector(values: Any, what: str, rows: int) -> Tensor:
+def as_vector(values: Any, what: str, rows: int, first: int = 0) -> Tensor:
     """One value for each of X's rows. The result may share memory with ``values``."""
     vector = _as_tensor(values, what)
     if vector.ndim == 2 and vector.shape[1] == 1:
@@ -85,16 +39,18 @@ def as_vector(values: Any, what: str, rows: int) -> Tensor:
         raise InputError(f"{what} must hold one value a row, but its shape is {tuple(vector.shape)}")
     if len(vector) != rows:
         raise InputError(f"X has {rows} rows but {what} has {len(vector)}; their lengths must match")
-    _require_finite(vector[:, None], what, None)
+    _require_finite(vector[:, None], what, None, first)
     return vector
 
 
-def as_variances(values: Any, what: str, rows: int) -> Tensor:
+def as_variances(values: Any, what: str, rows: int, first: int = 0) -> Tensor:
     """A variance for each row, from one for all or from one each."""
     vector = _as_tensor(values, what)
-    vector = as_vector(vector.expand(rows) if vector.ndim == 0 else vector, what, rows)
+    vector = as_vector(vector.expand(rows) if vector.ndim == 0 else vector, what, rows, first)
     if (negative := vector < 0).any():
-        raise InputError(f"{what} is negative in row {int(negative.nonzero()[0])}; a variance is at least 0")
+        raise InputError(
+            f"{what} is negative in row {first + int(negative.nonzero()[0])}; a variance is at least 0"
+        )
     return vector
 
 
@@ -107,7 +63,11 @@ def like(result: Tensor, given: Any) -> Any:
 
 def _as_tensor(values: Any, what: str) -> Tensor:
     if values is None:
-        raise InputTypeError(f"{what} is required, but it is None")
+        raise InputTypeError(
+            f"The model requires {what} to be passed, but the target {what} is None"
+            if what == "y"
+            else f"{what} is None"
+        )
     if hasattr(values, "tocsr") or getattr(values, "is_sparse", False) is True:
         raise InputTypeError(f"{what} is sparse; pass a dense array, such as {what}.toarray()")
     if isinstance(values, Tensor) and not values.is_complex():
@@ -121,7 +81,7 @@ def _as_tensor(values: Any, what: str) -> Tensor:
     if array.dtype.kind == "c":
         raise InputError(f"Complex data not supported: {what} must be real")
     if array.dtype.kind in "mM":
-        raise InputTypeError(f"{what} holds dates or durations; convert them to numbers, such as days")
+        raise InputTypeError(f"{what} holds dates or durations where numbers are expected")
     try:
         array = np.asarray(array, dtype=float, order="C")
     except (TypeError, ValueError):
@@ -143,7 +103,7 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
     return InputTypeError(f"{what} must hold numbers")
 
 
-def _require_finite(matrix: Tensor, what: str, names: Any) -> None:
+def _require_finite(matrix: Tensor, what: str, names: Any, first: int) -> None:
     low, high = matrix.detach().aminmax()  # NaN fails both comparisons, and no mask is allocated.
     if low >= -LARGEST_VALUE and high <= LARGEST_VALUE:
         return
@@ -151,7 +111,7 @@ def _require_finite(matrix: Tensor, what: str, names: Any) -> None:
     rows = bad.any(1).nonzero()[:, 0].tolist()
     column = int(bad[rows[0]].nonzero()[0])
     value = matrix[rows[0], column].item()
-    place = _place((rows[0], column) if matrix.shape[1] > 1 else (rows[0],), names)
+    place = _place((first + rows[0], column)[: 1 + (matrix.shape[1] > 1)], names)
     more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
     advice = f"the limit is ±{LARGEST_VALUE:g}" if np.isfinite(value) else "drop or impute those rows"
     raise InputError(f"{what} has {'NaN' if np.isnan(value) else value} in {place}{more}; {advice}")
@@ -166,3 +126,8 @@ def _place(index: tuple[int, ...], names: Any) -> str:
 def require_count(value: Any, what: str, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{what} must be a whole number of at least {least}; got {value!r:.80}")
+
+
+def require_share(value: Any, what: str) -> None:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise InputError(f"{what} must lie between 0 and 1, such as 0.95; got {value!r:.80}")

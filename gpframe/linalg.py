@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from gpframe.errors import FactorizationError
 
 # A float64 tile of 1.5 MiB: a kernel's temporaries stay in cache, and Python's share of the time is small.
 _TILE_ROWS, _TILE_COLUMNS = 256, 768
+# Rows go through in chunks of about this many numbers, but never so few that products run slowly.
+_CHUNK_NUMBERS = 2**20
 # A GPU wants fewer and larger launches.
 _GPU_FACTOR = 4
 # Wide enough for matrix products to run at full rate.
@@ -25,7 +28,7 @@ _ALIGNMENT = 16
 torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def _factor(device: torch.device) -> int:
+def device_factor(device: torch.device) -> int:
     return 1 if device.type == "cpu" else _GPU_FACTOR
 
 
@@ -36,17 +39,24 @@ def spans(stop: int, most: int) -> Iterator[slice]:
     return (slice(start, min(start + size, stop)) for start in range(0, stop, size))
 
 
+def chunk_rows(width: int, device: torch.device, fewest: int = 256) -> int:
+    """How many rows of this width to work on at once."""
+    return max(fewest, _CHUNK_NUMBERS * device_factor(device) ** 2 // max(width, 1))
+
+
 def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Rows and columns of tiles that cover a matrix."""
-    area = _TILE_ROWS * _TILE_COLUMNS * _factor(device) ** 2
-    wide = min(width, max(_TILE_COLUMNS * _factor(device), area // height))
+    area = _TILE_ROWS * _TILE_COLUMNS * device_factor(device) ** 2
+    wide = min(width, max(_TILE_COLUMNS * device_factor(device), area // height))
     return ((rows, columns) for rows in spans(height, area // wide) for columns in spans(width, wide))
 
 
 def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Tiles that cover the lower triangle. Each band's last tile ends with its whole diagonal block."""
-    for rows in spans(n, _TILE_ROWS * _factor(device)):
-        starts = [c.start for c in spans(rows.stop, _TILE_COLUMNS * _factor(device)) if c.start <= rows.start]
+    for rows in spans(n, _TILE_ROWS * device_factor(device)):
+        starts = [
+            c.start for c in spans(rows.stop, _TILE_COLUMNS * device_factor(device)) if c.start <= rows.start
+        ]
         for start, stop in itertools.pairwise([*starts, rows.stop]):
             yield rows, slice(start, stop)
 
@@ -57,9 +67,9 @@ def cholesky(matrix: Tensor) -> Tensor:
         factor, info = torch.linalg.cholesky_ex(matrix)
     else:
         # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
-        factor, info = matrix, matrix.new_empty((), dtype=torch.int32)
+        factor, info = matrix, matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
-    if info or not math.isfinite(factor.detach().diagonal().sum()):
+    if not math.isfinite(factor.detach().diagonal(0, -2, -1).sum() / (info == 0).all()):
         raise FactorizationError(
             "The covariance matrix is not finite and positive definite. Check the kernel's formula "
             "and its hyperparameters, or raise noise_var"
@@ -73,7 +83,7 @@ def invert_(L: Tensor) -> Tensor:
     Takahashi's recurrence, from the last panel to the first. It has LAPACK's operation count, but
     nearly all of it in large matrix products, and needs no second matrix.
     """
-    for panel in reversed(list(spans(len(L), _PANEL * _factor(L.device)))):
+    for panel in reversed(list(spans(len(L), _PANEL * device_factor(L.device)))):
         rest = slice(panel.stop, None)
         identity = torch.eye(panel.stop - panel.start, dtype=L.dtype, device=L.device)
         corner = torch.linalg.solve_triangular(L[panel, panel], identity, upper=False)
@@ -85,6 +95,66 @@ def invert_(L: Tensor) -> Tensor:
             L[rest, panel] = beside.mT
         L[panel, panel] = block
     return L
+
+
+def add_lower_gram_(total: Tensor, A: Tensor) -> None:
+    """Add AᵀA to the lower triangle of ``total``, at little over half the cost of the full product."""
+    for panel in spans(A.shape[1], 2 * _PANEL * device_factor(A.device)):
+        if A.dtype == total.dtype:
+            total[panel, : panel.stop].addmm_(A[:, panel].mT, A[:, : panel.stop])
+        else:
+            total[panel, : panel.stop] += A[:, panel].mT @ A[:, : panel.stop]
+
+
+def outer(root: Tensor, joint: bool = False) -> Tensor:
+    """root rootᵀ, or only its diagonal."""
+    return root @ root.mT if joint else torch.linalg.vecdot(root, root)
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """A lower Cholesky factor in bands of rows, so that it can grow without being copied."""
+
+    bands: tuple[Tensor, ...]
+
+    def solve(self, B: Tensor) -> Tensor:
+        """L⁻¹B."""
+        done = torch.linalg.solve_triangular(
+            self.bands[0], B[: len(self.bands[0])].to(self.bands[0]), upper=False
+        )
+        for band in self.bands[1:]:
+            rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
+            done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])
+        return done.double()
+
+    def solve_transposed(self, B: Tensor) -> Tensor:
+        """L⁻ᵀB."""
+        rest, done = B.to(self.bands[0]), list[Tensor]()
+        for band in reversed(self.bands):
+            start = band.shape[1] - len(band)
+            done.insert(0, torch.linalg.solve_triangular(band[:, start:].mT, rest[start:], upper=True))
+            rest = rest[:start] - band[:, :start].mT @ done[0]
+        return torch.cat(done).double()
+
+    def half_log_det(self) -> Tensor:
+        return (
+            torch.cat([band.diagonal(band.shape[1] - len(band)) for band in self.bands]).double().log().sum()
+        )
+
+    def with_band(self, band: Tensor) -> "Triangle":
+        """Bands of like height are merged, so there are O(log n) and each row is copied O(log n) times."""
+        bands = list(self.bands)
+        while bands and 2 * len(band) >= len(bands[-1]):
+            band = torch.cat([torch.nn.functional.pad(bands.pop(), (0, len(band))), band])
+        return Triangle((*bands, band))
+
+    def dense(self) -> Tensor:
+        """A copy, as one matrix."""
+        n = self.bands[-1].shape[1]
+        whole = self.bands[0].new_zeros(n, n)
+        for band in self.bands:
+            whole[band.shape[1] - len(band) : band.shape[1], : band.shape[1]] = band
+        return whole
 
 
 def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor], keep: bool = True) -> list[Tensor]:

@@ -33,6 +33,8 @@ class Regression:
 
     value: Tensor
     transform: Tensor
+    #: rᵀα, the residual sum of squares in the metric of K.
+    residual: Tensor
 
     def correction(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
         """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀK⁻¹[H r]."""
@@ -59,9 +61,9 @@ class Mean:
         intercept = intercept and kind != "zero"
         X = X.detach()
         centre, directions = X.new_zeros(X.shape[1]), X.new_zeros(X.shape[1], 0)
+        if intercept:
+            centre = X[0] + (X - X[0]).mean(0)  # Exactly the value of a constant column.
         if kind == "linear":
-            if intercept:
-                centre = X[0] + (X - X[0]).mean(0)  # Exactly the value of a constant column.
             moments = (X - centre).mT @ (X - centre) / len(X)
             scale = moments.diagonal().sqrt()
             scale = torch.where(scale > 0, scale, 1.0)
@@ -96,13 +98,13 @@ class Mean:
         """Generalised least squares, from [H r]ᵀK⁻¹[H r]."""
         q = self.size
         if q == 0:
-            return Regression(-0.5 * gram[0, 0], gram.new_ones(1, 1))
+            return Regression(-0.5 * gram[0, 0], gram.new_ones(1, 1), gram[0, 0])
         identity = torch.eye(q + 1, dtype=gram.dtype, device=gram.device)
         C = linalg.cholesky(gram[:q, :q] + identity[:q, :q] * (0 if self.flat else 1 / self.variance))
         root = torch.linalg.solve_triangular(C, identity[:q, :q], upper=False).mT
         score = gram[q:, :q] @ root
         transform = torch.cat([torch.cat([root, -root @ score.mT], 1), identity[q:]])
-        value = (
-            0.5 * (score.square().sum() - gram[q, q] - q * math.log(self.variance)) - C.diagonal().log().sum()
+        residual = gram[q, q] - score.square().sum()
+        return Regression(
+            -0.5 * (residual + q * math.log(self.variance)) - C.diagonal().log().sum(), transform, residual
         )
-        return Regression(value, transform)

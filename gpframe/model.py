@@ -1,11 +1,14 @@
 """A GP with priors on its log-hyperparameters, and its log joint without Pyro's handlers."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpframe import means, scales
 from gpframe.data import Data
@@ -13,14 +16,21 @@ from gpframe.errors import InputError
 from gpframe.hyperparameters import Hyper, positive
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
+from gpframe.latent import LatentFit
+from gpframe.likelihoods import Gaussian, Likelihood
 from gpframe.means import Mean
 from gpframe.priors import DEFAULT_WIDTHS, read_priors
-from gpframe.solvers.base import Evaluation, Need, Plan, Posterior, Problem, Solver
+from gpframe.solvers.base import Derivatives, Need, Plan, Posterior, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 from gpframe.space import Space, read_fixed
 
 # The default prior's median noise, as a share of y's variance.
 _TYPICAL_NOISE = 0.03
+# Separable classes or all-zero counts would send a flat prior's coefficients to infinity. So for other
+# likelihoods than the Gaussian it is normal, with this many times the signal's variance.
+_WIDE_MEAN = 25.0
+# Single precision holds variances between the squares of these, with room for their inverses.
+_FLOAT32_SPREADS = (1e-12, 1e12)
 
 
 @dataclass(frozen=True)
@@ -32,16 +42,32 @@ class Slope:
     rough: bool = False
 
 
+def all_slots(kernel: Kernel, likelihood: Likelihood) -> list[Slot]:
+    return kernel.slots() + [Slot("noise_var", Hyper(), kernel.num_params(), ())] * likelihood.has_noise
+
+
 @dataclass(frozen=True)
 class Model:
-    """Everything that defines the posterior, and the plan that evaluates it."""
+    """Everything that defines the posterior, and the solver that evaluates it.
+
+    Attributes:
+        chosen: The hyperparameters that the user gave values.
+        anchor: The kernel's logs at which the solver is prepared.
+        state: An earlier plan's choices, to be kept.
+    """
 
     kernel: Kernel
+    likelihood: Likelihood
     mean_kind: str
+    mean: Mean
     data: Data
     space: Space
-    plan: Plan
-    chosen: frozenset[str]
+    solver: Solver
+    anchor: np.ndarray
+    chosen: frozenset[str] = frozenset()
+    dtype: torch.dtype = torch.float64
+    seed: int = 0
+    state: Mapping[str, Tensor] | None = field(default=None, repr=False)
 
     @classmethod
     def build(
@@ -50,90 +76,230 @@ class Model:
         data: Data,
         solver: Solver,
         *,
+        likelihood: Likelihood | None = None,
         mean: str = "constant",
         priors: Any = None,
         fixed: Any = (),
         noise_var: float | None = None,
         learn: bool = True,
         dtype: torch.dtype = torch.float64,
+        seed: int = 0,
     ) -> "Model":
-        mean = means.read_kind(mean)
+        kind, likelihood = means.read_kind(mean), likelihood or Gaussian()
         kernel = kernel.resolved(data.layout)
         kernel.check(data.X)
-        slots = kernel.slots()
-        chosen = {slot.name for slot in slots if slot.owner and slot.hyper.name in slot.owner.given}
-        slots.append(Slot("noise_var", Hyper(), kernel.num_params(), ()))
+        likelihood.check(data.y)
+        _check_combination(likelihood, solver, data, noise_var)
+        slots = all_slots(kernel, likelihood)
         own = read_priors(priors, slots, data.X.device)
         fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
-        if "noise_var" not in fixed:
+        if likelihood.has_noise and "noise_var" not in fixed:
             data = data.without_copies()
-        problem = _problem(kernel, data, mean, dtype)
-        plan = solver.prepare(problem)
-        variance = problem.mean.variance
-        noise = math.log(_TYPICAL_NOISE * min(variance, float(data.y.var(correction=0)) or variance))
-        given = np.array([*kernel.get_params(), noise])
-        if noise_var is not None:
-            if np.ndim(noise_var):
-                raise InputError("noise_var must be one number; pass each row's own noise to fit as y_var")
-            chosen.add("noise_var")
-            exact_zero = noise_var == 0 and "noise_var" in fixed
-            given[-1] = -math.inf if exact_zero else math.log(positive(noise_var, "noise_var"))
-        elif "noise_var" in fixed and data.y_var.any():
-            given[-1] = -math.inf
-        elif "noise_var" in fixed and learn:
-            raise InputError("noise_var is fixed but has no value; pass noise_var=..., or y_var to fit")
+        fitted = _fit_mean(kernel, likelihood, kind, data)
+        variance = fitted.variance if fitted.flat else fitted.variance / _WIDE_MEAN
+        if not likelihood.conjugate:
+            dtype = torch.float64  # Its rows' precisions span more than single precision can.
+        if dtype == torch.float32 and not _FLOAT32_SPREADS[0] < math.sqrt(variance) < _FLOAT32_SPREADS[1]:
+            raise InputError(
+                f"y's spread, {math.sqrt(variance):.2g}, is out of float32's reach; use dtype='float64'"
+            )
 
+        noise = math.log(
+            _TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance)
+        )
+        given = np.array(kernel.get_params())
+        if likelihood.has_noise:
+            given = np.append(
+                given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood)
+            )
         pinned = {name: prior.mode_near() for name, prior in own.items()}
         pinned |= {slot.name: given[slot.span] for slot in slots if slot.name in fixed}
         typical = given
         if learn:
-            logs = scales.typical_logs(problem.kernel, data.X, variance, pinned)
-            typical = np.append(logs, pinned.get("noise_var", noise))
+            logs = scales.typical_logs(
+                Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned
+            )
+            typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
             scales.warn_of_uneven_columns(kernel, data.X)
-        widths = {slot.name: DEFAULT_WIDTHS[slot.hyper.unit] for slot in slots} | {
-            "noise_var": DEFAULT_WIDTHS["noise"]
-        }
+        widths = {slot.name: DEFAULT_WIDTHS[slot.hyper.unit if slot.owner else "noise"] for slot in slots}
         space = Space(slots, given, typical, widths, own, fixed, data.X.device)
-        return cls(kernel, mean, data, space, plan, frozenset(chosen))
+        chosen = frozenset(
+            s.name for s in slots if (s.hyper.name in s.owner.given if s.owner else noise_var is not None)
+        )
+        anchor = typical[: len(given) - likelihood.has_noise]
+        model = cls(kernel, likelihood, kind, fitted, data, space, solver, anchor, chosen, dtype, seed)
+        if (choice := solver.choose(model.problem, None)) is not solver:
+            model = model._with_solver(choice)
+        choice.check(model.problem)
+        return model
 
-    def on(self, rows: Any) -> "Model":
-        """The same priors on some of the rows, solved exactly."""
+    @functools.cached_property
+    def problem(self) -> Problem:
+        kernel = self.kernel.copy()
+        kernel.set_params(self.anchor)
+        problem = Problem.centred(kernel, self.data.X, self.mean)
+        return replace(problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        with torch.inference_mode(False):
+            return self.solver.prepare(self.problem, self.state)
+
+    def _with_solver(self, solver: Solver) -> "Model":
+        twin = replace(self, solver=solver)
+        vars(twin)["problem"] = self.problem
+        return twin
+
+    def on(self, rows: Any, solver: Solver | None = None, x: np.ndarray | None = None) -> "Model":
+        """The same priors on some of the rows, solved exactly or else by a solver prepared at x."""
         data = self.data.take(rows)
-        problem = _problem(self.kernel, data, self.mean_kind, self.plan.problem.dtype)
-        return replace(self, data=data, plan=Exact().prepare(problem))
+        anchor = self.anchor if x is None else self.space.full(x)[: len(self.anchor)]
+        mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
+        return replace(self, data=data, mean=mean, solver=solver or Exact(), anchor=anchor, state=None)
+
+    def settled(self, x: np.ndarray) -> "Model":
+        """Prepared at x, with any choice of solver now made."""
+        anchor = self.space.full(x)[: len(self.anchor)]
+        model = self if np.array_equal(anchor, self.anchor) else replace(self, anchor=anchor)
+        noise = self.noise_var(x) + float(self.data.y_var.median()) if self.likelihood.has_noise else 1.0
+        choice = model.solver.choose(model.problem, noise)
+        return model if choice is model.solver else model._with_solver(choice)
+
+    def joined(self, more: Data) -> "Model":
+        self.kernel.check(more.X)
+        self.likelihood.check(more.y)
+        _check_combination(self.likelihood, self.solver, more, None)
+        data, mean = self.data.joined(more), self.mean
+        complete = self.mean_kind != "linear" or mean.directions.shape[1] == len(mean.centre)
+        if not (data.stream or (self.solver.streams and complete)):  # Their sums are in the old basis.
+            mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
+        return replace(self, data=data, mean=mean, state=None)
+
+    def noise_var(self, x: np.ndarray) -> float:
+        return math.exp(self.space.full(x)[-1]) if self.likelihood.has_noise else 0.0
+
+    def kernel_logs(self, x: np.ndarray) -> Tensor:
+        return self.data.y.new_tensor(self.space.full(x)[: len(self.anchor)])
+
+    def targets(self, x: np.ndarray) -> Targets:
+        return Targets(self.data.y, self.data.y_var, self.noise_var(x))
+
+    @functools.cached_property
+    def latest_targets(self) -> list[Targets]:
+        """Each latent function's pseudo-observations, from which the next search for its mode starts."""
+        likelihood, known = self.likelihood, torch.full_like(self.data.y, self.mean.variance / _WIDE_MEAN / 4)
+        outputs = likelihood.outputs(self.data.y)
+        return [Targets(likelihood.proxy(y) if len(outputs) == 1 else 4 * y - 2, known) for y in outputs]
 
     def at(self, x: np.ndarray, need: Need = Need.VALUE) -> "Point":
         """Evaluate at these free logs, or raise FactorizationError."""
-        logs = self.space.full(x)
-        noise = self.data.y_var + math.exp(logs[-1])
-        return Point(self.space, x, self.plan.evaluate(noise.new_tensor(logs[:-1]), self.data.y, noise, need))
+        return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
 
 
 class Point:
-    """The log joint at one point. Ask for its slope or its posterior, not both."""
+    """The log joint at one point. Ask for its slope or its posteriors, not both.
 
-    def __init__(self, space: Space, x: np.ndarray, evaluation: Evaluation) -> None:
-        self.space, self.x, self.evaluation = space, x, evaluation
-        self.value = evaluation.value + space.log_prior(x)
+    ``targets`` holds what the Gaussian solver was given for each latent function.
+    """
+
+    targets: Sequence[Targets]
+
+    def __init__(self, model: Model, x: np.ndarray, log_marginal_likelihood: float) -> None:
+        self.model, self.x, self.log_marginal_likelihood = model, x, log_marginal_likelihood
+        self.value = log_marginal_likelihood + model.space.log_prior(x)
+
+    def _derivatives(self, rough: bool) -> list[Derivatives]:
+        raise NotImplementedError
+
+    def posteriors(self) -> list[Posterior]:
+        raise NotImplementedError
 
     def slope(self, rough: bool = False) -> Slope:
-        space, found = self.space, self.evaluation.derivatives(rough)
-        chain = np.append(np.ones(len(found.kernel)), math.exp(space.full(self.x)[-1]))
-        gradient = torch.cat([found.kernel, found.noise.sum()[None]]).cpu().numpy() * chain
+        space, parts = self.model.space, self._derivatives(rough)
+        chain = np.append(np.ones(len(parts[0].kernel)), self.model.noise_var(self.x))
+        gradient = (
+            sum(torch.cat([part.kernel, part.noise.sum()[None]]).cpu().numpy() for part in parts) * chain
+        )
         information = None
-        if found.information is not None:
-            information = (found.information.cpu().numpy() * chain * chain[:, None])[
-                np.ix_(space.free, space.free)
-            ]
+        if curvatures := [part.information.cpu().numpy() for part in parts if part.information is not None]:
+            information = (sum(curvatures) * chain * chain[:, None])[np.ix_(space.free, space.free)]
             information += np.diag(space.prior_precision(self.x))
-        return Slope(gradient[space.free] + space.prior_gradient(self.x), information, found.rough)
-
-    def posterior(self) -> Posterior:
-        return self.evaluation.posterior()
+        return Slope(gradient[space.free] + space.prior_gradient(self.x), information, parts[0].rough)
 
 
-def _problem(kernel: Kernel, data: Data, kind: str, dtype: torch.dtype) -> Problem:
-    intercept = all(node.settings.intercept for node in kernel.walk())
-    mean = Mean.of(kind, data.X, intercept).fitted(data.X, data.y)
-    mean = replace(mean, variance=scales.signal_variance(data.X, data.y, mean))
-    return Problem.centred(kernel, data.X, mean, dtype)
+class GaussianPoint(Point):
+    def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
+        self.targets = [model.targets(x)]
+        self._evaluation = model.plan.evaluate(model.kernel_logs(x), self.targets[0], need)
+        super().__init__(model, x, self._evaluation.value)
+
+    def _derivatives(self, rough: bool) -> list[Derivatives]:
+        return [self._evaluation.derivatives(rough)]
+
+    def posteriors(self) -> list[Posterior]:
+        return [self._evaluation.posterior()]
+
+
+class LatentPoint(Point):
+    """The latent functions are independent given the hyperparameters, so their evidence adds."""
+
+    def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
+        logs, noise = model.kernel_logs(x), model.data.y.new_tensor(model.noise_var(x))
+        self._found, self._posteriors, self.targets, total = [], [], [], 0.0
+        for y, start in zip(model.likelihood.outputs(model.data.y), model.latest_targets, strict=True):
+            fit = LatentFit(model.plan, model.likelihood, logs, y, noise, need, start)
+            total += fit.value
+            self.targets.append(fit.targets)
+            # Taken at once, so that only one factor is held however many classes there are.
+            if need is Need.VALUE:
+                self._posteriors.append(fit.gaussian.posterior())
+            else:
+                self._found.append(fit.derivatives())
+        model.latest_targets[:] = self.targets
+        super().__init__(model, x, total)
+
+    def _derivatives(self, rough: bool) -> list[Derivatives]:
+        return self._found or LatentPoint(self.model, self.x, Need.GRADIENT)._found
+
+    def posteriors(self) -> list[Posterior]:
+        return self._posteriors or LatentPoint(self.model, self.x, Need.VALUE)._posteriors
+
+
+def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> Mean:
+    intercept, proxy = all(node.settings.intercept for node in kernel.walk()), likelihood.proxy(data.y)
+    mean = Mean.of(kind, data.X, intercept).fitted(data.X, proxy)
+    variance = max(scales.signal_variance(data.X, proxy, mean), likelihood.least_variance)
+    return replace(
+        mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate
+    )
+
+
+def _check_combination(likelihood: Likelihood, solver: Solver, data: Data, noise_var: float | None) -> None:
+    if likelihood.conjugate:
+        return
+    subject = f"The {likelihood.name} likelihood"
+    if not solver.links:
+        raise InputError(f"{subject} cannot use solver={solver.name!r}. Use 'exact', 'sparse' or 'features'")
+    if data.stream:
+        raise InputError(
+            f"{subject} passes over the rows many times, so they must be in memory on one machine"
+        )
+    if data.y_var.any():
+        raise InputError(f"{subject} takes no y_var. Known noise needs likelihood='gaussian'")
+    if noise_var is not None and not likelihood.has_noise:
+        raise InputError(f"{subject} has no noise_var")
+
+
+def _given_noise(
+    noise_var: float | None, typical: float, fixed: bool, learn: bool, data: Data, likelihood: Likelihood
+) -> float:
+    if noise_var is None:
+        if fixed and data.y_var.any():
+            return -math.inf
+        if fixed and learn:
+            raise InputError("noise_var is fixed but has no value; pass noise_var=..., or y_var to fit")
+        return typical
+    if np.ndim(noise_var):
+        raise InputError("noise_var must be one number; pass each row's own noise to fit as y_var")
+    exact_zero = noise_var == 0 and fixed and likelihood.conjugate
+    return -math.inf if exact_zero else math.log(positive(noise_var, "noise_var"))

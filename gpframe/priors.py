@@ -83,7 +83,11 @@ class LogPrior(dist.TorchDistribution):
     def as_normal(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The log's mean and standard deviation, if it is normal."""
         base = self.base.base_dist if isinstance(self.base, torch.distributions.Independent) else self.base
-        kinds = (dist.LogNormal, torch.distributions.LogNormal) if self.natural else (dist.Normal, torch.distributions.Normal)
+        kinds = (
+            (dist.LogNormal, torch.distributions.LogNormal)
+            if self.natural
+            else (dist.Normal, torch.distributions.Normal)
+        )
         normal: Any = base
         return (normal.loc.numpy(force=True), normal.scale.numpy(force=True)) if type(base) in kinds else None
 
@@ -112,7 +116,9 @@ def default_prior(slot: Slot, centre: np.ndarray, width: float, device: torch.de
     return LogPrior(dist.Normal(location, width, validate_args=False), False, slot.shape)
 
 
-def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device, batched: bool = False) -> dict[str, LogPrior]:
+def read_priors(
+    priors: Any, slots: Sequence[Slot], device: torch.device, batched: bool = False
+) -> dict[str, LogPrior]:
     """Users' priors, checked, by hyperparameter name. ``batched`` allows the leading axes of Pyro's plates."""
     if not isinstance(priors, Mapping | None):
         raise InputTypeError(f"priors must be a dict from names to distributions; got {priors!r:.80}")
@@ -123,7 +129,11 @@ def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device, batche
         if key not in valid:
             raise unknown("prior name", key, valid)
         slot, natural = valid[key], key in names
-        if problem := "is given on both scales" if slot.name in found else _fault(prior, slot, natural, batched):
+        if (
+            problem := "is given on both scales"
+            if slot.name in found
+            else _fault(prior, slot, natural, batched)
+        ):
             raise InputError(f"The prior on {key!r} {problem}. Valid prior names: {', '.join(valid)}")
         found[slot.name] = LogPrior(_cast(prior, device), natural, slot.shape, _split_shape(prior, slot)[0])
     return found
@@ -142,7 +152,9 @@ def _fault(prior: Any, slot: Slot, natural: bool, batched: bool) -> str | None:
     batch, entries = _split_shape(prior, slot)
     spread = entries == (1,) and not prior.event_shape
     if (batch and not batched) or not (spread or entries in ((), slot.shape)):
-        return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
+        return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(
+            slot.shape
+        )
     low, _ = _limits(prior.support)
     if prior.support.is_discrete or low.isnan().any():
         return f"has support {prior.support}, but must be continuous on an interval"
@@ -163,7 +175,9 @@ def _limits(support: Any) -> list[Tensor]:
         support is constraints.real or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
     ):
         ends = [math.nan, math.nan]
-    return [end.double() if isinstance(end, Tensor) else torch.from_numpy(np.array(float(end))) for end in ends]
+    return [
+        end.double() if isinstance(end, Tensor) else torch.from_numpy(np.array(float(end))) for end in ends
+    ]
 
 
 def _cast(thing: Any, device: torch.device) -> Any:

@@ -1,6 +1,9 @@
 """Find kernel classes by name, among the built-ins and the installed plugins."""
 
+import contextlib
+import os
 import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
@@ -15,6 +18,8 @@ from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
 KernelClass = TypeVar("KernelClass", bound=type[Kernel])
 
 BUILT_IN = "gpframe"
+#: If set, only the plugins that it lists are loaded, by entry-point or module name, between commas.
+LIMIT_VARIABLE = "GPFRAME_PLUGINS"
 #: What expressions may call besides the registered kernels.
 COMBINERS: dict[str, type[Kernel]] = {cls.__name__.lower(): cls for cls in (Scale, SumKernel, ProductKernel)}
 
@@ -34,7 +39,7 @@ class Registry:
         self._manager = pluggy.PluginManager(hookspecs.PROJECT)
         self._manager.add_hookspecs(hookspecs)
         self._entries: dict[str, dict[str, Entry]] = {}
-        self._failures: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
         self._discovered = False
         self._lock = threading.RLock()  # Re-entrant, since a plugin may look a kernel up as it is imported.
         self._load(builtin, BUILT_IN)
@@ -54,6 +59,24 @@ class Registry:
             if provider in offers or all(entry.kernel is not kernel for entry in offers.values()):
                 offers[provider] = Entry(kernel, provider)
 
+    @contextlib.contextmanager
+    def knowing(self, kernels: Iterable[type[Kernel]]) -> Iterator[None]:
+        """For a while, let each of these classes own its name, unless a built-in does."""
+        with self._lock:
+            self._discover()
+            before = self._entries
+            names = {kernel.registry_name().lower(): kernel for kernel in kernels}
+            lent = {
+                n: {"": Entry(k, "")}
+                for n, k in names.items()
+                if n not in COMBINERS and not self._is_built_in(n)
+            }
+            self._entries = before | lent
+            try:
+                yield
+            finally:
+                self._entries = before
+
     def entries(self) -> list[Entry]:
         with self._lock:
             self._discover()
@@ -70,10 +93,12 @@ class Registry:
         ]
         if len(found) > 1:
             choices = " or ".join(repr(f"{e.provider}.{e.kernel.registry_name()}") for e in found)
-            raise PluginError(f"More than one plugin offers {name!r}. Choose by writing {choices}")
+            raise PluginError(
+                f"More than one plugin offers {name!r}. Choose by writing {choices}, or with {LIMIT_VARIABLE}"
+            )
         if not found:
             error = unknown("kernel", name, self.names())
-            broken = "".join(f". The plugin {who} did not load: {why}" for who, why in self._failures.items())
+            broken = "".join(f". The plugin {who} did not load: {why}" for who, why in self.failures.items())
             raise type(error)(f"{error}{broken}")
         return found[0].kernel
 
@@ -88,13 +113,16 @@ class Registry:
         if self._discovered:
             return
         self._discovered = True
-        failures = {}
+        failures, listed = {}, os.environ.get(LIMIT_VARIABLE)
+        allowed = None if listed is None else {name.strip() for name in listed.split(",")}
         for point in entry_points(group=hookspecs.PROJECT):
+            if allowed is not None and not allowed & {point.name, point.module}:
+                continue
             try:
                 self._load(point.load(), point.module)
             except (Exception, SystemExit) as error:
                 failures[f"{point.name!r} ({point.module})"] = f"{type(error).__name__}: {error}"
-        self._failures = failures
+        self.failures = failures
         for who, why in failures.items():
             warn(f"The kernel plugin {who} did not load. {why}")
 

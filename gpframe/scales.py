@@ -1,7 +1,7 @@
 """Typical values of hyperparameters, from their units and the data. Default priors centre on them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -107,6 +107,18 @@ class _Amplitudes:
         with torch.no_grad():
             value = float(twin.diagonal(X).mean())
         return value if math.exp(_OFF + 20) < value < math.inf else 1.0
+
+
+def amplitude_entries(node: Kernel, free: Sequence[Slot]) -> list[int] | None:
+    """Free logs which, raised together, multiply the kernel. None if there are none that do."""
+    own = [slot for slot in free if slot.owner is node and slot.hyper.unit == "variance"]
+    declared = sum(hyper.unit == "variance" for hyper in node.hypers.values())
+    if own and len(own) == declared:
+        return [i for slot in own for i in range(slot.start, slot.span.stop)]
+    inner = [entries for part in node.parts if (entries := amplitude_entries(part, free)) is not None]
+    if not inner or (len(inner) < len(node.parts) and not node.multiplies):
+        return None
+    return inner[0] if node.multiplies else [i for entries in inner for i in entries]
 
 
 def warn_of_uneven_columns(kernel: Kernel, X: Tensor) -> None:

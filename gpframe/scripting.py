@@ -18,14 +18,15 @@ from gpframe import devices, linalg, means, scales
 from gpframe.data import Data
 from gpframe.errors import FactorizationError, InputError
 from gpframe.expressions import as_kernel
-from gpframe.inputs import Layout, as_matrix, as_variances, as_vector
+from gpframe.inputs import as_variances, as_vector
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
+from gpframe.layout import Layout
 from gpframe.means import Mean
 from gpframe.model import Model
 from gpframe.priors import DEFAULT_WIDTHS, LogPrior, default_prior, read_priors
 from gpframe.solvers import exact
-from gpframe.solvers.base import Need, Problem
+from gpframe.solvers.base import Need, Problem, Targets
 from gpframe.space import read_fixed
 
 # Pyro's samplers then count a failed factorisation as a divergence, and go on.
@@ -46,7 +47,9 @@ class SampledKernel:
     def compute(self, X1: Any, X2: Any = None) -> Tensor:
         """Covariance matrices, shaped (*batch, n, m) and differentiable in everything."""
         layout = self.kernel.input_layout
-        A, B = (layout.read(X, "X", "the kernel").to(self.logs.device) for X in (X1, X1 if X2 is None else X2))
+        A, B = (
+            layout.read(X, "X", "the kernel").to(self.logs.device) for X in (X1, X1 if X2 is None else X2)
+        )
         flat = self.logs.reshape(self.logs.shape[:-1].numel(), -1)
         matrices = torch.stack([self.kernel.bind(logs).matrix(A, B) for logs in flat])
         return matrices.reshape(*self.logs.shape[:-1], len(A), len(B))
@@ -69,26 +72,36 @@ def sample_kernel(
         priors: As for :class:`GPRegressor`. Here they may depend on other sites, and be batched by a plate.
         fixed: Names of hyperparameters to keep as given.
     """
-    matrix = as_matrix(X, "X")
-    kernel = as_kernel(kernel).resolved(Layout.of(X, matrix))
+    layout, matrix = Layout.parse(X)
+    kernel = as_kernel(kernel).resolved(layout)
     slots, given = kernel.slots(), np.array(kernel.get_params())
     chosen = read_priors(priors, slots, matrix.device, batched=True)
     fixed = read_fixed(fixed, slots, chosen)
     if defaults := [slot for slot in slots if slot.name not in chosen and slot.name not in fixed]:
-        targets = matrix.new_ones(len(matrix)) if y is None else as_vector(y, "y", len(matrix)).to(matrix.device)
+        targets = (
+            matrix.new_ones(len(matrix)) if y is None else as_vector(y, "y", len(matrix)).to(matrix.device)
+        )
         if matrix.requires_grad or targets.requires_grad:
             raise InputError(
                 "Default priors take their scale from X and y, so those must be data, not learnt. "
                 f"Pass fixed stand-ins here, or give priors for {[slot.name for slot in defaults]}"
             )
-        variance = scales.signal_variance(matrix, targets, Mean.of("constant", matrix).fitted(matrix, targets))
-        typical = scales.typical_logs(kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed})
+        variance = scales.signal_variance(
+            matrix, targets, Mean.of("constant", matrix).fitted(matrix, targets)
+        )
+        typical = scales.typical_logs(
+            kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed}
+        )
         for slot in defaults:
-            chosen[slot.name] = default_prior(slot, typical[slot.span], DEFAULT_WIDTHS[slot.hyper.unit], matrix.device)
+            chosen[slot.name] = default_prior(
+                slot, typical[slot.span], DEFAULT_WIDTHS[slot.hyper.unit], matrix.device
+            )
     return SampledKernel(kernel, _sample_logs(slots, chosen, matrix.new_tensor(given), prefix))
 
 
-def _sample_logs(slots: Sequence[Slot], priors: Mapping[str, LogPrior], given: Tensor, prefix: str = "") -> Tensor:
+def _sample_logs(
+    slots: Sequence[Slot], priors: Mapping[str, LogPrior], given: Tensor, prefix: str = ""
+) -> Tensor:
     pieces = [given[:0]]
     for slot in slots:
         value = given[slot.span]
@@ -135,8 +148,8 @@ class Marginal(dist.TorchDistribution):
         mean: str | Mean = "zero",
     ) -> None:
         if not isinstance(kernel, SampledKernel):
-            matrix = as_matrix(X, "X")
-            kernel = as_kernel(kernel).resolved(Layout.of(X, matrix))
+            layout, matrix = Layout.parse(X)
+            kernel = as_kernel(kernel).resolved(layout)
             kernel = SampledKernel(kernel, matrix.new_tensor(kernel.get_params()))
         self.X = kernel.kernel.input_layout.read(X, "X", "the kernel").to(kernel.logs.device)
         self.kernel, self.logs, n = kernel.kernel, kernel.logs, len(self.X)
@@ -144,7 +157,9 @@ class Marginal(dist.TorchDistribution):
         self._drawable = isinstance(mean, Mean) or mean == "zero"
         self._mean = mean if isinstance(mean, Mean) else Mean.of(means.read_kind(mean), self.X)
         if self.X.requires_grad and self._mean.directions.numel():
-            raise InputError("mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc")
+            raise InputError(
+                "mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc"
+            )
         if not isinstance(y_var, Tensor):
             y_var = as_variances(y_var, "y_var", n)
         noise, known, self.loc = (
@@ -152,11 +167,15 @@ class Marginal(dist.TorchDistribution):
         )
         for name, tensor in {"y_var": known, "loc": self.loc}.items():
             if tensor.ndim and tensor.shape[-1] not in (1, n):
-                raise InputError(f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1")
+                raise InputError(
+                    f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1"
+                )
         self.noise = noise[..., None] + known
         if (self.noise < 0).any():
             raise InputError("noise_var and y_var must not be negative")
-        batch = np.broadcast_shapes(*(tuple(map(int, t.shape[:-1])) for t in (self.logs, self.noise, self.loc)))
+        batch = np.broadcast_shapes(
+            *(tuple(map(int, t.shape[:-1])) for t in (self.logs, self.noise, self.loc))
+        )
         if batch[-1:] == (n,) and n > 1 and noise.shape == (n,) and self.logs.ndim == 1:
             raise InputError("noise_var has a value for each row; pass such noise as y_var")
         super().__init__(torch.Size(batch), torch.Size([n]), validate_args=False)
@@ -171,13 +190,17 @@ class Marginal(dist.TorchDistribution):
         batch = np.broadcast_shapes(tuple(map(int, self.batch_shape)), tuple(map(int, values.shape[:-1])))
         n = len(self.X)
         tensors = self.logs.expand(*batch, -1), self.noise.expand(*batch, n), values.expand(*batch, n)
-        results = torch.stack([job(*(t[index] for t in tensors)) for index in itertools.product(*map(range, batch))])
+        results = torch.stack(
+            [job(*(t[index] for t in tensors)) for index in itertools.product(*map(range, batch))]
+        )
         return results.reshape(batch + results.shape[1:])
 
     def log_prob(self, value: Any) -> Tensor:
         value = torch.as_tensor(value).to(self.X)
         if value.shape[-1:] != self.event_shape:
-            raise InputError(f"y has shape {tuple(value.shape)}, but its last axis must be X's {len(self.X)} rows")
+            raise InputError(
+                f"y has shape {tuple(value.shape)}, but its last axis must be X's {len(self.X)} rows"
+            )
 
         def density(logs: Tensor, noise: Tensor, y: Tensor) -> Tensor:
             problem = Problem.centred(self.kernel, self.X.detach(), self._mean.fitted(self.X, y))
@@ -206,7 +229,7 @@ class _LogDensity(torch.autograd.Function):
         ctx.problem = problem
         plan = exact.Exact().prepare(replace(problem, X=X.detach().requires_grad_(X.requires_grad)))
         need = Need.GRADIENT if any(ctx.needs_input_grad) else Need.VALUE
-        evaluation = plan.evaluate(logs, y.detach(), noise.detach(), need)
+        evaluation = plan.evaluate(logs, Targets(y.detach(), noise.detach()), need)
         ctx.derivatives = functools.cache(evaluation.derivatives)
         return y.new_tensor(evaluation.value)
 
@@ -215,7 +238,9 @@ class _LogDensity(torch.autograd.Function):
         if torch.is_grad_enabled():
             # A second derivative is on its way. The closed form has no graph, and would pass for a constant.
             # Aliases keep an input that was computed from another from being counted twice.
-            inputs = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors]
+            inputs = [
+                t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors
+            ]
             logs, y, noise, X = inputs
             value = exact.log_density(replace(ctx.problem, X=X), logs, y, noise)
             parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
@@ -242,7 +267,9 @@ def pyro_model(
     Its latent sites are ``"log_"`` plus each free hyperparameter's name, and its observed site is ``"y"``.
     """
     data = Data.read(X, y, y_var, devices.as_device(device))
-    built = Model.build(as_kernel(kernel), data, exact.Exact(), mean=mean, priors=priors, fixed=fixed, noise_var=noise_var)
+    built = Model.build(
+        as_kernel(kernel), data, exact.Exact(), mean=mean, priors=priors, fixed=fixed, noise_var=noise_var
+    )
     space, data = built.space, built.data
     chosen = {slot.name: space.prior(slot) for slot in space.free_slots}
     given = data.y.new_tensor(space.given)
@@ -250,7 +277,7 @@ def pyro_model(
     def model() -> Tensor:
         logs = _sample_logs(space.slots, chosen, given)
         sampled = SampledKernel(built.kernel, logs[..., :-1])
-        marginal = Marginal(sampled, data.X, logs[..., -1].exp(), y_var=data.y_var, mean=built.plan.problem.mean)
+        marginal = Marginal(sampled, data.X, logs[..., -1].exp(), y_var=data.y_var, mean=built.mean)
         return pyro.sample("y", marginal, obs=data.y)
 
     return model

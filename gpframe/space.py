@@ -124,4 +124,6 @@ class Space:
         return np.fmax((self.prior_gradient(x) - self.prior_gradient(x + step)) / step, 0.01)
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()
+        return torch.stack(
+            [self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]
+        ).sum()

@@ -91,7 +91,7 @@ def table(n, d=5, seed=0):
 def wave(n=100, noise=0.1, frequency=2, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.uniform(-3, 3, n)
-    return x, np.sin(frequency * x) + noise * rng.normal(size=n)
+    return x[:, None], np.sin(frequency * x) + noise * rng.normal(size=n)
 
 
 GRID = np.linspace(-2.9, 2.9, 200)

@@ -14,7 +14,11 @@ from gpframe.inference import chains
 
 X, Y = wave(14, noise=0.3)
 QUERIES = np.array([-2.0, 0.3, 3.6])
-PRIORS = {"length_scale": dist.Uniform(0.25, 1.25), "signal_var": dist.Gamma(3.0, 3.0), "log_noise_var": dist.Normal(-2.5, 0.75)}
+PRIORS = {
+    "length_scale": dist.Uniform(0.25, 1.25),
+    "signal_var": dist.Gamma(3.0, 3.0),
+    "log_noise_var": dist.Normal(-2.5, 0.75),
+}
 METHODS = {
     "laplace": gp.LaplaceApproximation(),
     "svi": gp.SVI(),
@@ -37,7 +41,11 @@ def quadrature():
     cross = signal * np.exp(-0.5 * (X[:, None] - QUERIES) ** 2 / length**2)
     inverse, logs = np.linalg.inv(K), np.log(np.hstack([length, signal, noise]))[..., 0]
     density = -0.5 * (inverse @ Y @ Y + np.linalg.slogdet(K)[1])
-    density += stats.gamma.logpdf(signal.ravel(), 3, scale=1 / 3) + logs[:, 1] + stats.norm.logpdf(logs[:, 2], -2.5, 0.75)
+    density += (
+        stats.gamma.logpdf(signal.ravel(), 3, scale=1 / 3)
+        + logs[:, 1]
+        + stats.norm.logpdf(logs[:, 2], -2.5, 0.75)
+    )
     weights = np.exp(density - density.max())
     solved = inverse @ cross
     return weights / weights.sum(), logs, Y @ solved, (signal + noise)[:, 0] - (cross * solved).sum(1)
@@ -51,7 +59,9 @@ def test_the_posterior_matches_quadrature(method):
     draws = np.log([values.ravel() for values in fitted(method).samples_.values()])
     assert np.abs((draws.mean(1) - mean) / std).max() < (0.15 if "nuts" in method else 0.25)
     np.testing.assert_allclose(draws.std(1), std, rtol=0.15 if "nuts" in method else 0.25)
-    np.testing.assert_allclose(np.log(list(fitted(method).hyperparameters_.values())), np.median(draws, 1), atol=1e-3)
+    np.testing.assert_allclose(
+        np.log(list(fitted(method).hyperparameters_.values())), np.median(draws, 1), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -67,11 +77,15 @@ def test_predictions_average_over_the_posterior(method):
 def test_intervals_are_quantiles_of_the_mixture():
     model = gp.GPRegressor(gp.RBF(), inference=gp.SVI(draws=20)).fit(X, Y)
     parts = [
-        gp.GPRegressor(gp.RBF(length, signal), noise_var=noise, inference=None).fit(X, Y).predict(QUERIES, True)
+        gp.GPRegressor(gp.RBF(length, signal), noise_var=noise, inference=None)
+        .fit(X, Y)
+        .predict(QUERIES, True)
         for length, signal, noise in zip(*(draws[0] for draws in model.samples_.values()), strict=True)
     ]
     for end, level in zip(model.predict_interval(QUERIES, 0.99), (0.005, 0.995), strict=True):
-        np.testing.assert_allclose(np.mean([stats.norm.cdf(end, *part) for part in parts], 0), level, atol=1e-9)
+        np.testing.assert_allclose(
+            np.mean([stats.norm.cdf(end, *part) for part in parts], 0), level, atol=1e-9
+        )
 
 
 def test_draws_beyond_the_cache_give_the_same_prediction(monkeypatch):
@@ -85,9 +99,16 @@ def test_samples_and_arviz_data_have_chain_and_draw_axes():
     model = gp.GPRegressor(inference=gp.NUTS(draws=8, warmup=8, chains=2), fixed=["signal_var"])
     with pytest.warns(gp.GPFrameWarning, match="mixed poorly.*Try more warmup"):
         model.fit(*table(20, 3))
-    assert {name: draws.shape for name, draws in model.samples_.items()} == {"length_scale": (2, 8, 3), "noise_var": (2, 8)}
+    assert {name: draws.shape for name, draws in model.samples_.items()} == {
+        "length_scale": (2, 8, 3),
+        "noise_var": (2, 8),
+    }
     tree = model.to_arviz()
-    assert tree["posterior"]["length_scale"].dims[:2] == tree["sample_stats"]["diverging"].dims == ("chain", "draw")
+    assert (
+        tree["posterior"]["length_scale"].dims[:2]
+        == tree["sample_stats"]["diverging"].dims
+        == ("chain", "draw")
+    )
     np.testing.assert_array_equal(tree["posterior"]["noise_var"], model.samples_["noise_var"])
     with pytest.raises(gp.InputError, match="needs posterior draws"):
         gp.GPRegressor().fit(X, Y).to_arviz()
@@ -96,8 +117,12 @@ def test_samples_and_arviz_data_have_chain_and_draw_axes():
 def test_the_summary_has_intervals_and_chain_diagnostics():
     text = fitted("nuts").summary()
     assert all(word in text for word in ("R-hat", "ESS", "divergences"))
-    low, high = map(float, next(line for line in text.splitlines() if line.startswith("noise_var")).split()[2:4])
-    assert [low, high] == pytest.approx(np.quantile(fitted("nuts").samples_["noise_var"], [0.025, 0.975]), rel=2e-3)
+    low, high = map(
+        float, next(line for line in text.splitlines() if line.startswith("noise_var")).split()[2:4]
+    )
+    assert [low, high] == pytest.approx(
+        np.quantile(fitted("nuts").samples_["noise_var"], [0.025, 0.975]), rel=2e-3
+    )
 
 
 def test_chain_diagnostics_match_theory_for_an_autoregression(rng):
@@ -130,7 +155,13 @@ def test_a_fit_inside_a_pyro_model_leaks_no_sites(method):
 
 
 @pytest.mark.parametrize(
-    "mistake", [lambda: gp.NUTS(draws=0), lambda: gp.NUTS(target_accept=1), lambda: gp.SVI("flow"), lambda: gp.SVI(draws=2.5)]
+    "mistake",
+    [
+        lambda: gp.NUTS(draws=0),
+        lambda: gp.NUTS(target_accept=1),
+        lambda: gp.SVI("flow"),
+        lambda: gp.SVI(draws=2.5),
+    ],
 )
 def test_a_bad_inference_option_is_named(mistake):
     with pytest.raises(gp.InputError, match="draws|target_accept|guide"):

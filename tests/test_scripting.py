@@ -43,7 +43,12 @@ def test_the_pyro_model_and_the_log_joint_agree(mean):
     options = {"priors": {"rbf.length_scale": dist.Gamma(2.0, 1.0), "log_noise_var": dist.Normal(-2.0, 1.0)}}
     options |= {"mean": mean, "fixed": ["rbf.scale"]}
     trace = poutine.trace(gp.pyro_model(kernel, rows, y, **options)).get_trace()
-    assert trace.stochastic_nodes == ["log_rbf.length_scale", "log_rbf.signal_var", "log_type.signal_var", "log_noise_var"]
+    assert trace.stochastic_nodes == [
+        "log_rbf.length_scale",
+        "log_rbf.signal_var",
+        "log_type.signal_var",
+        "log_noise_var",
+    ]
     x = np.hstack([trace.nodes[name]["value"].detach() for name in trace.stochastic_nodes])
     model = Model.build(kernel, Data.read(rows, y, None, torch.device("cpu")), gp.Exact(), **options)
     assert trace.log_prob_sum().item() == pytest.approx(model.at(x).value, abs=1e-9)
@@ -52,17 +57,27 @@ def test_the_pyro_model_and_the_log_joint_agree(mean):
 def test_the_marginal_is_a_multivariate_normal_with_two_true_derivatives():
     rows, y = (torch.tensor(a, requires_grad=True) for a in table(6, 2))
     kernel = gp.sample_kernel(gp.Matern(ard=True), rows.detach()).kernel
-    logs, known = (torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([0.1, 0.5, -0.2], [0.1] * 6))
+    logs, known = (
+        torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([0.1, 0.5, -0.2], [0.1] * 6)
+    )
 
     def density(logs, rows, y, known):
         # The noise depends on a kernel parameter, which must not be counted twice.
-        return gp.Marginal(gp.SampledKernel(kernel, logs), rows, logs[2].exp(), y_var=known, loc=0.5).log_prob(y)
+        return gp.Marginal(
+            gp.SampledKernel(kernel, logs), rows, logs[2].exp(), y_var=known, loc=0.5
+        ).log_prob(y)
 
-    K = gp.Matern(2.5, np.exp([0.1, 0.5]), np.exp(-0.2)).compute(rows.detach().numpy()) + (0.1 + np.exp(-0.2)) * np.eye(6)
-    assert density(logs, rows, y, known).item() == pytest.approx(stats.multivariate_normal.logpdf(y.detach() - 0.5, cov=K))
+    K = gp.Matern(2.5, np.exp([0.1, 0.5]), np.exp(-0.2)).compute(rows.detach().numpy()) + (
+        0.1 + np.exp(-0.2)
+    ) * np.eye(6)
+    assert density(logs, rows, y, known).item() == pytest.approx(
+        stats.multivariate_normal.logpdf(y.detach() - 0.5, cov=K)
+    )
     assert torch.autograd.gradcheck(density, (logs, rows, y, known))
     assert torch.autograd.gradgradcheck(density, (logs, rows, y, known), fast_mode=True)
-    plain, graphed = (torch.autograd.grad(density(logs, rows, y, known), logs, create_graph=g) for g in (False, True))
+    plain, graphed = (
+        torch.autograd.grad(density(logs, rows, y, known), logs, create_graph=g) for g in (False, True)
+    )
     torch.testing.assert_close(plain, graphed)
 
 
@@ -95,7 +110,9 @@ def test_a_failed_factorisation_is_a_divergence_to_stock_samplers():
         kernel = gp.SampledKernel(gp.sample_kernel(gp.RBF(), X).kernel, z["logs"])
         return -gp.Marginal(kernel, X, 0.1).log_prob(Y)
 
-    _, energy = pyro.ops.integrator.potential_grad(potential, {"logs": torch.tensor([0, 800.0], dtype=torch.float64)})
+    _, energy = pyro.ops.integrator.potential_grad(
+        potential, {"logs": torch.tensor([0, 800.0], dtype=torch.float64)}
+    )
     assert energy.isnan()
 
 
@@ -113,7 +130,9 @@ def test_vectorised_particles_each_get_their_own_density(particles):
 
 def test_prior_predictive_draws_have_the_kernel_as_their_covariance():
     kernel, x = gp.RBF(2.0, 3.0), [0.0, 1.0, 5.0]
-    model = gp.pyro_model(kernel, x, [0, 1, 2], mean="zero", fixed=["length_scale", "signal_var", "noise_var"], noise_var=0.5)
+    model = gp.pyro_model(
+        kernel, x, [0, 1, 2], mean="zero", fixed=["length_scale", "signal_var", "noise_var"], noise_var=0.5
+    )
     draws = Predictive(poutine.uncondition(model), num_samples=1500, parallel=True)()["y"]
     np.testing.assert_allclose(np.cov(draws.reshape(-1, 3).T), kernel.compute(x) + 0.5 * np.eye(3), atol=0.35)
 
@@ -124,12 +143,16 @@ def test_series_in_a_plate_share_a_learnt_prior():
     def model():
         centre = pyro.sample("centre", dist.Normal(torch.zeros((), dtype=torch.float64), 2))
         with pyro.plate("series", 2):
-            kernel = gp.sample_kernel("RBF", X, priors={"log_length_scale": dist.Normal(centre, 0.5)}, prefix="own.")
+            kernel = gp.sample_kernel(
+                "RBF", X, priors={"log_length_scale": dist.Normal(centre, 0.5)}, prefix="own."
+            )
             pyro.sample("y", gp.Marginal(kernel, X, 0.01), obs=ys)
         return kernel
 
     found = train(model, autoguide.AutoDelta(model), 150).median()
-    assert found["centre"].item() == pytest.approx(found["log_own.length_scale"].sum().item() * 4 / 8.25, abs=0.02)
+    assert found["centre"].item() == pytest.approx(
+        found["log_own.length_scale"].sum().item() * 4 / 8.25, abs=0.02
+    )
     assert found["log_own.signal_var"][1] > found["log_own.signal_var"][0] + 0.5
     kernel = poutine.condition(model, found)()
     torch.testing.assert_close(kernel.compute(X)[:, 0, 0], kernel["signal_var"])

@@ -2,128 +2,178 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
+from gpframe.data import Data
 from gpframe.errors import FactorizationError
-from gpframe.inference.base import Result, Tick
-from gpframe.model import Model
-from gpframe.solvers.base import Moments, Posterior, Spread
+from gpframe.inference.base import Tick
+from gpframe.mixtures import mix, normal_quantile
+from gpframe.model import Model, Point
+from gpframe.solvers.base import Moments, Need, Posterior, Spread, Targets
+from gpframe.solvers.parts import WHOLE, Part
 
-# Query rows go through in chunks of about this many numbers, but never so few that products run slowly.
-_CHUNK_NUMBERS, _FEWEST_ROWS = 2**21, 256
 # The more rows, the less the draws' predictions differ and the more each one costs.
-_MEMBERS_BY_ROWS = ((300, 128), (1000, 64), (2000, 32), (10_000, 16), (math.inf, 8))
+_MEMBERS_BY_ROWS = ((300, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
 # Posteriors beyond this many bytes are not kept, but conditioned again when they are needed.
 _CACHE_BYTES = 2**29
+# Quantiles are found for this many members times rows at once.
+_QUANTILE_NUMBERS = 2**22
+
+
+def member_count(model: Model) -> int:
+    rows = model.data.rows * len(model.likelihood.outputs(model.data.y[:1]))
+    return next(count for most, count in _MEMBERS_BY_ROWS if rows <= most)
 
 
 @dataclass(frozen=True)
 class Member:
-    posterior: Posterior
-    noise_var: float
+    """One setting of the free logs, what the solver was given there, and the posteriors if they are kept."""
 
-    def moments(self, X: Tensor, spread: Spread, noisy: bool) -> Moments:
-        """On X's device, whichever the model is on."""
-        device, noise = self.posterior.problem.X.device, self.noise_var * noisy
-        if spread is Spread.COVARIANCE:
-            size = 8 * len(X) * (5 * len(X) + 2 * self.posterior.row_cost())
-            devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
-            found = self.posterior.moments(X.to(device), spread)
-            assert found.spread is not None
-            covariance = (found.spread + found.spread.mT) / 2
-            covariance.diagonal().add_(noise - covariance.diagonal().detach().clamp_max(0))
-            return Moments(found.mean.to(X.device), covariance.to(X.device))
-        mean, variance = X.new_empty(len(X)), X.new_empty(len(X))
-        for rows in linalg.spans(len(X), max(_FEWEST_ROWS, _CHUNK_NUMBERS // self.posterior.row_cost())):
-            found = self.posterior.moments(X[rows].to(device), spread)
-            mean[rows] = found.mean
-            if found.spread is not None:
-                variance[rows] = found.spread.clamp_min(0) + noise
-        return Moments(mean, None if spread is Spread.NONE else variance)
+    x: np.ndarray
+    targets: Sequence[Targets]
+    posteriors: Sequence[Posterior] = ()
+
+
+def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+    """In chunks, and on X's device whichever the model is on."""
+    device = posterior.problem.X.device
+    if spread is Spread.COVARIANCE:
+        size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
+        devices.require_memory(
+            size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once"
+        )
+        found = posterior.moments(X.to(device), spread)
+        covariance = (found.variance + found.variance.mT) / 2
+        covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
+        return Moments(found.mean.to(X.device), covariance.to(X.device))
+    mean, variance = X.new_empty(len(X)), X.new_empty(len(X) * (spread is Spread.VARIANCE))
+    for rows in linalg.spans(len(X), linalg.chunk_rows(posterior.row_cost(), device)):
+        found = posterior.moments(X[rows].to(device), spread, part)
+        mean[rows] = found.mean
+        if found.spread is not None:
+            variance[rows] = found.spread.clamp_min(0)
+    return Moments(mean, None if spread is Spread.NONE else variance)
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """``points`` holds each member's free logs, and ``kept`` the posteriors of the first few."""
-
     model: Model
-    points: np.ndarray
-    kept: Sequence[Posterior]
+    members: Sequence[Member]
 
     @classmethod
-    def of(cls, model: Model, result: Result, tick: Tick) -> "Ensemble":
-        count = next(count for rows, count in _MEMBERS_BY_ROWS if len(model.data) <= rows)
-        points, kept, failure = [], list[Posterior](), None
-        for x in result.representatives(count):
-            tick("conditioning")
+    def of(cls, model: Model, points: np.ndarray, tick: Tick, ready: Point | None = None) -> "Ensemble":
+        members, failure = list[Member](), None
+        for x in points:
+            tick(f"conditioning on {model.data.rows:,} rows")
             try:
-                posterior = (result.point or model.at(x)).posterior()
+                point = ready or model.at(x)
             except FactorizationError as error:  # Such a draw has no posterior weight.
                 failure = error
                 continue
-            points.append(x)
-            if not kept or len(points) * posterior.nbytes() <= _CACHE_BYTES:
-                kept.append(posterior)
-            del posterior
-        if failure and not points:
+            members.append(cls.member(model, len(members), x, point.targets, point.posteriors()))
+            del point
+        if failure and not members:
             raise failure
-        return cls(model, np.array(points), kept)
+        model.plan.tidy()
+        return cls(model, members)
+
+    @staticmethod
+    def member(
+        model: Model, index: int, x: np.ndarray, targets: Sequence[Targets], posteriors: Sequence[Posterior]
+    ) -> Member:
+        fits = (index + 1) * sum(posterior.nbytes() for posterior in posteriors) <= _CACHE_BYTES
+        return Member(x, targets, posteriors if fits or index == 0 or model.data.stream else ())
 
     def __len__(self) -> int:
-        return len(self.points)
+        return len(self.members)
 
     def __iter__(self) -> Iterator[Member]:
-        for index, x in enumerate(self.points):
-            with torch.inference_mode(False):
-                posterior = self.kept[index] if index < len(self.kept) else self.model.at(x).posterior()
-            yield Member(posterior, math.exp(self.model.space.full(x)[-1]))
+        """Each member, with its posteriors."""
+        return map(self.conditioned, self.members)
 
-    def moments(self, X: Tensor, spread: Spread, noisy: bool) -> Moments:
-        return mix(member.moments(X, spread, noisy) for member in self)
+    def conditioned(self, member: Member) -> Member:
+        if member.posteriors:
+            return member
+        with torch.inference_mode(False):
+            logs, plan = self.model.kernel_logs(member.x), self.model.plan
+            return replace(
+                member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets]
+            )
 
-    def quantiles(self, X: Tensor, levels: Sequence[float], noisy: bool) -> Tensor:
+    def noise(self, member: Member, like: Tensor, y_var: Tensor | float = 0.0) -> Tensor:
+        return like.new_tensor(self.model.noise_var(member.x)) + y_var
+
+    def moments(self, X: Tensor, spread: Spread, latent: bool, y_var: Tensor | float = 0.0) -> Moments:
+        likelihood = self.model.likelihood
+        # Where the link bends, even the mean of an observation depends on the latent variance.
+        needed = Spread.VARIANCE if spread is Spread.NONE and not (latent or likelihood.has_noise) else spread
+
+        def predict(member: Member) -> Moments:
+            found = latent_moments(member.posteriors[0], X, needed)
+            return found if latent else likelihood.observe(found, self.noise(member, X, y_var))
+
+        return mix(map(predict, self))
+
+    def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor) -> Tensor:
         """The mixture's quantiles, one row for each level."""
-        found = X.new_empty(len(levels), len(X))
-        for rows in linalg.spans(len(X), _CHUNK_NUMBERS // len(self)):
-            parts = [member.moments(X[rows], Spread.VARIANCE, noisy) for member in self]
-            means = torch.stack([part.mean for part in parts])
-            stds = torch.stack([part.std for part in parts])
+        found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
+        noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
+        for rows in linalg.spans(
+            len(X), _QUANTILE_NUMBERS // max(len(self), 1 if likelihood.conjugate else 1024)
+        ):
+            parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self]
+            both = Moments(
+                torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts])
+            )
             for index, level in enumerate(levels):
-                found[index, rows] = _mixture_quantile(means, stds, level)
+                found[index, rows] = (
+                    normal_quantile(both, level)
+                    if latent
+                    else likelihood.quantile(both, noise + y_var[rows], level)
+                )
         return found
 
+    def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+        """Joint draws of the latent function, each from a random member."""
+        owners, draws = rng.integers(len(self), size=count), X.new_empty(count, len(X))
+        for index in np.unique(owners):
+            found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Spread.COVARIANCE)
+            rows = np.flatnonzero(owners == index).tolist()
+            draws[rows] = (
+                found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
+            )
+        return draws
 
-def mix(parts: Iterator[Moments]) -> Moments:
-    """The moments of an equal mixture, by Welford's update, so that only one part is held at a time."""
-    first = next(parts)
-    mean, spread = first.mean, first.spread
-    for count, part in enumerate(parts, 2):
-        gap = part.mean - mean
-        mean = mean + gap / count
-        if spread is not None and part.spread is not None:
-            between = torch.outer(gap, gap) if spread.ndim > mean.ndim else gap * gap
-            spread = spread + (part.spread - spread) / count + between * ((count - 1) / count**2)
-    return Moments(mean, spread)
+    def extended(self, more: Data, tick: Tick) -> "Ensemble":
+        """The same hyperparameters, conditioned on further rows too."""
+        old, model = self.model, self.model.joined(more)
+        members = []
+        for member in self.members if model.likelihood.conjugate else ():
+            targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
+            grown = [
+                posterior.extended(model.problem, targets, more.X, added) for posterior in member.posteriors
+            ]
+            if any(posterior is None for posterior in grown):
+                break
+            members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))
+        if len(members) < len(self):
+            return Ensemble.of(model, np.array([member.x for member in self.members]), tick)
+        return Ensemble(replace(model, state=old.plan.state() or None), members)
 
 
-def _mixture_quantile(means: Tensor, stds: Tensor, level: float) -> Tensor:
-    own = means + stds * torch.special.ndtri(means.new_tensor(level))
-    if len(own) == 1:
-        return own[0]
-    stds = stds.clamp_min(1e-150)
-    low, high = own.detach().aminmax(dim=0)
-    with torch.no_grad():
-        for _ in range(30):
-            middle = (low + high) / 2
-            under = torch.special.ndtr((middle - means) / stds).mean(0) < level
-            low, high = torch.where(under, middle, low), torch.where(under, high, middle)
-    # A last Newton step polishes the root, and carries its derivative.
-    z = (low - means) / stds
-    density = (torch.exp(-0.5 * z * z) / stds).mean(0).detach() / math.sqrt(2 * math.pi)
-    step = (level - torch.special.ndtr(z).mean(0)) / density.clamp_min(1e-150)
-    return low + step.detach().clamp(low - low, high - low) + (step - step.detach())
+def _root(covariance: Tensor) -> Tensor:
+    """Nearby queries make a covariance singular, so it gets the least jitter that lets it be factorised."""
+    identity, scale = (
+        torch.eye(len(covariance), device=covariance.device),
+        covariance.detach().diagonal().max() + 1e-300,
+    )
+    for power in range(-12, 1, 2):
+        factor, failed = torch.linalg.cholesky_ex(covariance + identity.double() * (scale * 10.0**power))
+        if not failed:
+            return factor
+    return torch.diag(covariance.diagonal().sqrt())  # All that is left of it is rounding.

@@ -1,24 +1,35 @@
 """The state of a fitted model, which an estimator swaps in whole or not at all."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpframe.estimators.ensemble import Ensemble
-from gpframe.inference.base import Inference, Result
+from gpframe.estimators.ensemble import Ensemble, member_count
+from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.learn import Learnt
 from gpframe.kernels.base import Kernel
 from gpframe.model import Model
-from gpframe.solvers.base import Solver
 
 
 @dataclass(frozen=True)
 class Fitted:
-    solver: Solver
     method: Inference | None
     result: Result
     ensemble: Ensemble
+
+    @classmethod
+    def of(cls, method: Inference | None, learnt: Learnt, tick: Tick) -> "Fitted":
+        model, result = learnt.model, learnt.result
+        points = result.representatives(member_count(model))
+        if model.data.stream and len(points) > 1:
+            points = np.vstack([result.x, points])  # The median's likelihood cannot be found later.
+        ensemble = Ensemble.of(model, points, tick, learnt.point)
+        if stream := model.data.stream:
+            # Files may change and other ranks may leave, so a fitted model never goes back to them.
+            stream.close()
+        return cls(method, result, ensemble)
 
     @property
     def model(self) -> Model:
@@ -26,12 +37,23 @@ class Fitted:
 
     @functools.cached_property
     def log_marginal_likelihood(self) -> float:
-        posterior = self.ensemble.kept[0] if self.result.draws is None else self.model.at(self.result.x).posterior()
-        return posterior.log_marginal_likelihood()
+        first = self.ensemble.members[0]
+        if not self.model.likelihood.conjugate:
+            return (
+                replace(self.model, state=self.model.plan.state() or None)
+                .at(self.result.x)
+                .log_marginal_likelihood
+            )
+        posteriors = (
+            first.posteriors
+            if np.array_equal(first.x, self.result.x)
+            else self.model.at(self.result.x).posteriors()
+        )
+        return posteriors[0].log_marginal_likelihood()
 
     def kernel(self) -> Kernel:
         kernel = self.model.kernel.copy()
-        kernel.set_params(self.model.space.full(self.result.x)[: kernel.num_params()])
+        kernel.set_params(self.model.space.full(self.result.x)[: len(self.model.anchor)])
         return kernel
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -41,17 +63,8 @@ class Fitted:
         space = self.model.space
         if self.result.draws is None:
             return None
-        return {name: v for name, v in space.named(space.full(self.result.draws)).items() if name not in space.fixed}
-
-    def concerns(self) -> list[str]:
-        """What is worth a warning."""
-        stalled = "The optimiser stopped before it converged. Try starting values, firmer priors or a simpler kernel"
-        return [stalled] * (not self.result.converged) + list(self.result.concerns)
-
-    def notes(self) -> list[str]:
-        notes = self.concerns()
-        if (jitter := self.ensemble.kept[0].jitter) > 0.01 * self.hyperparameters()["noise_var"]:
-            notes.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
-        if (kept_as := self.model.data.kept_as) is not None:
-            notes.append(f"{len(kept_as) - len(self.model.data):,} rows are exact copies, and were counted once")
-        return notes
+        return {
+            name: v
+            for name, v in space.named(space.full(self.result.draws)).items()
+            if name not in space.fixed
+        }

@@ -14,13 +14,23 @@ from gpframe.inference.map import MAP
 from gpframe.inference.nuts import NUTS
 from gpframe.inference.svi import SVI
 from gpframe.kernels.base import Kernel
+from gpframe.likelihoods import Gaussian, Likelihood, Poisson, StudentT
+from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact
+from gpframe.solvers.features import Features
+from gpframe.solvers.neighbors import Neighbors
+from gpframe.solvers.sparse import Sparse
 
 T = TypeVar("T")
 
-SOLVERS: dict[str, type[Solver]] = {"auto": Exact, "exact": Exact}
-METHODS: dict[str, type[Inference]] = {method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)}
+SOLVERS: dict[str, type[Solver]] = {
+    solver.name: solver for solver in (Auto, Exact, Features, Sparse, Neighbors)
+}
+LIKELIHOODS: dict[str, type[Likelihood]] = {kind.name: kind for kind in (Gaussian, StudentT, Poisson)}
+METHODS: dict[str, type[Inference]] = {
+    method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)
+}
 
 
 def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:

@@ -1,33 +1,62 @@
 """The regression estimator."""
 
-import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import RegressorMixin
+from torch import Tensor
 
 from gpframe import devices
-from gpframe.data import Data
-from gpframe.errors import InputError, warn
-from gpframe.estimators import options
-from gpframe.estimators.ensemble import Ensemble
-from gpframe.estimators.export import to_tree
-from gpframe.estimators.fitted import Fitted
-from gpframe.estimators.progress import progress_bar
-from gpframe.estimators.summary import Summary, summarize
-from gpframe.inference.base import Inference, Result
-from gpframe.inputs import like
+from gpframe.errors import InputError
+from gpframe.estimators import components, loo, options
+from gpframe.estimators.base import GPEstimator
+from gpframe.estimators.datasets import read_data
+from gpframe.inference.base import Inference
+from gpframe.inputs import as_variances, like, require_count, require_share
 from gpframe.kernels.base import Kernel
-from gpframe.model import Model
+from gpframe.likelihoods import Likelihood
 from gpframe.solvers.base import Solver, Spread
 
 
-class GPRegressor(RegressorMixin, BaseEstimator):
-    """Gaussian-process regression on data in its own units."""
+class GPRegressor(RegressorMixin, GPEstimator):
+    """Gaussian-process regression on data in its own units.
+
+    Args:
+        kernel: A kernel, or its name or expression. The default is ``Matern(nu=2.5, ard=True)``.
+        kernel_choice: A registered name or an expression, in place of ``kernel``.
+        kernel_settings: Keywords for the named kernels.
+        solver: ``"auto"``, ``"exact"``, ``"features"``, ``"sparse"`` or ``"neighbors"``, or a solver object.
+        inference: ``"map"``, ``"laplace"``, ``"svi"`` or ``"nuts"``, or an inference object. None keeps the
+            given hyperparameters and only conditions.
+        priors: Distributions by name, on a hyperparameter (``"length_scale"``) or its log (``"log_length_scale"``).
+        fixed: Names of hyperparameters to keep as given.
+        mean: ``"constant"``, ``"zero"`` or ``"linear"``. Its uncertainty is part of the prediction.
+        noise_var: A starting value, learnt unless it is fixed.
+        likelihood: ``"gaussian"``, ``"student_t"`` or ``"poisson"``, or a likelihood object.
+        device: ``"cpu"`` or ``"cuda"``.
+        dtype: ``"float64"`` or ``"float32"``, for the large matrices.
+        random_state: Seeds every random choice. None gives fresh ones.
+        progress: ``"auto"`` shows a bar in a terminal or notebook once a fit has taken two seconds.
+        warm_start: Start from the last fit's hyperparameters, and skip the search for others.
+        distributed: Each rank of ``torch.distributed`` passes its own shard of the rows to :meth:`fit`.
+
+    Attributes:
+        hyperparameters_: Values by name: the mode, or the posterior median.
+        samples_: Posterior draws by name, shaped (chain, draw, ...), or None.
+        kernel_: A copy of the kernel, at ``hyperparameters_``.
+        solver_: The solver that ran. It compares equal to its name.
+        elbo_: The evidence lower bound that SVI reached, or None.
+
+    >>> X = np.linspace(0, 6, 30)[:, None]
+    >>> GPRegressor().fit(X, np.sin(X[:, 0])).predict([[1.0]]).round(2)
+    array([0.84])
+    """
+
+    noise_var: float | None
+    likelihood: str | Likelihood
+    distributed: bool
 
     def __init__(
         self,
@@ -41,93 +70,93 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         fixed: Iterable[str] = (),
         mean: str = "constant",
         noise_var: float | None = None,
+        likelihood: str | Likelihood = "gaussian",
         device: str | torch.device = "cpu",
         dtype: str | torch.dtype = "float64",
         random_state: int | np.random.Generator | None = 0,
         progress: bool | str = "auto",
+        warm_start: bool = False,
+        distributed: bool = False,
     ) -> None:
-        self.kernel = kernel
-        self.kernel_choice = kernel_choice
-        self.kernel_settings = kernel_settings
-        self.solver = solver
-        self.inference = inference
-        self.priors = priors
-        self.fixed = fixed
-        self.mean = mean
-        self.noise_var = noise_var
-        self.device = device
-        self.dtype = dtype
-        self.random_state = random_state
-        self.progress = progress
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        # A kernel's own get_params is a list of logs, which scikit-learn must not descend into.
-        return super().get_params(deep=False)
+        self._remember(locals())
 
     @torch.inference_mode(False)
-    @torch.enable_grad()
-    def fit(self, X: Any, y: Any, y_var: Any = None) -> Self:
-        kernel = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings)
-        solver = options.read_choice("solver", self.solver, Solver, options.SOLVERS)
-        method = None
-        if self.inference is not None:
-            method = options.read_choice("inference", self.inference, Inference, options.METHODS)
-        rng = options.read_generator(self.random_state)
-        data = Data.read(X, y, y_var, devices.as_device(self.device))
-        with progress_bar(self.progress) as tick:
-            model = Model.build(
-                kernel,
-                data,
-                solver,
-                mean=self.mean,
-                priors=self.priors,
-                fixed=self.fixed,
-                noise_var=self.noise_var,
-                learn=method is not None,
-                dtype=devices.as_dtype(self.dtype),
-            )
-            result = method.run(model, rng, tick) if method and len(model.space.free) else Result(np.empty(0))
-            ensemble = Ensemble.of(model, result, tick)
-        fit = Fitted(solver, method, replace(result, point=None), ensemble)
-        for concern in fit.concerns():
-            warn(concern)
-        self._fit, self.kernel_, self.solver_ = fit, fit.kernel(), solver
-        self.hyperparameters_, self.samples_ = fit.hyperparameters(), fit.samples()
-        self.elbo_ = result.elbo
-        self.n_features_in_ = data.layout.count
-        return self
+    def fit(self, X: Any, y: Any = None, y_var: Any = None) -> Self:
+        """Learn the hyperparameters and condition on the data. If that fails, an earlier fit is kept.
 
-    @property
-    def _fitted(self) -> Fitted:
-        if not hasattr(self, "_fit"):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit(X, y) first")
-        return self._fit
+        Args:
+            X: Rows and columns: an array, tensor, list, DataFrame, memory map or .npy file's path.
+            y: One value for each row.
+            y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
+        """
+        likelihood = options.read_choice("likelihood", self.likelihood, Likelihood, options.LIKELIHOODS)
+        data = read_data(X, y, y_var, self._solver(), devices.as_device(self.device), self.distributed)
+        return self._adopt(self._learn(data, likelihood, self.noise_var))
 
     def predict(
-        self, X: Any, return_std: bool = False, return_cov: bool = False, *, latent: bool = False
+        self,
+        X: Any,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        latent: bool = False,
+        y_var: Any = None,
     ) -> Any:
+        """The mean of a new observation, and its standard deviation or covariance if asked.
+
+        Tensors give tensors, which are differentiable in X.
+
+        Args:
+            latent: Describe the latent function, without the noise.
+            y_var: Known noise of the new observations.
+        """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both")
         spread = Spread.COVARIANCE if return_cov else Spread.VARIANCE if return_std else Spread.NONE
-        fit = self._fitted
-        found = fit.ensemble.moments(fit.model.data.layout.read(X, "X", type(self).__name__), spread, not latent)
-        if found.spread is None:
+        rows = self._read(X)
+        found = self._fit.ensemble.moments(rows, spread, latent, self._known_noise(y_var, rows))
+        if spread is Spread.NONE:
             return like(found.mean, X)
-        return like(found.mean, X), like(found.spread if return_cov else found.std, X)
+        return like(found.mean, X), like(found.variance if return_cov else found.std, X)
 
-    def predict_interval(self, X: Any, level: float = 0.95, *, latent: bool = False) -> tuple[Any, Any]:
-        if not (isinstance(level, numbers.Real) and 0 < level < 1):
-            raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}")
-        fit = self._fitted
-        matrix = fit.model.data.layout.read(X, "X", type(self).__name__)
-        low, high = fit.ensemble.quantiles(matrix, [(1 - level) / 2, (1 + level) / 2], not latent)
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, latent: bool = False, y_var: Any = None
+    ) -> tuple[Any, Any]:
+        """The central interval that holds a new observation, or the latent function, with this probability."""
+        require_share(level, "level")
+        rows, levels = self._read(X), [(1 - level) / 2, (1 + level) / 2]
+        low, high = self._fit.ensemble.quantiles(
+            rows, levels, latent, self._known_noise(y_var, rows).expand(len(rows))
+        )
         return like(low, X), like(high, X)
 
-    def to_arviz(self) -> Any:
-        return to_tree(self._fitted)
+    def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor:
+        if y_var is None:
+            return rows.new_zeros(())
+        if not self._fit.model.likelihood.conjugate:
+            raise InputError("y_var needs likelihood='gaussian'")
+        return as_variances(y_var, "y_var", len(rows)).to(rows.device)
 
-    def log_marginal_likelihood(self) -> float:
-        return self._fitted.log_marginal_likelihood
+    def components(self, X: Any) -> dict[str, tuple[Any, Any]]:
+        """The mean and standard deviation of each summand by label, and of the mean function as ``"mean"``.
 
-    def summary(self) -> Summary:
-        return summarize(type(self).__name__, self._fitted)
+        Each summand is centred on the training rows, and its level goes to ``"mean"``. The means add up
+        to the latent prediction.
+        """
+        found = components.split(self._fitted, self._read(X))
+        return {label: (like(part.mean, X), like(part.std, X)) for label, part in found.items()}
+
+    def sample(self, X: Any, num_samples: int = 1, random_state: Any = None) -> Any:
+        """Joint draws of the latent function, shaped (num_samples, len(X)). The default seed is the model's."""
+        require_count(num_samples, "num_samples")
+        rng = options.read_generator(self.random_state if random_state is None else random_state)
+        return like(self._fitted.ensemble.sample(self._read(X), num_samples, rng), X)
+
+    def update(self, X_new: Any, y_new: Any, y_var: Any = None) -> Self:
+        """Condition on more rows, in place, keeping the hyperparameters."""
+        return self._update(X_new, y_new, y_var)
+
+    def loo(self, level: float = 0.95) -> loo.LeaveOneOut:
+        """Predict each training row from all the others, in closed form, and score the predictions."""
+        require_share(level, "level")
+        return loo.regression(self._fitted, level)

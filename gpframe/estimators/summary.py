@@ -1,12 +1,17 @@
 """A fitted model, described for a reader."""
 
-from collections.abc import Sequence
 
 import numpy as np
 
+from gpframe.estimators import diagnostics, importance
 from gpframe.estimators.fitted import Fitted
 from gpframe.inference import chains
 from gpframe.kernels.naming import Slot
+from gpframe.solvers.base import Solver
+from gpframe.text import table
+
+# With more rows, the nearest-neighbour likelihood of them all would keep a reader waiting.
+_QUICK_EVIDENCE_ROWS = 5000
 
 
 class Summary(str):
@@ -24,21 +29,42 @@ def summarize(title: str, fit: Fitted) -> Summary:
     facts = [
         ["Kernel", model.kernel.name()],
         ["Mean", model.mean_kind],
-        ["Solver", f"{fit.solver}, {str(model.plan.problem.dtype).removeprefix('torch.')} on {space.device}"],
+        ["Likelihood", model.likelihood.name],
+        [
+            "Solver",
+            f"{_solver_text(model.solver)}, {str(model.dtype).removeprefix('torch.')} on {space.device}",
+        ],
         ["Inference", method],
-        ["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({fit.solver.quality})"],
     ]
+    if model.solver.streams or len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.quality == "exact":
+        facts.append(
+            ["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({model.solver.quality})"]
+        )
     if fit.result.elbo is not None:
         facts.append(["ELBO", f"{fit.result.elbo:.6g}"])
     if (diverging := fit.result.diverging) is not None:
-        facts.append(["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"])
+        facts.append(
+            ["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"]
+        )
     rows = _hyperparameter_rows(fit)
-    shape = (
-        f"{len(model.data):,} rows and {model.data.layout.count} column{'s' * (model.data.layout.count > 1)}"
-    )
-    notes = [f"- {note}" for note in fit.notes()]
-    blocks = [f"{title} fitted to {shape}", _table(facts), _table(rows), "\n".join(notes)]
+    columns = len(model.data.layout.columns)
+    blocks = [
+        f"{title} fitted to {model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}",
+        table(facts),
+        table(rows),
+    ]
+    if len(groups := importance.column_groups(model)) not in (1, columns):
+        shares = importance.shares(fit, groups)
+        blocks.append(
+            table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())])
+        )
+    blocks.append("\n".join(f"- {note}." for note in diagnostics.notes(fit)))
     return Summary("\n\n".join(block for block in blocks if block))
+
+
+def _solver_text(solver: Solver) -> str:
+    options = ", ".join(f"{name}={value}" for name, value in vars(solver).items() if value is not None)
+    return f"{solver} ({options})" if options else str(solver)
 
 
 def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
@@ -50,23 +76,21 @@ def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
         if fit.result.diverging is not None:
             columns |= {"R-hat": (chains.r_hat(draws), ".3f"), "ESS": (chains.effective_size(draws), ".0f")}
     free_cells = zip(*([format(v, style) for v in values] for values, style in columns.values()), strict=True)
-    rows, values = [["Hyperparameter", "Median" if columns else "Value", *columns, "Prior"]], fit.hyperparameters()
+    rows, values = (
+        [["Hyperparameter", "Median" if columns else "Value", *columns, "Prior"]],
+        fit.hyperparameters(),
+    )
     for slot in space.slots:
         prior = "fixed" if slot.name in space.fixed else "own" if slot.name in space.own_priors else "default"
-        for name, value in zip(_entry_names(slot, fit), np.ravel(values[slot.name]), strict=True):
+        for name, value in zip(entry_names(slot), np.ravel(values[slot.name]), strict=True):
             cells = [""] * len(columns) if prior == "fixed" else next(free_cells, ())
             rows.append([name, f"{value:.5g}", *cells, prior])
     return rows
 
 
-def _entry_names(slot: Slot, fit: Fitted) -> list[str]:
+def entry_names(slot: Slot) -> list[str]:
     """Per-column values take their columns' names, where the data has names."""
-    layout = slot.owner and slot.owner.layout
-    if layout and layout.names and slot.hyper.per_column and slot.shape == (layout.count,):
-        return [f"{slot.name}[{name}]" for name in layout.names]
+    names = slot.owner and slot.owner.layout.names
+    if names and slot.hyper.per_column and slot.shape == (len(names),):
+        return [f"{slot.name}[{name}]" for name in names]
     return slot.entry_names()
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -2,15 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from gpframe.model import Model, Point
+from gpframe.model import Model
 
 #: Called at every step with what is being worked on.
 Tick = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Where every method begins: the mode of the objective that the solver is tuned on."""
+
+    model: Model
+    x: np.ndarray
+    information: np.ndarray
+    converged: bool
 
 
 @dataclass(frozen=True)
@@ -22,7 +32,6 @@ class Result:
         draws: Shaped (chain, draw, p).
         diverging: For Markov chains, which draws ended a divergent trajectory.
         concerns: Why the result may be poor, each with what to try.
-        point: The evaluation at x, if one is left over.
     """
 
     x: np.ndarray
@@ -31,7 +40,6 @@ class Result:
     diverging: np.ndarray | None = None
     elbo: float | None = None
     concerns: tuple[str, ...] = ()
-    point: Point | None = field(default=None, repr=False)
 
     def representatives(self, count: int) -> np.ndarray:
         """At most ``count`` points that stand for the posterior."""
@@ -50,4 +58,4 @@ class Inference(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result: ...
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result: ...

@@ -8,11 +8,9 @@ import torch
 
 from gpframe.devices import on_host
 from gpframe.inference import newton
-from gpframe.inference.base import Inference, Result, Tick
-from gpframe.inference.map import find_mode
+from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.target import Target
 from gpframe.inputs import require_count
-from gpframe.model import Model
 
 # The Hessian's difference step, in rough posterior standard deviations: well above the gradient's rounding.
 _STEP = 0.05
@@ -50,17 +48,15 @@ class LaplaceApproximation(Inference):
     def __post_init__(self) -> None:
         require_count(self.draws, "draws", 4)
 
-    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result:
-        target = Target(model, tick, "Laplace")
-        normal, converged = approximate(target, rng)
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        target = Target(mode.model, tick, "Laplace")
+        normal, converged = approximate(target, mode)
         return sample(target, normal, self.draws, rng, converged, "inference='svi' or 'nuts'")
 
 
-def approximate(target: Target, rng: np.random.Generator) -> tuple[Normal, bool]:
+def approximate(target: Target, mode: Mode) -> tuple[Normal, bool]:
     """The Laplace approximation, and whether the mode was reached."""
-    mode = find_mode(target.model, rng, target.tick)
     u, information, converged = mode.x, mode.information, mode.converged
-    del mode
     if target.bounded.any():
         # The Jacobian moves the mode, and off the boundary if it was on one.
         everywhere = np.full(len(u), math.inf)
@@ -91,7 +87,9 @@ def normal_draws(count: int, p: int, rng: np.random.Generator) -> np.ndarray:
     return np.stack([half, -half], 1).reshape(-1, p)[:count]
 
 
-def sample(target: Target, normal: Normal, count: int, rng: np.random.Generator, converged: bool, instead: str) -> Result:
+def sample(
+    target: Target, normal: Normal, count: int, rng: np.random.Generator, converged: bool, instead: str
+) -> Result:
     """Draws from a normal approximation, with a concern if they are far from the posterior."""
     standard = normal_draws(max(count, _CHECK_DRAWS), len(normal.loc), rng)
     u = normal.place(standard)

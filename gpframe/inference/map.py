@@ -5,7 +5,6 @@ through subsets three times as large, and the full data needs only the last few 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +12,10 @@ import torch
 
 from gpframe.errors import FactorizationError
 from gpframe.inference import newton
-from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.starts import Search
 from gpframe.model import Model, Point
-from gpframe.solvers.base import Need
+from gpframe.solvers.base import Need, Stage
 
 Optimum = newton.Optimum[Point]
 
@@ -28,6 +27,10 @@ _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
 _TOLERANCE = 2e-8
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
+# An approximate solver starts from an exact fit of this many rows.
+_PILOT_ROWS = 750
+# A solver is not prepared again for length scales that have moved by less than this, in logs.
+_SETTLED = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,45 +39,115 @@ class MAP(Inference):
 
     name = "map"
 
-    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result:
-        mode = find_mode(model, rng, tick)
-        return Result(mode.x, converged=mode.converged, point=mode.point)
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        return Result(mode.x, mode.converged)
 
 
-def find_mode(model: Model, rng: np.random.Generator, tick: Tick) -> Optimum:
-    n = len(model.data)
-    fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
-    sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
-    order = torch.as_tensor(rng.permutation(n), device=model.data.y.device)
-    ladder = [*(model.on(order[:size]) for size in sizes), model]
+class ModeFinder:
+    """``model`` comes to hold the solver that was chosen, and ``best`` the latest climb's end."""
 
-    def climb(rung: Model, x: np.ndarray) -> Optimum:
+    def __init__(self, model: Model, rng: np.random.Generator, tick: Tick) -> None:
+        self.model, self.tick = model, tick
+        self.order = torch.as_tensor(rng.permutation(len(model.data)), device=model.data.y.device)
+        self._pilot_rows = len(model.data)
+        self.stages = model.solver.stages(model.problem)
+
+    def find(self, start: np.ndarray | None = None) -> Mode:
+        """Search from scratch or, given a start, only climb from it."""
+        if start is None:
+            self._search()
+        elif self.stages:
+            self.best = self._climb(self._staged(self.stages[0], start), start)
+        else:
+            self.best = self._climb(self.model, start, last=True)
+        tuned = self._tune() if self.stages else self.model
+        return Mode(tuned, self.best.x, self.best.information, self.best.converged)
+
+    def _climb(
+        self, model: Model, x: np.ndarray, last: bool = False, information: np.ndarray | None = None
+    ) -> Optimum:
         def evaluate(x: np.ndarray, need: Need) -> Point:
-            tick(f"{len(rung.data):,} rows")
-            return rung.at(x, need)
+            self.tick(f"{model.solver} on {len(model.data):,} rows")
+            return model.at(x, need)
 
-        tolerance = min(_TOLERANCE * n * n, 0.1) + 1e-4 if rung is model else newton.ROUGH_GAIN
+        tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + 1e-4 if last else newton.ROUGH_GAIN
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
-        return newton.maximize(evaluate, x, model.space.box(), tolerance, refresh=refresh)
+        return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh)
 
-    best = _best_of_starts(Search(ladder[0], model), climb)
-    for rung in ladder[1:]:
-        best = climb(rung, _reopened(model, best.x) if len(rung.data) <= _SECOND_CHANCE_ROWS else best.x)
+    def _search(self) -> None:
+        model = self.model
+        n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
+        fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
+        sizes = [
+            n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest
+        ]
+        ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
+        ladder += [model] * (not self.stages)
 
-    # A random subset cannot see structure finer than its own spacing, and takes it for noise. A block
-    # of neighbouring rows can.
-    block = model.on(_neighbourhood(model, order[0], len(ladder[0].data))) if sizes else model
-    search, logs = Search(block, model), model.space.full(best.x)
-    finer = search.finer(logs)
-    if finer is not None and search.score(finer) > search.score(logs) - _margin(block):
-        best.point = None
-        rival = climb(block, finer[model.space.free])
-        if block is not model and rival.value > search.score(logs) + _margin(block):
-            rival = climb(model, rival.x)
-        elif block is not model:
-            return best
-        best = max(best, rival, key=lambda optimum: optimum.value)
-    return best
+        self.best = self._best_of_starts(Search(ladder[0], model))
+        for rung in ladder[1:]:
+            x = _reopened(model, self.best.x) if len(rung.data) <= _SECOND_CHANCE_ROWS else self.best.x
+            self.best = self._climb(rung, x, last=rung is model)
+        self._pilot_rows = n
+        self._look_closer(ladder[0])
+
+    def _best_of_starts(self, search: Search) -> Optimum:
+        results, failure = [], None
+        for start in search.starts():
+            try:
+                results.append(
+                    (self._climb(search.model, start.x, search.model is self.model), start.handicap)
+                )
+            except FactorizationError as error:
+                failure = error
+        if not results:
+            assert failure is not None
+            raise failure
+        return max(results, key=lambda result: result[0].value - result[1])[0]
+
+    def _look_closer(self, smallest: Model) -> None:
+        """A random subset takes structure finer than its own spacing for noise. A block of neighbours does not."""
+        model, size = self.model, len(smallest.data)
+        block = smallest if size == len(model.data) else model.on(_neighbourhood(model, self.order[0], size))
+        search, logs = Search(block, model), model.space.full(self.best.x)
+        finer, margin = search.finer(logs), 3 + len(model.space.free)  # About what a climb gains.
+        if finer is None or search.score(finer) < search.score(logs) - margin:
+            return
+        rival = self._climb(block, finer[model.space.free], last=block is model)
+        if block is not smallest:
+            if rival.value < search.score(logs) + margin:
+                return
+            if self.stages:
+                self.best = self._climb(self._staged(self.stages[0], self.best.x), self.best.x)
+            self.best.point = None
+            judge = self._staged(self.stages[0], rival.x) if self.stages else model
+            rival = self._climb(judge, rival.x, last=judge is model)
+        self.best = max(self.best, rival, key=lambda optimum: optimum.value)
+
+    def _staged(self, stage: Stage, x: np.ndarray) -> Model:
+        rows = self.order[: stage.rows] if stage.rows < len(self.model.data) else slice(None)
+        return self.model.on(rows, stage.solver, x)
+
+    def _tune(self) -> Model:
+        """Carry the pilot fit through an approximate solver's stages, and return the last of them."""
+        self.model = self.model.settled(self.best.x)
+        stages = self.model.solver.stages(self.model.problem)
+        shapes = [
+            slot.span for slot in self.model.space.slots if slot.owner and slot.hyper.unit != "variance"
+        ]
+        tuned, previous = self.model, None
+        information = self.best.information * min(stages[0].rows, len(self.model.data)) / self._pilot_rows
+        for stage in stages:
+            if stage == previous:
+                moved = self.model.space.full(self.best.x)[: len(tuned.anchor)] - tuned.anchor
+                if all(np.abs(moved[span]).max() < _SETTLED for span in shapes):
+                    break
+            tuned, previous = self._staged(stage, self.best.x), stage
+            # An optimum on a sample is itself some nats off, so its last digits would be wasted.
+            complete = stage == stages[-1] and stage.rows >= self.model.data.rows
+            self.best = self._climb(tuned, self.best.x, complete, information)
+            information = self.best.information
+        return tuned
 
 
 def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
@@ -90,24 +163,6 @@ def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
             stretch = (logs - space.typical)[slot.span]
             logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
     return logs[space.free]
-
-
-def _margin(model: Model) -> float:
-    """About what a climb gains, in nats, from a start that is in the right basin."""
-    return 3 + len(model.space.free)
-
-
-def _best_of_starts(search: Search, climb: Callable[[Model, np.ndarray], Optimum]) -> Optimum:
-    results, failure = [], None
-    for start in search.starts():
-        try:
-            results.append((climb(search.model, start.x), start.handicap))
-        except FactorizationError as error:
-            failure = error
-    if not results:
-        assert failure is not None
-        raise failure
-    return max(results, key=lambda result: result[0].value - result[1])[0]
 
 
 def _neighbourhood(model: Model, row: torch.Tensor, size: int) -> torch.Tensor:

@@ -76,9 +76,13 @@ def maximize(
         point = None  # Frees its n×n buffer before the next one is made.
         g = slope.gradient
         if not np.isfinite(g).all():
-            raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
+            raise FactorizationError(
+                "The kernel's gradient is not finite. Check its formula at zero distance"
+            )
         # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
-        latest = [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
+        latest = (
+            [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
+        )
         secants = [*secants, *latest][-_SECANTS:]
         if slope.information is not None and np.isfinite(slope.information).all():
             B, latest = slope.information, secants

@@ -8,7 +8,6 @@ law is the exact posterior whatever the surrogate: a poor one only gets rejected
 """
 
 import math
-import numbers
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,15 +16,13 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from gpframe.errors import InputError
 from gpframe.inference import chains, laplace
-from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.laplace import Normal
 from gpframe.inference.surrogate import Surrogate
 from gpframe.inference.svi import SVI
 from gpframe.inference.target import Density, Known, Target, private_pyro
-from gpframe.inputs import require_count
-from gpframe.model import Model
+from gpframe.inputs import require_count, require_share
 from gpframe.solvers.base import Need
 
 # The shares of the warm-up at which the coordinates and the surrogate are fitted again.
@@ -62,12 +59,11 @@ class NUTS(Inference):
     def __post_init__(self) -> None:
         for name, least in {"draws": 4, "warmup": 0, "chains": 1, "max_tree_depth": 1}.items():
             require_count(getattr(self, name), name, least)
-        if not (isinstance(self.target_accept, numbers.Real) and 0 < self.target_accept < 1):
-            raise InputError(f"target_accept must lie between 0 and 1; got {self.target_accept!r}")
+        require_share(self.target_accept, "target_accept")
 
-    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result:
-        target = Target(model, tick, "NUTS warm-up")
-        normal = SVI(max_steps=3).optimize(target, laplace.approximate(target, rng)[0], rng)[0].normal
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        target = Target(mode.model, tick, "NUTS warm-up")
+        normal = SVI(max_steps=3).optimize(target, laplace.approximate(target, mode)[0], rng)[0].normal
         states = [_feasible(target, normal, rng) for _ in range(self.chains)]
         sampler = self._warm_up(target, normal, states, rng)
 
@@ -79,9 +75,13 @@ class NUTS(Inference):
                 move = sampler.move(state, exact=rng.random() < sampler.exact_share)
                 state, draws[chain, index], diverging[chain, index] = move.state, move.state.u, move.diverged
         draws = target.constrain(draws)
-        return Result(np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging))
+        return Result(
+            np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging)
+        )
 
-    def _warm_up(self, target: Target, normal: Normal, states: list[Density], rng: np.random.Generator) -> "_Sampler":
+    def _warm_up(
+        self, target: Target, normal: Normal, states: list[Density], rng: np.random.Generator
+    ) -> "_Sampler":
         """Move the chains in turn, in place, and return a sampler that is tuned to what they saw."""
         p = len(normal.loc)
         step, assisted = 1.2 * p**-0.25, self.surrogate  # The step is about right for a standard normal.
@@ -92,7 +92,9 @@ class NUTS(Inference):
                 # The surrogate must know the tails too, or the chains would be slow to enter them.
                 for u in normal.place(_SCOUTING * rng.standard_normal((min(_SCOUTS * p, 200), p))):
                     target.at(u)
-            sampler = _Sampler(target, normal, Surrogate.fit(normal, target.seen, rng) if assisted else None, self, rng)
+            sampler = _Sampler(
+                target, normal, Surrogate.fit(normal, target.seen, rng) if assisted else None, self, rng
+            )
             steps, agreed = [step], []
             for index in range(length * self.chains):
                 sampler.step = steps[-1]
@@ -101,7 +103,9 @@ class NUTS(Inference):
                 visited.append(move.state.u)
                 agreed.append(move.agreement)
                 # Robbins and Monro's rule. Dual averaging swings widely, which a good first guess does not need.
-                steps.append(steps[-1] * math.exp((move.acceptance - self.target_accept) / math.sqrt(index + 4)))
+                steps.append(
+                    steps[-1] * math.exp((move.acceptance - self.target_accept) / math.sqrt(index + 4))
+                )
             step = sampler.step = math.exp(np.mean(np.log(steps[len(steps) // 3 :])))
             sampler.exact_share = float(np.interp(np.mean(agreed or [0]), _AGREEMENTS, _EXACT_SHARES))
             if window >= 3 and sampler.exact_share == 1:
@@ -123,7 +127,12 @@ class _Sampler(Messenger):
     """Takes Pyro's NUTS one transition at a time, and answers its random choices from our own generator."""
 
     def __init__(
-        self, target: Target, normal: Normal, surrogate: Surrogate | None, options: NUTS, rng: np.random.Generator
+        self,
+        target: Target,
+        normal: Normal,
+        surrogate: Surrogate | None,
+        options: NUTS,
+        rng: np.random.Generator,
     ) -> None:
         super().__init__()
         self.target, self.normal, self.surrogate, self.rng = target, normal, surrogate, rng

@@ -11,8 +11,8 @@ _MOST_CELLS = 2**20
 _BAND = 24
 
 
-def periods(x: np.ndarray, y: np.ndarray, count: int) -> list[float]:
-    """The periods of the most prominent peaks, best first."""
+def find_periods(x: np.ndarray, y: np.ndarray, count: int = 4) -> list[float]:
+    """The periods of the periodogram's most prominent peaks, best first, for flat arrays x and y."""
     distinct = np.unique(x)
     if len(distinct) < 6:
         return []

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpframe.inference import newton
-from gpframe.inference.periodogram import periods
+from gpframe.inference.periodogram import find_periods
 from gpframe.kernels.naming import Slot
 from gpframe.model import Model
 from gpframe.solvers.base import Need
@@ -147,7 +147,7 @@ class Search:
         candidates = []
         for column in X.T:
             # The strongest peak may be a harmonic of the period.
-            peaks = periods(column, y, _PEAKS)
+            peaks = find_periods(column, y, _PEAKS)
             candidates += peaks + [multiple * peak for peak in peaks[:1] for multiple in (2, 3)]
         trials = []
         for period in candidates:
@@ -178,5 +178,5 @@ class Search:
     def _signal(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """All the rows of the slot's columns, and y less its mean function."""
         data = self.whole.data
-        residual = data.y - self.whole.plan.problem.mean.offset(data.X)
+        residual = self.whole.likelihood.proxy(data.y) - self.whole.mean.offset(data.X)
         return self._columns(self.whole, slot).cpu().numpy().copy(), residual.cpu().numpy()

@@ -17,11 +17,10 @@ from pyro.infer import Trace_ELBO
 
 from gpframe.errors import FactorizationError, unknown
 from gpframe.inference import laplace
-from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.laplace import Normal
 from gpframe.inference.target import Target, private_pyro
 from gpframe.inputs import require_count
-from gpframe.model import Model
 
 GUIDES = ("full_rank", "mean_field")
 # Stop when a step promises less than this many nats a parameter, which is below the particles' own error.
@@ -56,9 +55,9 @@ class SVI(Inference):
         if self.particles is not None:
             require_count(self.particles, "particles", 2)
 
-    def run(self, model: Model, rng: np.random.Generator, tick: Tick) -> Result:
-        target = Target(model, tick, "SVI")
-        start, _ = laplace.approximate(target, rng)
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        target = Target(mode.model, tick, "SVI")
+        start, _ = laplace.approximate(target, mode)
         fit, converged = self.optimize(target, start, rng)
         full = self.guide == "full_rank"
         instead = "inference='nuts'" if full else "the full-rank guide"
@@ -79,7 +78,9 @@ class SVI(Inference):
         left, _, right = np.linalg.svd(standard, full_matrices=False)
         standard = left @ right * math.sqrt(len(standard))
 
-        normal = start if full else Normal(start.loc, np.diag((np.linalg.inv(start.root) ** 2).sum(0) ** -0.5))
+        normal = (
+            start if full else Normal(start.loc, np.diag((np.linalg.inv(start.root) ** 2).sum(0) ** -0.5))
+        )
         current, rate = None, 1.0
         for _ in range(self.max_steps):
             trial = _Iterate.at(target, normal, standard, None if full else start.root)
@@ -115,7 +116,9 @@ class _Iterate:
     size: float
 
     @classmethod
-    def at(cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":
+    def at(
+        cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None
+    ) -> "_Iterate":
         """``metric`` marks a mean-field guide, whose own shape is a poor one to move its centre in."""
         p = len(normal.loc)
         with private_pyro(), warnings.catch_warnings(action="ignore"):  # Pyro warns of an infinite loss.
@@ -128,7 +131,9 @@ class _Iterate:
                     pyro.factor("log_joint", target.log_density(u))
 
             def guide() -> None:
-                log_q = -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
+                log_q = (
+                    -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
+                )
                 with pyro.plate("particles", len(standard)):
                     pyro.sample("u", dist.Delta(loc + epsilon @ root.mT, log_q, event_dim=1))
 
@@ -143,4 +148,6 @@ class _Iterate:
 
     def moved(self, rate: float) -> Normal:
         logs, axes = np.linalg.eigh(self.stretch)
-        return Normal(self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T)
+        return Normal(
+            self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T
+        )

@@ -14,9 +14,11 @@ from torch import Tensor
 from gpframe import hyperparameters, linalg
 from gpframe.errors import InputError, InputTypeError, PluginError
 from gpframe.hyperparameters import Hyper, positive
-from gpframe.inputs import Layout, as_matrix, like
+from gpframe.inputs import like
 from gpframe.kernels import arguments, naming
+from gpframe.kernels.spectra import Finite, Spectrum, Term, Wave
 from gpframe.kernels.tangents import Linearization, Tangent
+from gpframe.layout import Layout
 
 # In a log-hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
 _DIFFERENCE_STEP = 2e-6
@@ -59,7 +61,8 @@ class Kernel:
             "settings",
             "given",
             "groups",
-            "layout", "input_layout",
+            "layout",
+            "input_layout",
         }
         if clashes := sorted(taken & cls.hypers.keys()):
             raise PluginError(
@@ -92,7 +95,7 @@ class Kernel:
         #: Once resolved, which entry of a per-column hyperparameter each column uses, if some share one.
         self.groups: tuple[int, ...] | None = None
         #: Once resolved, the columns that the kernel sees, and those that it is given.
-        self.layout = self.input_layout = Layout(0)
+        self.layout = self.input_layout = Layout(())
         self._selected: list[int] | None = None
         self._logs: Tensor | None = None
         if self.ard and self.columns:
@@ -114,9 +117,26 @@ class Kernel:
     def check_inputs(self, X: Tensor) -> None:
         """Raise ``ValueError`` for rows that the formula is not defined on. Optional."""
 
+    def example_inputs(self, X: Tensor) -> Tensor:
+        """Turn normal draws into rows that the formula is defined on, for checks and the gallery. Optional."""
+        return X
+
+    @classmethod
+    def example(cls) -> Self:
+        """A typical kernel of this class, for checks and the gallery. Override it if a setting is required."""
+        return cls()
+
     def starts(self, X: np.ndarray, y: np.ndarray) -> Sequence[Mapping[str, Any]]:
         """Extra starting points for a fit, each as ``{name: value}``. Optional. The mean is gone from y."""
         return []
+
+    def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
+        """Draws from a stationary kernel's spectrum, for d columns. Optional: it enables random features."""
+        raise NotImplementedError
+
+    def features(self, X: Tensor) -> Tensor:
+        """A few features φ(x) such that the kernel, less any spectrum, is exactly φ(x)ᵀφ(x'). Optional."""
+        raise NotImplementedError
 
     def vector_size(self, hyper: Hyper) -> int | None:
         """How many values a hyperparameter has, where the settings decide that."""
@@ -188,8 +208,7 @@ class Kernel:
 
         Arrays give an array. Tensors give a tensor that is differentiable in the inputs.
         """
-        A = as_matrix(X1, "X1")
-        layout = Layout.of(X1, A)
+        layout, A = Layout.parse(X1, "X1")
         B = A if X2 is None else layout.read(X2, "X2", "X1")
         model = X2 if isinstance(X2, Tensor) and not isinstance(X1, Tensor) else X1
         A, B = (M.to(model.device) if isinstance(model, Tensor) else M for M in (A, B))
@@ -197,8 +216,8 @@ class Kernel:
 
     def compute_diag(self, X: Any) -> Any:
         """The diagonal of ``compute(X)``, without the rest of the matrix."""
-        A = as_matrix(X, "X")
-        return like(self._ready(Layout.of(X, A), A).diag(A).contiguous(), X)
+        layout, A = Layout.parse(X)
+        return like(self._ready(layout, A).diag(A).contiguous(), X)
 
     def _ready(self, layout: Layout, *inputs: Tensor) -> Self:
         kernel = self
@@ -265,6 +284,47 @@ class Kernel:
         """Kernels that add up to this one. They share its values, bound or not."""
         return [self]
 
+    @classmethod
+    def _keeps_up(cls, method: str, formula: str, base: type) -> bool:
+        """Whether a subclass of ``base`` wrote this method, and no later one has changed the formula."""
+        order = cls.__mro__
+        written, changed = (
+            next(i for i, c in enumerate(order) if name in vars(c)) for name in (method, formula)
+        )
+        return written <= changed and order[written] is not base
+
+    @classmethod
+    def has_spectrum(cls) -> bool:
+        return cls._keeps_up("spectrum", "covariance", Kernel)
+
+    @classmethod
+    def has_features(cls) -> bool:
+        """Whether the features solver takes it. A spectrum inherited from another formula does not count."""
+        current = cls._keeps_up("spectrum", "covariance", Kernel) and cls.has_spectrum()
+        return current or cls._keeps_up("features", "covariance", Kernel)
+
+    def terms(self, columns: tuple[int, ...]) -> list[Term]:
+        """A bound kernel as a sum of products that have features. It is given these columns of the data."""
+        if self._selected is not None:
+            columns = tuple(columns[i] for i in self._selected)
+        return self._terms(columns)
+
+    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
+        finite, spectral = self._keeps_up("features", "covariance", Kernel), self.has_spectrum()
+        if not self.has_features():
+            raise InputError(
+                f"{self.name()} gives no spectrum, so it has no random features. "
+                "Use solver='sparse', 'neighbors' or 'exact', which take any kernel"
+            )
+        factors = [(spectral, Wave(self.spectrum, columns)), (finite, Finite(self.features, columns))]
+        return [(factor,) for present, factor in factors if present]
+
+    def coordinates(self, X: Tensor) -> Tensor | None:
+        """From the columns that a bound kernel sees: points that are near where it is large, if it has such."""
+        lengths = [name for name, hyper in self.hypers.items() if hyper.unit == "length" and hyper.per_column]
+        others = [hyper for hyper in self.hypers.values() if hyper.unit in ("length", "period")]
+        return X / self._values[lengths[0]] if len(lengths) == len(others) == 1 else None
+
     def suggests_starts(self) -> bool:
         return type(self).starts is not Kernel.starts
 
@@ -276,12 +336,12 @@ class Kernel:
         twin = self._shallow()
         twin.input_layout = layout
         if self.columns is not None:
-            twin._selected = [layout.find(column) for column in self.columns]
-            layout = layout.select(twin._selected)
+            layout, twin._selected = layout.select(self.columns)
         twin.layout = layout
-        if (groups := self.column_groups(layout.count)) is not None:
+        if (groups := self.column_groups(len(layout.columns))) is not None:
             twin._spread(max(groups) + 1)
-            twin.groups = None if list(groups) == list(range(layout.count)) else tuple(groups)
+            spread = tuple(groups[source] for source in layout.sources)
+            twin.groups = None if spread == tuple(range(layout.count)) else spread
         twin.parts = tuple(part.resolved(layout) for part in self.parts)
         return twin
 

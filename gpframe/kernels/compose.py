@@ -1,14 +1,17 @@
 """Sums, products and multiples of kernels."""
 
+import itertools
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from gpframe.errors import InputError, InputTypeError
 from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.spectra import Finite, Term
 from gpframe.kernels.tangents import Linearization, Tangent
 
 # Far more than a useful model has, and few enough to walk by recursion.
@@ -41,6 +44,20 @@ class _Composite(Kernel):
             found[-1].parts = (summand,)
         return found
 
+    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
+        terms = [part.terms(columns) for part in self.parts]
+        return (
+            [sum(factors, ()) for factors in itertools.product(*terms)]
+            if self.multiplies
+            else [*itertools.chain(*terms)]
+        )
+
+    def coordinates(self, X: Tensor) -> Tensor | None:
+        found = [part.coordinates(part.select(X)) for part in self.parts]
+        usable = [points for points in found if points is not None]
+        # In a sum, the shortest length scale would hide the others, however little variance it has.
+        return torch.cat(usable, -1) if self.multiplies and len(usable) == len(found) else None
+
     def recentre(self, X: Tensor) -> None:
         # In a product, the other factor would multiply the difference, and no constant makes up for that.
         if self._additive:
@@ -64,6 +81,10 @@ class Scale(_Composite):
 
     def name(self) -> str:
         return f"Scale({self.base.name()})"
+
+    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
+        root = Finite(lambda X: self.scale.sqrt().expand(len(X), 1), columns)
+        return [(root, *term) for term in super()._terms(columns)]
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.scale * self.base(X1, X2)

@@ -21,6 +21,9 @@ class Constant(Kernel):
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
 
+    def features(self, X: Tensor) -> Tensor:
+        return self.signal_var.sqrt().expand(len(X), 1)
+
 
 class _Offset(Kernel):
     """What kernels with a term in (x - offset)ᵀ(x' - offset) share."""
@@ -64,6 +67,9 @@ class Linear(_Offset):
     def diagonal(self, X: Tensor) -> Tensor:
         return (self.signal_var * self.shifted(X).square()).sum(-1)
 
+    def features(self, X: Tensor) -> Tensor:
+        return self.signal_var.sqrt() * self.shifted(X)
+
 
 class RBFLinear(_Offset, RBF):
     """k = σ² exp(-r²/2) + linear_var · (x - offset)ᵀ(x' - offset): a linear trend with smooth departures."""
@@ -75,3 +81,9 @@ class RBFLinear(_Offset, RBF):
 
     def diagonal(self, X: Tensor) -> Tensor:
         return super().diagonal(X) + self.linear_var * self.shifted(X).square().sum(-1)
+
+    def features(self, X: Tensor) -> Tensor:
+        return self.linear_var.sqrt() * self.shifted(X)
+
+    def coordinates(self, X: Tensor) -> None:
+        return None

@@ -12,6 +12,7 @@ from torch import Tensor
 from gpframe import hyperparameters
 from gpframe.kernels.distances import decay
 from gpframe.kernels.radial import Radial
+from gpframe.kernels.spectra import gamma_draws
 
 # Outside this range of log r², every Matérn correlation is 1 or 0 to double precision.
 _LOW, _HIGH = -76.0, 9.0
@@ -47,6 +48,9 @@ class Matern(Radial):
         if self.nu in (0.5, 1.5, 2.5):
             return _ClosedForm.apply(r2, self.nu)
         return _interpolate(r2, _table(self.nu))
+
+    def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor:
+        return (self.nu / gamma_draws(rng, self.nu, count)).sqrt()
 
 
 def _closed_form(r2: Tensor, nu: float) -> tuple[Tensor, Tensor]:

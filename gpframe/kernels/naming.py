@@ -81,3 +81,17 @@ def labels(root: Kernel) -> dict[Kernel, str]:
 
     visit(root, "")
     return found
+
+
+def summand_labels(root: Kernel) -> list[str]:
+    """A label for each of ``root.summands()``. An unlabelled product is named by its leaves."""
+    known = labels(root)
+
+    def visit(node: Kernel) -> list[str]:
+        if len(node.summands()) > 1:
+            return [label for part in node.parts for label in visit(part)]
+        leaves = [known[leaf] or leaf.registry_name().lower() for leaf in node.walk() if not leaf.parts]
+        chosen = next((link for link in node.walk() if link.label or len(link.parts) != 1), node)
+        return [known[chosen] if chosen.label else "*".join(leaves)]
+
+    return visit(root)

@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import decay
+from gpframe.kernels.spectra import Spectrum, normal_draws
 
 
 class Periodic(Kernel):
@@ -23,12 +25,18 @@ class Periodic(Kernel):
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         # 2 sin²(δ/2) = 1 - cos δ, and cos δ is a dot product of points on a circle: n + m sines, not n·m.
-        origin = X2.detach()[..., :1, :]
-        angle = (torch.cat([X1, X2], -2) - origin) * (2 * math.pi / self.period)
-        circle = torch.cat([angle.cos() / self.length_scale, angle.sin() / self.length_scale], -1)
+        circle = self._on_circle(torch.cat([X1, X2], -2) - X2.detach()[..., :1, :])
         a, b = circle.split([X1.shape[-2], X2.shape[-2]], -2)
         peak = (self.length_scale**-2).expand(X1.shape[-1]).sum()
         return self.signal_var * decay(peak - a @ b.mT)
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
+
+    def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
+        # On the circle it is an RBF.
+        return Spectrum(normal_draws(rng, count, 2 * d).to(self.signal_var), self.signal_var, self._on_circle)
+
+    def _on_circle(self, X: Tensor) -> Tensor:
+        angle = X * (2 * math.pi / self.period)
+        return torch.cat([angle.cos() / self.length_scale, angle.sin() / self.length_scale], -1)

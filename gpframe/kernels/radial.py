@@ -4,6 +4,7 @@ import contextlib
 import math
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
@@ -11,7 +12,7 @@ from torch.nn.functional import hardtanh
 from gpframe import linalg
 from gpframe.errors import InputTypeError
 from gpframe.hyperparameters import Hyper
-from gpframe.kernels import powers
+from gpframe.kernels import powers, spectra
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import squared_distance
 from gpframe.kernels.tangents import Linearization, Tangent
@@ -40,6 +41,26 @@ class Radial(Kernel):
         """The correlation at each squared distance, entry by entry."""
         raise NotImplementedError
 
+    def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor | np.ndarray:
+        """Draws of s such that the profile is the mean of exp(-s² r²/2). Optional: it enables random features.
+
+        The generator starts alike on every call. The draws must move smoothly with any hyperparameter
+        that they depend on, as those of :func:`gamma_draws` do.
+        """
+        raise NotImplementedError
+
+    def spectrum(self, rng: np.random.Generator, count: int, d: int) -> spectra.Spectrum:
+        normal = spectra.normal_draws(rng, count, d).to(self.signal_var)
+        scales = torch.as_tensor(self.scale_mixture(rng, count)).to(normal)
+        variance = Radial.diagonal(self, normal[:1])[0]
+        return spectra.Spectrum(normal * scales.reshape(-1, 1) / self.length_scale, variance)
+
+    @classmethod
+    def has_spectrum(cls) -> bool:
+        return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up(
+            "spectrum", "profile", Radial
+        )
+
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.signal_var * self._correlation(squared_distance(X1, X2, self.length_scale))
 
@@ -49,7 +70,11 @@ class Radial(Kernel):
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         clamped = hardtanh(r2, _NEAREST, _FARTHEST)
-        with powers.QuickPowers() if r2.is_cpu and r2.numel() >= powers.WORTHWHILE else contextlib.nullcontext():
+        with (
+            powers.QuickPowers()
+            if r2.is_cpu and r2.numel() >= powers.WORTHWHILE
+            else contextlib.nullcontext()
+        ):
             value = self.profile(clamped)
         return value if self._cusp is None else torch.where(r2 > 0, value, self._cusp)
 
@@ -74,7 +99,7 @@ class Radial(Kernel):
         )
         with torch.no_grad():
             if self.length_scale.ndim:
-                centre = X2.mean(0)
+                centre = X2.mean(-2, keepdim=True)
                 points = (X1 - centre) / self.length_scale, (X2 - centre) / self.length_scale
                 tangents = [Tangent(slope, points, self.groups), Tangent(value)]
             else:

@@ -3,7 +3,9 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from typing import Self
 
+import numpy as np
 import torch
 from pydantic import Field, field_validator
 from torch import Tensor
@@ -14,6 +16,7 @@ from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import decay, manhattan_distance
 from gpframe.kernels.radial import Radial
+from gpframe.kernels.spectra import Spectrum, gamma_draws, strata
 
 
 class RBF(Radial):
@@ -26,12 +29,18 @@ class RBF(Radial):
     def profile(self, r2: Tensor) -> Tensor:
         return decay(r2, 0.5)
 
+    def scale_mixture(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return np.ones(count)
+
 
 class Cauchy(Radial):
     """k = σ² / (1 + r²/2): smooth functions that vary over many length scales at once."""
 
     def profile(self, r2: Tensor) -> Tensor:
         return (1 + 0.5 * r2).reciprocal()
+
+    def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor:
+        return gamma_draws(rng, 1.0, count).sqrt()
 
 
 class RationalQuadratic(Radial):
@@ -41,6 +50,9 @@ class RationalQuadratic(Radial):
 
     def profile(self, r2: Tensor) -> Tensor:
         return decay(self.alpha * torch.log1p(r2 * (0.5 / self.alpha)))
+
+    def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor:
+        return (gamma_draws(rng, self.alpha, count) / self.alpha).sqrt()
 
 
 class MiniARD(RBF):
@@ -60,6 +72,10 @@ class MiniARD(RBF):
             if any(a >= b for a, b in itertools.pairwise((0, *points))):
                 raise ValueError("Split points must be sorted, with no repeats, and start at 1 or above")
             return points
+
+    @classmethod
+    def example(cls) -> Self:
+        return cls([2])
 
     def vector_size(self, hyper: Hyper) -> int | None:
         return len(self.settings.split_points) + 1 if hyper.per_column else super().vector_size(hyper)
@@ -85,3 +101,7 @@ class Laplace(Kernel):
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
+
+    def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
+        cauchy = np.tan(np.pi * (np.column_stack([strata(rng, count) for _ in range(d)]) - 0.5))
+        return Spectrum(self.signal_var.new_tensor(cauchy) / self.length_scale, self.signal_var)

@@ -37,13 +37,13 @@ class Tangent:
         if self.points is None:
             return self.matrix @ v
         Z1, Z2 = self.points
-        d, vZ = Z1.shape[1], v * Z2
-        total, first, second = (torch.cat([v, vZ, vZ * Z2], 1).mT @ self.matrix.mT).mT.split([1, d, d], 1)
+        d, vZ = Z1.shape[-1], v * Z2
+        total, first, second = (torch.cat([v, vZ, vZ * Z2], -1).mT @ self.matrix.mT).mT.split([1, d, d], -1)
         columns = -2 * ((Z1 * total - 2 * first) * Z1 + second)
         if self.groups is None:
             return columns
         groups = torch.tensor(self.groups, device=v.device)
-        return columns.new_zeros(len(Z1), max(self.groups) + 1).index_add_(1, groups, columns)
+        return columns.new_zeros(*Z1.shape[:-1], max(self.groups) + 1).index_add_(-1, groups, columns)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,20 @@ The plan gives an :class:`Evaluation` for any hyperparameters, and that gives ei
 """
 
 import enum
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
+from gpframe.solvers.parts import WHOLE, Part
+from gpframe.streams import Stream
 
 
 class Spread(enum.Enum):
@@ -25,6 +30,14 @@ class Spread(enum.Enum):
     COVARIANCE = enum.auto()
 
 
+class Need(enum.Enum):
+    """What an evaluation will be asked for, so that it can keep what that takes. Only curvature is binding."""
+
+    VALUE = enum.auto()
+    GRADIENT = enum.auto()
+    CURVATURE = enum.auto()
+
+
 @dataclass(frozen=True)
 class Moments:
     """The latent function's mean, and its variance or covariance if one was asked for."""
@@ -32,20 +45,30 @@ class Moments:
     mean: Tensor
     spread: Tensor | None = None
 
+    @property
+    def variance(self) -> Tensor:
+        assert self.spread is not None, "no variance was asked for"
+        return self.spread
+
+    @property
+    def std(self) -> Tensor:
+        return self.variance.clamp_min(1e-300).sqrt()  # At zero itself the root has no derivative.
+
 
 @dataclass(frozen=True)
 class Derivatives:
     """The log marginal likelihood's gradient in the kernel's logs and in each row's noise, y and X.
 
     ``information`` estimates minus the Hessian in the kernel's logs and, last, in a variance that is
-    added to every row. A solver may leave it out.
+    added to every row. Only the exact solver gives the gradients in y and X.
     """
 
     kernel: Tensor
     noise: Tensor
-    y: Tensor
-    X: Tensor | None = None
     information: Tensor | None = None
+    rough: bool = False
+    y: Tensor | None = None
+    X: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -53,27 +76,81 @@ class Problem:
     """What stays the same while the hyperparameters change.
 
     The kernel is resolved, and holds the best values known so far. Kernels are always evaluated in
-    float64, which raw inputs such as timestamps need. ``dtype`` is that of the large matrices.
+    float64, which raw inputs such as timestamps need. ``dtype`` is that of the large matrices. With a
+    ``stream``, X is only a sample of the rows.
     """
 
     kernel: Kernel
     X: Tensor
     mean: Mean
     dtype: torch.dtype = torch.float64
+    seed: int = 0
+    stream: Stream | None = None
+
+    @classmethod
+    def centred(cls, kernel: Kernel, X: Tensor, mean: Mean) -> "Problem":
+        if mean.intercept:
+            # The constant makes up for a linear term's origin, which then changes nothing but the rounding.
+            kernel = kernel.copy()
+            kernel.recentre(kernel.select(mean.centre[None]))
+        return cls(kernel, X, mean)
+
+    @property
+    def rows(self) -> int:
+        return self.stream.total if self.stream else len(self.X)
+
+    def bound_kernel(self) -> Kernel:
+        return self.kernel.bind(self.X.new_tensor(self.kernel.get_params()))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What was observed at the problem's rows, with noise that is known row by row and noise that is shared."""
+
+    y: Tensor
+    known: Tensor
+    noise_var: float = 0.0
+
+    @property
+    def noise(self) -> Tensor:
+        return self.known + self.noise_var
 
 
 class Posterior(ABC):
     """The latent function given the data, at one setting of the hyperparameters. It never changes."""
 
+    problem: Problem
     #: The most that was added to a row's noise to keep the factorisation stable.
     jitter: float = 0.0
 
     @abstractmethod
-    def moments(self, X: Tensor, spread: Spread) -> Moments: ...
+    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments: ...
+
+    @abstractmethod
+    def leave_one_out(self) -> Moments:
+        """The latent function at each of the problem's rows, given all the others."""
+
+    @abstractmethod
+    def log_marginal_likelihood(self) -> float: ...
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory it holds that no other posterior of the plan shares."""
 
     @abstractmethod
     def row_cost(self) -> int:
         """About how many numbers one query row needs, from which callers size their chunks."""
+
+    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> "Posterior | None":
+        """The posterior with the rows X added, if that is quicker than starting again.
+
+        ``problem`` and ``targets`` describe all the rows, the new ones included.
+        """
+        return None
+
+    def state(self) -> dict[str, Tensor]:
+        """What :meth:`Plan.restore` needs, where conditioning again would be slow."""
+        return {}
 
 
 class Evaluation(ABC):
@@ -81,11 +158,36 @@ class Evaluation(ABC):
 
     value: float
 
+    def _finish(self, value: Tensor) -> None:
+        self.value = float(value)
+        if not math.isfinite(self.value):
+            raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
+
     @abstractmethod
-    def derivatives(self, curvature: bool = False) -> Derivatives: ...
+    def derivatives(self, rough: bool = False) -> Derivatives:
+        """``rough`` allows an estimate of the gradient whose zero is within a tenth of a nat of the optimum."""
 
     @abstractmethod
     def posterior(self) -> Posterior: ...
+
+
+class Linked(Evaluation):
+    """An evaluation with the further operations that a non-Gaussian likelihood needs.
+
+    P is the precision of y, with the mean function's coefficients integrated out.
+    """
+
+    @abstractmethod
+    def solve(self, v: Tensor | None = None) -> Tensor:
+        """Pv, or by default P times y less its prior mean."""
+
+    @abstractmethod
+    def variances(self) -> Tensor:
+        """The latent function's posterior variance at each row. After this there is no posterior."""
+
+    @abstractmethod
+    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
+        """``shift`` adds shiftᵀ ∂K α to the kernel's gradient, where α = solve()."""
 
 
 class Plan(ABC):
@@ -95,8 +197,30 @@ class Plan(ABC):
         self.problem = problem
 
     @abstractmethod
-    def evaluate(self, logs: Tensor, y: Tensor, noise: Tensor) -> Evaluation:
-        """Factorise for these kernel logs and per-row noise variances, or raise FactorizationError."""
+    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
+        """Factorise at these kernel logs, or raise FactorizationError."""
+
+    def calibration(self, logs: Tensor, targets: Targets) -> float:
+        """The factor on signal and noise that predictions need, where they see more than the likelihood does."""
+        return 1.0
+
+    def tidy(self) -> None:  # noqa: B027
+        """Drop what was kept to speed up further evaluations."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What was chosen in preparing, so that a stored model does not depend on choosing alike again."""
+        return {}
+
+    def restore(self, logs: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
+        return self.evaluate(logs, targets, Need.VALUE).posterior()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One round of tuning: this solver, prepared at the latest hyperparameters, on this many rows."""
+
+    solver: "Solver"
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -106,6 +230,10 @@ class Solver(ABC):
     name: ClassVar[str]
     #: Whether its log marginal likelihood is "exact", a "lower bound" or an "approximation".
     quality: ClassVar[str]
+    #: Whether it can read the rows in chunks, from disk or from other machines.
+    streams: ClassVar[bool] = False
+    #: Whether its evaluations are :class:`Linked`.
+    links: ClassVar[bool] = True
 
     def __eq__(self, other: object) -> bool:
         return other == self.name if isinstance(other, str) else repr(other) == repr(self)
@@ -116,6 +244,24 @@ class Solver(ABC):
     def __str__(self) -> str:
         return self.name
 
+    def check(self, problem: Problem) -> None:  # noqa: B027
+        """Raise an error that names the way out, if this problem is out of reach."""
+
+    def choose(self, problem: Problem, noise_var: float | None) -> "Solver":
+        """The solver to use, given first estimates of the hyperparameters if there are any yet."""
+        return self
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        """How to tune, after a pilot fit. None at all means on the solver's own objective."""
+        return []
+
     @abstractmethod
-    def prepare(self, problem: Problem) -> Plan:
-        """Get ready, or raise an error that says why this problem is out of reach."""
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan: ...
+
+
+def rounding_floor(n: float, dtype: torch.dtype) -> float:
+    """The share of the prior variance below which noise is lost in the rounding of n rows.
+
+    float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
+    """
+    return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)

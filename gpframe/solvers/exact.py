@@ -6,17 +6,30 @@ the log marginal likelihood is Σ W ∘ ∂K for W = (ααᵀ - P)/2, which is o
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.tangents import Linearization
-from gpframe.solvers.base import Derivatives, Evaluation, Moments, Need, Plan, Posterior, Problem, Solver, Spread
+from gpframe.solvers.base import (
+    Derivatives,
+    Linked,
+    Moments,
+    Need,
+    Plan,
+    Posterior,
+    Problem,
+    Solver,
+    Spread,
+    Targets,
+    rounding_floor,
+)
+from gpframe.solvers.parts import WHOLE, Part
 
 # The buffer, the tiles and the panels together, in units of n² numbers.
 _PEAK = 1.25
@@ -33,15 +46,16 @@ class Exact(Solver):
     name = "exact"
     quality = "exact"
 
-    def prepare(self, problem: Problem) -> Plan:
+    def check(self, problem: Problem) -> None:
         n = len(problem.X)
-        devices.require_memory(
-            _PEAK * n * n * problem.dtype.itemsize,
-            problem.X.device,
-            f"An exact fit of {n:,} rows",
-            "Fit a subset of the rows"
-            + (", or halve it with dtype='float32'" * (problem.dtype.itemsize == 8)),
+        way_out = "Use solver='auto', 'neighbors' or 'sparse'" + ", or halve it with dtype='float32'" * (
+            problem.dtype == torch.float64
         )
+        size = _PEAK * n * n * problem.dtype.itemsize
+        devices.require_memory(size, problem.X.device, f"An exact fit of {n:,} rows", way_out)
+
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        self.check(problem)
         return ExactPlan(problem)
 
 
@@ -64,16 +78,11 @@ class ExactPlan(Plan):
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, len(X))) / math.sqrt(count)
         return torch.from_numpy(signs).to(X.device, self.problem.dtype)
 
-    def evaluate(self, logs: Tensor, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
-        return ExactEvaluation(self, logs, y, noise, need)
+    def tidy(self) -> None:
+        self.spare.clear()
 
-
-def rounding_floor(n: int, dtype: torch.dtype) -> float:
-    """The share of the prior variance below which noise is lost in the rounding of n rows.
-
-    float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
-    """
-    return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
+    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> "ExactEvaluation":
+        return ExactEvaluation(self, logs, targets, need)
 
 
 def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
@@ -83,26 +92,33 @@ def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
 
 def log_density(problem: Problem, logs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    return _Factors(problem, linalg.cholesky(noisy_covariance(problem, logs, noise)), y).value
+    return _Factors(
+        problem, linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),)), y
+    ).value
 
 
 class _Factors:
-    def __init__(self, problem: Problem, L: Tensor, y: Tensor) -> None:
-        self.L = L
-        columns = problem.mean.columns(problem.X, y).to(L.dtype)
-        self.whitened = torch.linalg.solve_triangular(L, columns, upper=False).double()
+    def __init__(self, problem: Problem, L: linalg.Triangle, y: Tensor) -> None:
+        self.L, self.y = L, y
+        self.whitened = L.solve(problem.mean.columns(problem.X, y))
         self.regression = problem.mean.regress(self.whitened.mT @ self.whitened)
-        half_log_det = L.diagonal().double().log().sum()
-        self.value = self.regression.value - half_log_det - 0.5 * len(y) * math.log(2 * math.pi)
+        self.value = self.regression.value - L.half_log_det() - 0.5 * len(y) * math.log(2 * math.pi)
 
     @functools.cached_property
     def solved(self) -> Tensor:
         """K⁻¹[H r]."""
-        return torch.linalg.solve_triangular(self.L.mT, self.whitened.to(self.L.dtype), upper=True).double()
+        with torch.inference_mode(False):
+            return self.L.solve_transposed(self.whitened)
+
+    @functools.cached_property
+    def U(self) -> Tensor:
+        """P is K⁻¹ less the outer products of all its columns but the last, which is α."""
+        return self.solved @ self.regression.transform
 
 
-class ExactEvaluation(Evaluation):
-    def __init__(self, plan: ExactPlan, logs: Tensor, y: Tensor, noise: Tensor, need: Need) -> None:
+class ExactEvaluation(Linked):
+    def __init__(self, plan: ExactPlan, logs: Tensor, targets: Targets, need: Need) -> None:
+        y, noise = targets.y, targets.noise
         self.plan, self.problem, self.need = plan, plan.problem, need
         X, n = self.problem.X, len(y)
         self.logs = logs.detach().requires_grad_()
@@ -123,10 +139,9 @@ class ExactEvaluation(Evaluation):
         self._total = torch.hypot(noise, self._floor)
         K.diagonal().add_(self._total)
         with torch.no_grad():
-            self._factors = _Factors(self.problem, linalg.cholesky(K), y)
-        self.value = float(self._factors.value)
-        if not math.isfinite(self.value):
-            raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
+            self._factors = _Factors(self.problem, linalg.Triangle((linalg.cholesky(K),)), y)
+        self._inverse: Tensor | None = None
+        self._finish(self._factors.value)
 
     @torch.enable_grad()
     def _tile(self, rows: slice, columns: slice) -> Linearization:
@@ -136,23 +151,46 @@ class ExactEvaluation(Evaluation):
         return Linearization(self.kernel(X1, X2), [])
 
     def posterior(self) -> Posterior:
-        jitter = float((self._total - self._noise).max())
-        return ExactPosterior(self.problem, self.problem.kernel.bind(self.logs.detach()), self._factors, jitter)
+        assert self._inverse is None, "the factor has been overwritten"
+        kernel, jitter = (
+            self.problem.kernel.bind(self.logs.detach()),
+            float((self._total - self._noise).max()),
+        )
+        return ExactPosterior(self.problem, kernel, self._factors, self._total, jitter)
 
-    def derivatives(self, rough: bool = False) -> Derivatives:
-        X, factors, n = self.problem.X, self._factors, len(self._noise)
-        del self._factors
-        L, U = factors.L, factors.solved @ factors.regression.transform
+    def _invert(self) -> Tensor:
+        if self._inverse is None:
+            _ = self._factors.U  # While there is still a factor to solve with.
+            self._inverse = linalg.invert_(self._factors.L.bands[0])
+        return self._inverse
+
+    def solve(self, v: Tensor | None = None) -> Tensor:
+        L, U = self._factors.L, self._factors.U
+        if v is None:
+            return U[:, -1]
+        whole = L.solve_transposed(L.solve(v[:, None]))[:, 0] if self._inverse is None else self._inverse @ v
+        return whole - U[:, :-1] @ (v @ U[:, :-1])
+
+    def variances(self) -> Tensor:
+        precision = self._invert().diagonal() - linalg.outer(self._factors.U[:, :-1])
+        return self._total * (1 - self._total * precision)
+
+    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
+        X, n = self.problem.X, len(self._noise)
+        L, U = self._factors.L.bands[0], self._factors.U
         alpha, left = U[:, -1:], U.to(L.dtype)
-        probes = self.plan.probes if rough else None
+        probes = self.plan.probes if rough and self._inverse is None else None
         if probes is None:
-            inverse, right = linalg.invert_(L), left
+            inverse, right = self._invert(), left
             twice_diagonal = U.square().sum(1) - inverse.diagonal()
         else:
             # For random signs ε and v = L⁻ᵀε, the mean of vvᵀ is K⁻¹: O(n²) a probe, against the inverse's O(n³).
             V = torch.linalg.solve_triangular(L, probes, upper=False, left=False).mT
             left, right = torch.cat([left, V], 1), torch.cat([left, -V], 1)
             twice_diagonal = torch.linalg.vecdot(left, right).double()
+        if shift is not None:
+            left, right = torch.column_stack([left, shift, alpha]), torch.column_stack([right, alpha, shift])
+        del self._factors, self._inverse
         # The floor moves with K's diagonal, which therefore weighs a little more.
         extra = twice_diagonal * self._share * self._floor / self._total
 
@@ -188,31 +226,60 @@ class ExactEvaluation(Evaluation):
             information = 0.5 * (whole - absorbed.mT @ absorbed)
         self.plan.spare["buffer"] = L
         by_X = totals[1] if X.requires_grad else None
-        return Derivatives(totals[0], 0.5 * twice_diagonal * felt, -alpha[:, 0], by_X, information, probes is not None)
+        return Derivatives(
+            totals[0], 0.5 * twice_diagonal * felt, information, probes is not None, -alpha[:, 0], by_X
+        )
 
 
+@dataclass(frozen=True)
 class ExactPosterior(Posterior):
-    def __init__(self, problem: Problem, kernel: Kernel, factors: _Factors, jitter: float) -> None:
-        self.problem, self.kernel, self.factors, self.jitter = problem, kernel, factors, jitter
+    problem: Problem
+    kernel: Kernel
+    factors: _Factors
+    noise: Tensor
+    jitter: float
 
     def log_marginal_likelihood(self) -> float:
         return float(self.factors.value)
 
     def nbytes(self) -> int:
-        return self.factors.L.nbytes
+        return sum(band.nbytes for band in self.factors.L.bands)
 
     def row_cost(self) -> int:
         return len(self.problem.X)
 
-    def moments(self, X: Tensor, spread: Spread) -> Moments:
+    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
         problem, factors = self.problem, self.factors
-        cross = self.kernel.matrix(X, problem.X)
-        basis = problem.mean.basis(X)
+        cross, basis = part.cross(self.kernel, X, problem.X, self.kernel), part.basis(problem.mean, X)
         mean, root = factors.regression.correction(basis, cross @ factors.solved)
         mean = mean + basis @ problem.mean.coefficients
         if spread is Spread.NONE:
             return Moments(mean)
-        V = torch.linalg.solve_triangular(factors.L, cross.to(problem.dtype).mT, upper=False).mT.double()
-        if spread is Spread.COVARIANCE:
-            return Moments(mean, self.kernel.matrix(X, X) - V @ V.mT + root @ root.mT)
-        return Moments(mean, self.kernel.diag(X) - torch.linalg.vecdot(V, V) + root.square().sum(1))
+        joint = spread is Spread.COVARIANCE
+        prior = self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)
+        return Moments(
+            mean, prior - linalg.outer(factors.L.solve(cross.mT).mT, joint) + linalg.outer(root, joint)
+        )
+
+    def leave_one_out(self) -> Moments:
+        U = self.factors.U
+        devices.require_memory(
+            _PEAK * self.nbytes(), U.device, "Leaving each row out", "Use solver='neighbors'"
+        )
+        precision = linalg.invert_(self.factors.L.dense()).diagonal() - linalg.outer(U[:, :-1])
+        return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
+
+    @torch.no_grad()
+    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> Posterior:
+        Exact().check(replace(problem, X=X))
+        below = self.factors.L.solve(self.kernel.matrix(X, self.problem.X).mT).mT
+        corner = self.kernel.matrix(X, X)
+        noise = torch.hypot(added.noise, rounding_floor(len(problem.X), problem.dtype) * corner.diagonal())
+        corner = linalg.cholesky(torch.addmm(corner + torch.diag(noise), below, below.mT, alpha=-1))
+        L = self.factors.L.with_band(torch.cat([below, corner], 1).to(problem.dtype))
+        return replace(
+            self,
+            problem=problem,
+            factors=_Factors(problem, L, targets.y),
+            noise=torch.cat([self.noise, noise]),
+        )

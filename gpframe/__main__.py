@@ -1,0 +1,5 @@
+import sys
+
+from gpframe.cli.main import main
+
+sys.exit(main())

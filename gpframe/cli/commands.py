@@ -1,0 +1,123 @@
+"""The commands. Each imports only what it needs."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import gpframe as gp
+from gpframe.errors import InputError, require_extra
+
+
+def kernels(args: argparse.Namespace) -> None:
+    from gpframe.catalogue import describe_all
+    from gpframe.registry import registry
+    from gpframe.text import table
+
+    if args.name is None:
+        rows = [[d.name, d.provider, d.formula.partition(": ")[0][:70]] for d in describe_all()]
+        print(table([["Name", "Provider", "Formula"], *rows]))
+        return
+    cls = registry.find(args.name)
+    found = next(description for description in describe_all() if description.kernel is cls)
+    facts = [["Provider", found.provider], ["Formula", found.formula], ["Solvers", ", ".join(found.solvers)]]
+    hyperparameters = table([("Hyperparameter", "Default", "Unit"), *found.hyperparameters])
+    print(
+        found.name,
+        table(facts),
+        hyperparameters,
+        "Settings, as JSON Schema:",
+        json.dumps(found.schema, indent=2),
+        sep="\n\n",
+    )
+
+
+def check(args: argparse.Namespace) -> int:
+    failures = 0
+    for name in gp.testing.CHECKS:
+        try:
+            gp.testing.check_kernel(args.name, [name])
+            print(f"ok      {name}")
+        except AssertionError as error:
+            failures += 1
+            print(f"FAILED  {name}. {error}")
+    return int(failures > 0)
+
+
+def fit(args: argparse.Namespace) -> None:
+    import pandas as pd
+
+    from gpframe.cli.tables import Table
+
+    _check_outputs(args)
+    table = Table.read(args)
+    target = table.find(args.target)
+    names = (
+        [table.find(name) for name in args.columns]
+        if args.columns
+        else list(table.cells.columns.drop(target))
+    )
+    if target in names or not names:
+        raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
+    X = pd.DataFrame({name: table.column(name) for name in names})
+    if args.forecast and not (args.plot and len(names) == 1 and args.forecast > 0):
+        raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
+    options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
+    options |= {"kernel_choice": args.kernel, "random_state": args.seed}
+    model: Any
+    if args.likelihood == "classes":
+        model = gp.GPClassifier(**options).fit(X, table.column(target, "category").astype(str))
+    else:
+        y = table.column(target, "number")
+        model = gp.GPRegressor(likelihood=args.likelihood, **options).fit(X, y)
+    model.save(args.out)
+    print(model.summary())
+    print(f"Saved {args.out}", file=sys.stderr)
+    if args.plot:
+        ahead = X.max().to_frame().T if args.forecast else None
+        if ahead is not None:
+            ahead += pd.Timedelta(days=args.forecast) if X.dtypes.iloc[0].kind == "M" else args.forecast
+        figure = model.plot("fit", ahead)
+        if args.likelihood != "classes":
+            figure.axes[0].set_ylabel(target, parse_math=False)
+        figure.savefig(args.plot)
+        print(f"Saved {args.plot}", file=sys.stderr)
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before a long fit, and before an input could be overwritten."""
+    outputs = [Path(path).resolve() for path in (args.out, args.plot) if path]
+    if len({*outputs, Path(args.data).resolve()}) <= len(outputs):
+        raise InputError("The data, --out and --plot must be different files")
+    for path in outputs:
+        if not path.parent.is_dir() or path.is_dir():
+            raise InputError(f"Cannot write {path}: it must be a file in a folder that exists")
+    if args.plot:
+        require_extra("matplotlib", "plot").use("agg")
+        if Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
+            raise InputError(f"--plot must end in .png, .svg, .pdf or .jpg; got {args.plot!r}")
+
+
+def predict(args: argparse.Namespace) -> None:
+    import pandas as pd
+
+    from gpframe.cli import tables
+
+    table, model = tables.Table.read(args), gp.load(args.model, args.device)
+    layout = model._fitted.model.data.layout
+    if layout.names:
+        X = table.frame(layout.columns)
+    else:  # Fitted to an array, so the columns go by position.
+        X = pd.DataFrame({name: table.column(name) for name in table.cells.columns})
+    if isinstance(model, gp.GPClassifier):
+        found = model.predict_proba(X)
+        results = {"class": model.classes_[found.argmax(1)]} | {
+            f"p({c})": p for c, p in zip(model.classes_, found.T, strict=True)
+        }
+    else:
+        low, high = model.predict_interval(X, args.level, latent=args.latent)
+        mean, std = model.predict(X, return_std=True, latent=args.latent)
+        results = {"mean": mean, "std": std, "lower": low, "upper": high}
+    inputs = table.cells.rename(columns=lambda name: f"input_{name}" if name in results else name)
+    tables.write(inputs, pd.DataFrame(results))

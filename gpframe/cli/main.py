@@ -1,0 +1,100 @@
+"""Arguments and error reporting. Nothing heavy is imported until a command runs."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from gpframe import __version__
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpframe", description="Gaussian processes on CSV files.")
+    parser.add_argument("--version", action="version", version=f"gpframe {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    kernels = commands.add_parser("kernels", help="list the kernels, or describe one")
+    kernels.add_argument("name", nargs="?", metavar="NAME")
+    check = commands.add_parser("check", help="test that a kernel is a valid covariance")
+    check.add_argument("name", metavar="NAME", help="a name or an expression")
+
+    fit = commands.add_parser("fit", help="fit a model to a CSV file, and save it")
+    fit.add_argument("data", metavar="DATA.csv")
+    fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
+    fit.add_argument("--out", required=True, metavar="MODEL.gpf")
+    fit.add_argument(
+        "--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)"
+    )
+    fit.add_argument(
+        "--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days"
+    )
+    fit.add_argument("--inference", default="map", type=str.lower, choices=["map", "laplace", "svi", "nuts"])
+    fit.add_argument(
+        "--solver",
+        default="auto",
+        type=str.lower,
+        choices=["auto", "exact", "features", "sparse", "neighbors"],
+    )
+    fit.add_argument("--mean", default="constant", type=str.lower, choices=["constant", "zero", "linear"])
+    fit.add_argument(
+        "--likelihood",
+        default="gaussian",
+        type=str.lower,
+        choices=["gaussian", "student_t", "poisson", "classes"],
+        help="'classes' fits a classifier",
+    )
+    fit.add_argument("--plot", metavar="FILE", help="draw the fit, as .png, .svg or .pdf")
+    fit.add_argument(
+        "--forecast", type=float, default=0.0, metavar="SPAN", help="draw this far past the data's one column"
+    )
+    fit.add_argument("--seed", type=int, default=0)
+
+    predict = commands.add_parser("predict", help="write predictions for a CSV file to standard output")
+    predict.add_argument("model", metavar="MODEL.gpf")
+    predict.add_argument("data", metavar="NEW.csv")
+    predict.add_argument(
+        "--level", type=float, default=0.95, help="the interval's probability (default: 0.95)"
+    )
+    predict.add_argument("--latent", action="store_true", help="leave the noise out")
+
+    for command in (fit, predict):
+        command.add_argument("--device", default="cpu")
+        reading = command.add_argument_group("reading the file")
+        reading.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
+        reading.add_argument("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
+        reading.add_argument("--decimal", default=".", choices=[".", ","], metavar="MARK", help="'.' or ','")
+        reading.add_argument(
+            "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y (default: 2020-12-31)"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        from gpframe.cli import commands
+
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"gpframe: warning: {message}", file=sys.stderr
+            )
+            status = getattr(commands, args.command)(args)
+        sys.stdout.flush()
+        return status or 0
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if args.traceback:
+            raise
+        cause = (
+            error
+            if isinstance(error, ValueError | OSError | ImportError)
+            else f"{type(error).__name__}: {error}"
+        )
+        print(f"gpframe: error: {cause}", file=sys.stderr)
+        return 1

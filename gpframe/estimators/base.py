@@ -1,0 +1,179 @@
+"""What the regressor and the classifier share."""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from torch import Tensor
+
+from gpframe import devices
+from gpframe.data import Data
+from gpframe.errors import warn
+from gpframe.estimators import diagnostics, export, importance, options, plots, storage
+from gpframe.estimators.fitted import Fitted
+from gpframe.estimators.progress import progress_bar
+from gpframe.estimators.summary import Summary, summarize
+from gpframe.inference.base import Inference
+from gpframe.inference.learn import learn
+from gpframe.kernels.base import Kernel
+from gpframe.likelihoods import Likelihood
+from gpframe.model import Model
+from gpframe.solvers.base import Solver
+
+
+class GPEstimator(BaseEstimator):
+    kernel: Kernel | str | None
+    kernel_choice: str | None
+    kernel_settings: Mapping[str, Any] | None
+    solver: str | Solver
+    inference: str | Inference | None
+    priors: Mapping[str, torch.distributions.Distribution] | None
+    fixed: Iterable[str]
+    mean: str
+    device: str | torch.device
+    dtype: str | torch.dtype
+    random_state: int | np.random.Generator | None
+    progress: bool | str
+    warm_start: bool
+
+    def _remember(self, arguments: Mapping[str, Any]) -> None:
+        """Keep a constructor's arguments untouched, as scikit-learn asks."""
+        for name in arguments.keys() - {"self", "__class__"}:
+            setattr(self, name, arguments[name])
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        # A kernel's own get_params is a list of logs, which scikit-learn must not descend into.
+        return super().get_params(deep=False)
+
+    def _solver(self) -> Solver:
+        return options.read_choice("solver", self.solver, Solver, options.SOLVERS)
+
+    def _learn(self, data: Data, likelihood: Likelihood, noise_var: float | None = None) -> Fitted:
+        method = None
+        if self.inference is not None:
+            method = options.read_choice("inference", self.inference, Inference, options.METHODS)
+        rng = options.read_generator(self.random_state)
+        seed = np.array([rng.integers(2**31)])
+        if data.stream:
+            seed = data.stream.agreed(seed)
+        with progress_bar(self.progress) as tick:
+            model = Model.build(
+                options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings),
+                data,
+                self._solver(),
+                likelihood=likelihood,
+                mean=self.mean,
+                priors=self.priors,
+                fixed=self.fixed,
+                noise_var=noise_var,
+                learn=method is not None,
+                dtype=devices.as_dtype(self.dtype),
+                seed=int(seed[0]),
+            )
+            fit = Fitted.of(
+                method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick
+            )
+        for concern in diagnostics.concerns(fit):
+            warn(concern)
+        return fit
+
+    def _start(self, model: Model) -> np.ndarray | None:
+        """The last fit's values, for a warm start on a model with the same hyperparameters."""
+        if not (self.warm_start and hasattr(self, "_fit")):
+            return None
+        before, now = (
+            [(slot.name, slot.shape) for slot in m.space.free_slots] for m in (self._fit.model, model)
+        )
+        return self._fit.result.x if before == now else None
+
+    def _adopt(self, fit: Fitted) -> Self:
+        layout = fit.model.data.layout
+        self.kernel_, self.hyperparameters_, self.samples_ = (
+            fit.kernel(),
+            fit.hyperparameters(),
+            fit.samples(),
+        )
+        self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
+        self.n_features_in_ = len(layout.columns)
+        vars(self).pop("feature_names_in_", None)
+        if layout.names and all(isinstance(name, str) for name in layout.names):
+            self.feature_names_in_ = np.array(layout.names, dtype=object)
+        return self
+
+    @property
+    def _fitted(self) -> Fitted:
+        if "_fit" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit(X, y) first")
+        return self._fit
+
+    def _read(self, X: Any) -> Tensor:
+        model = self._fitted.model
+        rows = model.data.layout.read(X, "X", type(self).__name__)
+        model.kernel.check(rows)
+        return rows
+
+    @torch.inference_mode(False)
+    def _update(self, X: Any, y: Any, y_var: Any = None) -> Self:
+        fit = self._fitted
+        more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout)
+        with progress_bar(self.progress) as tick:
+            self._fit = replace(fit, ensemble=fit.ensemble.extended(more, tick))
+        return self
+
+    def log_marginal_likelihood(self) -> float:
+        """The log density of y at ``hyperparameters_``, without their prior."""
+        return self._fitted.log_marginal_likelihood
+
+    def summary(self) -> Summary:
+        """The model, its hyperparameters, and any doubts about the fit, as text."""
+        return summarize(type(self).__name__, self._fitted)
+
+    def importance(self) -> dict[Any, float]:
+        """Each column's share in moving the prediction, or each group's for :class:`MiniARD`. They add to 1."""
+        return importance.shares(self._fitted, importance.column_groups(self._fitted.model))
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """The same shares, one for each column."""
+        return np.array(
+            list(importance.shares(self._fitted, importance.single_columns(self._fitted.model)).values())
+        )
+
+    def to_arviz(self, pointwise: bool | None = None) -> Any:
+        """The fit as an ``xarray.DataTree``, in ArviZ's groups and with its ``(chain, draw)`` dimensions.
+
+        Args:
+            pointwise: Include each row's log density given the others, for ``arviz.loo``. That costs a
+                factorisation for every draw, so by default it is done for up to 500 rows or for one draw.
+        """
+        return export.to_tree(self._fitted, pointwise)
+
+    def plot(
+        self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None
+    ) -> Any:
+        """Draw the model, and return the matplotlib figure.
+
+        Args:
+            kind: ``"fit"``, ``"components"``, ``"calibration"``, ``"hyperparameters"`` or ``"importance"``.
+            X: Held-out rows. A fit extends over them, and calibration is judged on them.
+            y: Their observations.
+            column: The column to draw along. The default is the most important one.
+        """
+        return plots.draw(self, kind, X, y, column)
+
+    def _stored(self) -> dict[str, Any]:
+        """Fitted attributes that do not follow from the fit."""
+        return {}
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write everything to one file, which :func:`load` opens. An old file is replaced whole or not at all."""
+        # A subclass of ours is stored as the class that it extends.
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("gpframe."))
+        arguments = {name: getattr(self, name) for name in inspect.signature(ours).parameters}
+        storage.write(path, ours.__name__, arguments, self._stored(), self._fitted)

@@ -1,0 +1,93 @@
+"""Training data from arrays, from .npy files, or from this rank's shard."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import DataConversionWarning
+
+from gpframe.data import Data
+from gpframe.errors import InputError
+from gpframe.inputs import require_count
+from gpframe.layout import Layout
+from gpframe.solvers.base import Solver
+from gpframe.streams import Block, Stream, open_array
+
+# solver="auto" reads a file of up to this many numbers into memory, so that it may choose neighbours.
+_AUTO_IN_MEMORY = 2**26
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Blocks of rows, with the most to read at once."""
+
+    blocks: tuple[Block, ...]
+    chunk_size: int | None = None
+
+    def get_ndatapoints(self) -> int:
+        return sum(len(block.X) for block in self.blocks)
+
+
+def build_regression_dataset(xdata: Any, ydata: Any, chunk_size: int = 2000) -> Dataset:
+    """Training data for :class:`xGPRegression`, or for :meth:`GPRegressor.fit` in place of X and y.
+
+    Args:
+        xdata: An array, a memory map, a .npy file's path, or a list of such paths.
+        ydata: The same, in step with ``xdata``.
+        chunk_size: The most rows to read from a file at once.
+    """
+    require_count(chunk_size, "chunk_size")
+    many = isinstance(xdata, list | tuple) and len(xdata) > 0 and isinstance(xdata[0], str | os.PathLike)
+    if many and not (isinstance(ydata, list | tuple) and len(ydata) == len(xdata)):
+        raise InputError(f"xdata lists {len(xdata)} files, so ydata must list as many")
+    pairs = zip(xdata, ydata, strict=True) if many else [(xdata, ydata)]
+    blocks = tuple(Block(open_array(X, "xdata"), open_array(y, "ydata")) for X, y in pairs)
+    Stream.of(blocks, torch.device("cpu"), shared=False)  # Checks the lengths now.
+    return Dataset(blocks, chunk_size)
+
+
+def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, shared: bool) -> Data:
+    if isinstance(X, Dataset) and (y is not None or y_var is not None):
+        raise InputError("A dataset holds its own y; call fit(dataset)")
+    dataset = X
+    if not isinstance(X, Dataset):
+        dataset = Dataset((Block(open_array(X, "X"), open_array(y, "y"), 0.0 if y_var is None else y_var),))
+    first = dataset.blocks[0]
+    if shared and not (solver.streams or solver.name == "auto"):
+        raise InputError(
+            f"solver={solver.name!r} needs all the rows in one place. Use 'features' or 'sparse'"
+        )
+    if not (shared or isinstance(first.X, np.memmap)):
+        data = Data.read(first.X, first.y, first.y_var, device)
+    elif shared and not Layout.parse(first.X[:1])[0].plain:
+        raise InputError(
+            "Shards may disagree on dates and categories, so encode those columns as numbers first"
+        )
+    else:
+        keep = 0 if solver.streams else _AUTO_IN_MEMORY if solver.name == "auto" else np.inf
+        data = Data.streamed(Stream.of(dataset.blocks, device, shared, dataset.chunk_size), keep)
+    require_table(first.X)
+    warn_of_column_y(first.y)
+    return data
+
+
+def require_table(X: Any) -> None:
+    """A flat array could be one row or one column. A pandas Series is a column."""
+    if dimensions(X) == 1 and not hasattr(X, "to_frame"):
+        raise InputError(
+            "X must have rows and columns, as in scikit-learn, but it is flat. "
+            "Reshape your data with X.reshape(-1, 1) if it is one column"
+        )
+
+
+def dimensions(values: Any) -> int:
+    return values.ndim if hasattr(values, "ndim") else np.asarray(values).ndim
+
+
+def warn_of_column_y(y: Any) -> None:
+    if dimensions(y) == 2:
+        message = "A column-vector y was passed when a 1d array was expected. It is read as one value a row"
+        warnings.warn(message, DataConversionWarning, stacklevel=4)

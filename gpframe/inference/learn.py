@@ -1,0 +1,95 @@
+"""From a model to what was learnt, and the model that is to be conditioned on all the rows."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpframe import scales
+from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.map import ModeFinder
+from gpframe.model import Model, Point
+
+# In the log of the noise: the difference step, and the move below which the search ends.
+_STEP, _ENOUGH = 0.05, 0.05
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """``point`` is the model's evaluation at the result, if one is left over."""
+
+    model: Model
+    result: Result
+    point: Point | None = None
+
+
+def learn(
+    model: Model,
+    method: Inference | None,
+    rng: np.random.Generator,
+    tick: Tick,
+    start: np.ndarray | None = None,
+) -> Learnt:
+    if method is None or not len(model.space.free):
+        return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
+    finder = ModeFinder(model, rng, tick)
+    mode = finder.find(start)
+    point, finder.best.point = finder.best.point if method.name == "map" else None, None
+    result = method.run(mode, rng, tick)
+    whole = finder.model
+    if (
+        mode.model.solver == whole.solver
+        and len(mode.model.data) == whole.data.rows
+        and not whole.data.stream
+    ):
+        return _retune_amplitude(Learnt(mode.model, result, point))
+    if stream := whole.data.stream:
+        draws = None if result.draws is None else stream.agreed(result.draws)
+        result = replace(result, x=stream.agreed(result.x), draws=draws)
+    return _retune_noise(whole.settled(result.x), result, mode.model, tick)
+
+
+def _moved(model: Model, result: Result, x: np.ndarray) -> Result:
+    draws = None if result.draws is None else np.clip(result.draws + x - result.x, *model.space.box())
+    return replace(result, x=x, draws=draws)
+
+
+def _retune_amplitude(learnt: Learnt) -> Learnt:
+    """Scale signal and noise together, if the solver's predictions call for other variances than its likelihood."""
+    model, x = learnt.model, learnt.result.x
+    space = model.space
+    if not model.likelihood.conjugate or "noise_var" in space.fixed or model.data.y_var.any():
+        return learnt
+    factor = model.plan.calibration(model.kernel_logs(x), model.targets(x))
+    if factor == 1 or (amplitudes := scales.amplitude_entries(model.kernel, space.free_slots)) is None:
+        return learnt
+    logs = space.full(x)
+    logs[[*amplitudes, -1]] += math.log(factor)
+    return Learnt(model, _moved(model, learnt.result, np.clip(logs[space.free], *space.box())))
+
+
+def _retune_noise(model: Model, result: Result, tuned: Model, tick: Tick) -> Learnt:
+    """A basis's own error counts as noise, and it differs between the one that was tuned and the full one.
+
+    With no noise known row by row, the sums over the rows only rescale, so this needs no further pass.
+    """
+    same = tuned.solver == model.solver and len(tuned.data) == model.data.rows
+    if same or not model.likelihood.conjugate or "noise_var" in model.space.fixed or model.data.y_var.any():
+        return Learnt(model, result)
+    along, (low, high) = np.eye(len(result.x))[-1], model.space.box()
+    x = result.x
+    tick(f"{model.solver} on {model.data.rows:,} rows")
+    point = model.at(x)
+    for _ in range(6 * model.solver.streams):
+        if not low[-1] + _STEP < x[-1] < high[-1] - _STEP:
+            break
+        # In t = log noise the log joint is nearly -a t - b exp(-t), whose peak three values give.
+        below, above = (model.at(x + side * _STEP * along).value for side in (-1, 1))
+        slope, curvature = (above - below) / (2 * _STEP), (2 * point.value - above - below) / _STEP**2
+        move = -math.log(np.clip(1 - slope / max(curvature, 1e-9), 0.1, 10))
+        trial = model.at(np.clip(x + move * along, low, high))
+        if trial.value > point.value:
+            x, point = trial.x, trial
+        if abs(move) < _ENOUGH or point is not trial:
+            break
+    return Learnt(model, _moved(model, result, x), point if result.draws is None else None)

@@ -1,0 +1,72 @@
+"""What a kernel tells the features solver, and helpers for drawing its frequencies."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Draws ω such that k(x, x') is the mean of ``variance · cos(ω·(x - x'))``.
+
+    Attributes:
+        frequencies: Shaped (count, d), and differentiable in the hyperparameters.
+        variance: One number, or one for each draw to weight them.
+        warp: Applied to the rows first, for a kernel that is stationary in other coordinates.
+    """
+
+    frequencies: Tensor
+    variance: Tensor
+    warp: Callable[[Tensor], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Wave:
+    """A stationary factor: the function that draws its spectrum, and the columns that it sees."""
+
+    draw: Callable[[np.random.Generator, int, int], Spectrum]
+    columns: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Finite:
+    """A factor that is exactly φ(x)ᵀφ(x'), for a few features φ of some columns."""
+
+    features: Callable[[Tensor], Tensor]
+    columns: tuple[int, ...]
+
+
+#: A product of factors. A kernel is a sum of these.
+Term = tuple[Wave | Finite, ...]
+
+
+def strata(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Uniform draws, one from each of ``count`` equal intervals, in random order."""
+    return (rng.permutation(count) + rng.uniform(0.001, 0.999, count)) / count
+
+
+def gamma_draws(rng: np.random.Generator, shape: Tensor | float, count: int) -> Tensor:
+    """Stratified draws from Gamma(shape, rate 1) that move smoothly with ``shape``, which may be learnt."""
+    from scipy.special import gammaincinv
+
+    a, levels = float(shape.detach()) if isinstance(shape, Tensor) else shape, strata(rng, count)
+
+    def log_quantiles(a: float) -> Tensor:
+        return torch.from_numpy(np.log(np.maximum(gammaincinv(a, levels), 1e-100)))
+
+    if not isinstance(shape, Tensor):
+        return log_quantiles(a).exp()
+    slope = (log_quantiles(a * (1 + 1e-5)) - log_quantiles(a * (1 - 1e-5))) / (2e-5 * a)
+    return (log_quantiles(a).to(shape) + slope.to(shape) * (shape - a)).exp()
+
+
+def normal_draws(rng: np.random.Generator, count: int, d: int) -> Tensor:
+    """Standard normal rows with stratified lengths, orthogonal in blocks. They cover far more evenly."""
+    side = min(d, count)
+    blocks, upper = torch.linalg.qr(torch.from_numpy(rng.standard_normal((math.ceil(count / side), d, side))))
+    directions = (blocks * upper.diagonal(0, -2, -1).sign()[:, None]).mT.reshape(-1, d)[:count]
+    return directions * (2 * gamma_draws(rng, d / 2, count)).sqrt()[:, None]

@@ -1,0 +1,194 @@
+"""How observations scatter around the latent function f."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from gpframe import mixtures
+from gpframe.errors import InputError
+from gpframe.solvers.base import Moments
+
+# The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
+_NODES, _REACH = 201, 8.0
+
+
+@dataclass(frozen=True)
+class Likelihood(ABC):
+    """A subclass writes :meth:`log_prob`. ``noise`` is the noise variance, for those that have one."""
+
+    name: ClassVar[str]
+    has_noise: ClassVar[bool] = False
+    conjugate: ClassVar[bool] = False
+    #: The least prior variance to expect of f, where y's own spread says too little.
+    least_variance: ClassVar[float] = 0.0
+
+    @abstractmethod
+    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor: ...
+
+    def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor | None:
+        """A positive stand-in for minus the second derivative in f, if that can be negative."""
+        return None
+
+    def check(self, y: Tensor) -> None:  # noqa: B027
+        """Raise for values that cannot be observed."""
+
+    def proxy(self, y: Tensor) -> Tensor:
+        """A crude guess at f, from which the priors take their scale."""
+        return y
+
+    def outputs(self, y: Tensor) -> list[Tensor]:
+        """The observations of each latent function."""
+        return [y]
+
+    def observe(self, latent: Moments, noise: Tensor) -> Moments:
+        """The moments of a new observation."""
+        raise NotImplementedError
+
+    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
+        """A new observation's quantile, under a mixture whose members lie along the first axis."""
+        raise NotImplementedError
+
+    def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
+        z = torch.linspace(-_REACH, _REACH, _NODES, dtype=y.dtype, device=y.device)[:, None]
+        return (
+            self.log_prob(y, latent.mean + z * latent.std, noise) + (-0.5 * z * z).log_softmax(0)
+        ).logsumexp(0)
+
+
+def _with_noise(latent: Moments, noise: Tensor) -> Moments:
+    if latent.spread is None:
+        return latent
+    joint = latent.spread.ndim > latent.mean.ndim
+    return Moments(
+        latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise)
+    )
+
+
+@dataclass(frozen=True)
+class Gaussian(Likelihood):
+    """y ~ Normal(f, noise_var)."""
+
+    name = "gaussian"
+    has_noise = conjugate = True
+
+    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+        return -0.5 * ((y - f) ** 2 / noise + torch.log(2 * math.pi * noise))
+
+    def observe(self, latent: Moments, noise: Tensor) -> Moments:
+        return _with_noise(latent, noise)
+
+    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
+        return mixtures.normal_quantile(_with_noise(latent, noise), level)
+
+    def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
+        return self.log_prob(y, latent.mean, latent.variance + noise)
+
+
+@dataclass(frozen=True)
+class StudentT(Likelihood):
+    """y = f + √noise_var · t, for Student's t. Its heavy tails let the fit ignore outliers.
+
+    Args:
+        df: The degrees of freedom. They must exceed 2, for an observation to have a variance.
+    """
+
+    name = "student_t"
+    has_noise = True
+    df: float = 4.0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.df, numbers.Real) and 2 < self.df < math.inf):
+            raise InputError(f"df must be a number above 2; got {self.df!r:.80}")
+
+    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+        width = self.df * noise
+        constant = (
+            math.lgamma((self.df + 1) / 2) - math.lgamma(self.df / 2) - 0.5 * torch.log(math.pi * width)
+        )
+        return constant - (self.df + 1) / 2 * torch.log1p((y - f) ** 2 / width)
+
+    def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+        """The true curvature, bent smoothly away from zero where an outlier would make it negative."""
+        weight = 1 / (self.df * noise + (y - f) ** 2)
+        sign = 2 * self.df * noise * weight - 1
+        return (self.df + 1) * weight * ((sign + (sign * sign + 0.02).sqrt()) / 2 + 0.025 * (1 - sign))
+
+    def proxy(self, y: Tensor) -> Tensor:
+        low, high = y.kthvalue(1 + len(y) // 10).values, y.kthvalue(len(y) - len(y) // 10).values
+        return y.clamp(1.5 * low - 0.5 * high, 1.5 * high - 0.5 * low) if high > low else y
+
+    def observe(self, latent: Moments, noise: Tensor) -> Moments:
+        return _with_noise(latent, noise * self.df / (self.df - 2))
+
+    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
+        from scipy.special import gammaincinv
+
+        # Student's t is itself a mixture of normals, over a gamma-distributed precision.
+        levels = mixtures.even_levels(len(noise), noise).cpu().numpy()
+        variances = latent.variance + noise * noise.new_tensor(self.df / 2 / gammaincinv(self.df / 2, levels))
+        return mixtures.normal_quantile(
+            Moments(latent.mean.expand_as(variances).flatten(0, 1), variances.flatten(0, 1)), level
+        )
+
+
+@dataclass(frozen=True)
+class Poisson(Likelihood):
+    """y ~ Poisson(exp f): counts, with f the log of their rate."""
+
+    name = "poisson"
+    least_variance = 0.1
+
+    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+        return y * f - f.exp() - torch.lgamma(y + 1)
+
+    def check(self, y: Tensor) -> None:
+        if (bad := (y < 0) | (y != y.round())).any():
+            row = int(bad.nonzero()[0])
+            raise InputError(
+                f"y has {y[row]:g} in row {row}, but Poisson counts must be whole numbers, neither negative nor "
+                "fractional. For other values use likelihood='gaussian'"
+            )
+
+    def proxy(self, y: Tensor) -> Tensor:
+        return torch.log(y + 0.5)
+
+    def observe(self, latent: Moments, noise: Tensor) -> Moments:
+        joint = latent.variance.ndim > latent.mean.ndim
+        rate = torch.exp(latent.mean + (latent.variance.diagonal() if joint else latent.variance) / 2)
+        spread = latent.variance.expm1() * (torch.outer(rate, rate) if joint else rate * rate)
+        return _with_noise(Moments(rate, spread), rate)
+
+    @torch.no_grad()
+    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
+        z = torch.special.ndtri(mixtures.even_levels(len(latent.mean), latent.mean))
+        rates = (latent.mean + z * latent.std).clamp_max(34).exp().flatten(0, 1)
+        low, high = torch.full_like(rates[0], -1), (2 * rates.amax(0) + 50).ceil()
+        while (high - low > 1).any():
+            middle = ((low + high) / 2).ceil()
+            under = torch.special.gammaincc(middle + 1, rates).mean(0) < level
+            low, high = torch.where(under, middle, low), torch.where(under, high, middle)
+        return high
+
+
+@dataclass(frozen=True)
+class Logistic(Likelihood):
+    """Classes numbered from 0. Two share one latent log-odds; more have one each, against the rest."""
+
+    name = "logistic"
+    least_variance = 16.0
+    classes: int = 2
+
+    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+        return logsigmoid((2 * y - 1) * f)
+
+    def proxy(self, y: Tensor) -> Tensor:
+        return 2 * y - 1 if self.classes == 2 else torch.zeros_like(y)
+
+    def outputs(self, y: Tensor) -> list[Tensor]:
+        return [y] if self.classes == 2 else [(y == c).to(y.dtype) for c in range(self.classes)]

@@ -1,0 +1,47 @@
+"""Moments and quantiles of equal mixtures, whose members lie along the first axis."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gpframe.solvers.base import Moments
+
+
+def mix(parts: Iterator[Moments]) -> Moments:
+    """By Welford's update, so that only one part is held at a time."""
+    first = next(parts)
+    mean, spread = first.mean, first.spread
+    for count, part in enumerate(parts, 2):
+        gap = part.mean - mean
+        mean = mean + gap / count
+        if spread is not None:
+            between = torch.outer(gap, gap) if spread.ndim > mean.ndim else gap * gap
+            spread = spread + (part.variance - spread) / count + between * ((count - 1) / count**2)
+    return Moments(mean, spread)
+
+
+def normal_quantile(parts: Moments, level: float) -> Tensor:
+    means, stds = parts.mean, parts.std
+    own = means + stds * torch.special.ndtri(means.new_tensor(level))
+    if len(own) == 1:
+        return own[0]
+    low, high = own.detach().aminmax(dim=0)
+    with torch.no_grad():
+        for _ in range(30):
+            middle = (low + high) / 2
+            under = torch.special.ndtr((middle - means) / stds).mean(0) < level
+            low, high = torch.where(under, middle, low), torch.where(under, high, middle)
+    # A last Newton step polishes the root, and carries its derivative.
+    z = (low - means) / stds
+    density = (torch.exp(-0.5 * z * z) / stds).mean(0).detach() / math.sqrt(2 * math.pi)
+    step = (level - torch.special.ndtr(z).mean(0)) / density.clamp_min(1e-150)
+    return low + step.detach().clamp(low - low, high - low) + (step - step.detach())
+
+
+def even_levels(members: int, like: Tensor) -> Tensor:
+    """Probabilities shaped (k, members, 1), which together cover the unit interval evenly and finely."""
+    count = max(512 // members, 4) * members
+    levels = (torch.arange(count, dtype=like.dtype, device=like.device) + 0.5) / count
+    return levels.reshape(-1, members, 1)

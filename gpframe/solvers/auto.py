@@ -1,0 +1,44 @@
+"""Choose a solver from the size of the data and, after a pilot fit, from how much detail it has."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gpframe.solvers.base import Plan, Problem, Solver, Stage
+from gpframe.solvers.exact import Exact
+from gpframe.solvers.neighbors import Neighbors
+from gpframe.solvers.sparse import Sparse, pivots
+
+#: An exact fit of this many rows takes a few seconds. Each further latent solve makes it dearer.
+EXACT_ROWS, EXACT_ROWS_LINKED = 4000, 2000
+# Inducing points suit if this many leave under the first share of the noise unexplained. They are
+# added until the second share, and then half as many again, since tuning may shorten the length scales.
+_MOST_INDUCING, _TOLERABLE, _NEGLIGIBLE = 640, 0.02, 0.001
+
+
+@dataclass(frozen=True, eq=False)
+class Auto(Solver):
+    """Exact while that is quick. Then sparse if a few hundred points explain the kernel, and else neighbours."""
+
+    name = "auto"
+    quality = "undecided"
+
+    def choose(self, problem: Problem, noise_var: float | None) -> Solver:
+        linked = not problem.mean.flat
+        if problem.stream is None and problem.rows <= (EXACT_ROWS_LINKED if linked else EXACT_ROWS):
+            return Exact()
+        if noise_var is None:
+            return self
+        found = pivots(problem, _MOST_INDUCING, _NEGLIGIBLE * noise_var)
+        if found.leftover > _TOLERABLE * noise_var and not linked and problem.stream is None:
+            return Neighbors()
+        return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if linked else 1024))
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        """Only the first is used, to judge between pilot fits. Neighbours can follow any of them."""
+        return (Neighbors() if problem.mean.flat else Sparse()).stages(problem)
+
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        return self.choose(problem, 0.0).prepare(problem, state)

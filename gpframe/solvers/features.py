@@ -1,0 +1,200 @@
+"""Bayesian linear regression on random Fourier features, with a guard for queries far from the data."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import linalg
+from gpframe.inputs import require_count
+from gpframe.solvers.base import Moments, Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
+from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, check_memory
+from gpframe.solvers.exact import Exact
+from gpframe.solvers.fourier import Fourier, feature_counts
+from gpframe.solvers.parts import WHOLE, Part
+
+# Up to this many multiplications a pass, tuning uses all the rows and features.
+_TUNING_WORK = 4e9
+# Beyond it, half the features but at least this many, on this many rows for each.
+_TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 5
+# The guard's exact GP has half as many rows as there are features, within these limits.
+_ANCHORS = (256, 2048)
+
+
+@dataclass(frozen=True, eq=False)
+class Features(Solver):
+    """Random Fourier features, for kernels with a spectrum, in O(nm²) time.
+
+    Args:
+        num_rffs: The number of features. Linear terms take one for each column, and the rest are random.
+        variance_rffs: A cap on the rank used for variances. It may widen intervals, and never narrows them.
+    """
+
+    name = "features"
+    quality = "approximation"
+    streams = True
+    num_rffs: int = 2048
+    variance_rffs: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count(self.num_rffs, "num_rffs", 2)
+        if self.variance_rffs is not None:
+            require_count(self.variance_rffs, "variance_rffs")
+
+    def check(self, problem: Problem) -> None:
+        if any(feature_counts(problem.bound_kernel(), problem.X[:1], self.num_rffs)):
+            check_memory(problem, min(self.num_rffs, 2 * problem.rows), "num_rffs")
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        n, m = problem.rows, self.num_rffs
+        if n * m * min(n, m) <= _TUNING_WORK:
+            return [Stage(self, n)]
+        # A linear term keeps its columns, so only the random features are halved.
+        random = sum(feature_counts(problem.bound_kernel(), problem.X[:1], m))
+        fewer = m - random + max(min(random, _TUNING_FEATURES), random // 2) if random else m
+        return [Stage(Features(fewer), max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))]
+
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        return FeaturesPlan(problem, self, state["origin"] if state else problem.X.mean(0, keepdim=True))
+
+
+class FeaturesPlan(BasisPlan):
+    def __init__(self, problem: Problem, options: Features, origin: Tensor) -> None:
+        super().__init__(problem, options.num_rffs)
+        self.options, self.origin = options, origin
+        self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
+
+    def basis(self, logs: Tensor) -> Basis:
+        problem = self.problem
+        basis = Fourier(problem.kernel.bind(logs), self.origin, self.options.num_rffs, problem.seed)
+        return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
+
+    def finish(self, posterior: BasisPosterior) -> Posterior:
+        rank = self.options.variance_rffs
+        if rank is not None and rank < posterior.basis.size:
+            posterior.weight_root = _CappedRoot(posterior.L, rank)  # type: ignore[method-assign]
+        return Guarded(posterior, self.options.num_rffs) if self.random else posterior
+
+    def state(self) -> dict[str, Tensor]:
+        return {"origin": self.origin}
+
+
+class _Spanned(Basis):
+    """With more features than rows, only their span on those rows can be learnt. The rest is left over.
+
+    The span moves with the hyperparameters, but to first order that changes nothing on the rows.
+    """
+
+    follows_rows = True
+
+    def __init__(self, inner: Basis, X: Tensor) -> None:
+        self.inner, self.size = inner, len(X)
+        with torch.no_grad():
+            self.axes = torch.linalg.qr(inner(X).mT).Q
+
+    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+        return self.inner(X, part) @ self.axes
+
+    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+        return linalg.outer(self.inner(X, part), joint)
+
+
+class _CappedRoot:
+    """A root of an upper bound on A⁻¹: exact in ``rank`` directions, and one flat level in the others.
+
+    The exact ones are taken from both ends of the spectrum, split so as to widen intervals least.
+    """
+
+    def __init__(self, L: Tensor, rank: int) -> None:
+        self.L, self.rank = L, rank
+
+    @functools.cached_property
+    def _bound(self) -> tuple[Tensor, Tensor, Tensor]:
+        with torch.inference_mode(False):
+            values, axes = torch.linalg.eigh(self.L @ self.L.mT)
+            middle, running = len(values) - self.rank, torch.cat([values.new_zeros(1), values.cumsum(0)])
+            start = int(((running[middle:] - running[:-middle]) / values[: self.rank + 1]).argmin())
+            ends = [*range(start), *range(start + middle, len(values))]
+            level = values[start].rsqrt()
+            return axes[:, ends], values[ends].rsqrt() - level, level
+
+    def __call__(self, Phi: Tensor) -> Tensor:
+        axes, excess, level = self._bound
+        return torch.addmm(level * Phi, Phi @ axes * excess, axes.mT)
+
+
+class Guarded(Posterior):
+    """Hands over to a small exact GP where a query is unlike the data.
+
+    Sinusoids never fade, so once the data has pinned their weights they are confidently wrong
+    everywhere else. The exact GP on a sample of rows is honest there, and it also tells how far a query
+    is: by the odds of unexplained to explained variance, against the largest that its own rows show.
+    """
+
+    def __init__(self, inner: BasisPosterior, num_rffs: int) -> None:
+        self.inner, self.problem, self.jitter, self.num_rffs = inner, inner.problem, inner.jitter, num_rffs
+
+    @functools.cached_property
+    def _guard(self) -> tuple[Posterior, float, Tensor]:
+        problem, targets = self.problem, self.inner.targets
+        order = np.random.default_rng(problem.seed).permutation(len(problem.X))[
+            : np.clip(self.num_rffs // 2, *_ANCHORS)
+        ]
+        with torch.inference_mode(False), torch.no_grad():
+            rows = torch.as_tensor(order, device=problem.X.device)
+            # A sample may not identify every coefficient of the mean, so their prior is wide and not flat.
+            mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
+            few = replace(
+                problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None
+            )
+            seen = Targets(targets.y[rows], targets.known[rows], targets.noise_var)
+            guard = Exact().prepare(few).evaluate(self.inner.logs, seen, Need.VALUE).posterior()
+            prior = float(problem.kernel.bind(self.inner.logs).diag(few.X).mean())
+            return guard, prior, _log_odds(guard.leave_one_out().variance, prior).quantile(0.99).clamp_max(3)
+
+    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+        guard, prior, usual = self._guard
+        found, safe = self.inner.moments(X, spread, part), guard.moments(X, Spread.VARIANCE)
+        share = ((_log_odds(safe.variance, prior) - usual) / math.log(3)).clamp(0, 1)
+        if not share.any():
+            return found
+        if spread is Spread.COVARIANCE or part.reference is not None:
+            safe = guard.moments(X, spread, part)
+        mean = torch.lerp(found.mean, safe.mean, share)
+        if spread is Spread.COVARIANCE:
+            kept, given = (1 - share).sqrt(), share.sqrt()
+            return Moments(
+                mean, found.variance * kept * kept[:, None] + safe.variance * given * given[:, None]
+            )
+        return Moments(
+            mean, None if spread is Spread.NONE else torch.lerp(found.variance, safe.variance, share)
+        )
+
+    def leave_one_out(self) -> Moments:
+        return self.inner.leave_one_out()
+
+    def log_marginal_likelihood(self) -> float:
+        return self.inner.log_marginal_likelihood()
+
+    def misfit(self) -> float:
+        return self.inner.misfit()
+
+    def nbytes(self) -> int:
+        return self.inner.nbytes() + 8 * min(self.num_rffs // 2, len(self.problem.X)) ** 2
+
+    def row_cost(self) -> int:
+        return max(self.num_rffs, _ANCHORS[0])
+
+    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> Posterior | None:
+        return self.inner.extended(problem, targets, X, added)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.inner.state()
+
+
+def _log_odds(variance: Tensor, prior: float) -> Tensor:
+    return torch.logit((variance / prior).clamp(1e-15, 1 - 1e-9))

@@ -1,0 +1,301 @@
+"""Vecchia's approximation: each row is conditioned on its nearest among those before it in a random order."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import devices, linalg
+from gpframe.inputs import require_count
+from gpframe.kernels.base import Kernel
+from gpframe.solvers.base import (
+    Derivatives,
+    Evaluation,
+    Moments,
+    Need,
+    Plan,
+    Posterior,
+    Problem,
+    Solver,
+    Spread,
+    Stage,
+    Targets,
+    rounding_floor,
+)
+from gpframe.solvers.exact import Exact
+from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.search import Search
+
+# The blocks' covariances are built about this many numbers at a time.
+_BATCH_NUMBERS = 2**18
+# A prediction uses this many neighbours for each column, counting between these numbers of columns.
+_PER_COLUMN, _COLUMNS = 30, (3, 8)
+# Just past the exact solver's reach it uses more, this over n, so that the hand-over does not show.
+_NEAR_SWITCH = 2.4e6
+_CALIBRATION_ROWS = 800
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbors(Solver):
+    """Nearest neighbours, for any kernel. It suits functions with much detail for their range.
+
+    Args:
+        num_neighbors: How many earlier rows each row is conditioned on in the likelihood.
+        num_predict: How many rows a prediction uses. The default is 90 to 240, rising with the columns.
+        num_conditionals: How many rows' conditionals the hyperparameters are learnt from.
+    """
+
+    name = "neighbors"
+    quality = "approximation"
+    links = False
+    num_neighbors: int = 30
+    num_predict: int | None = None
+    num_conditionals: int = 4000
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                require_count(value, name)
+
+    def predict_count(self, problem: Problem) -> int:
+        n, d = problem.X.shape
+        usual = _PER_COLUMN * int(np.clip(d, *_COLUMNS))
+        extra = min(int(_NEAR_SWITCH / n * usual / (_PER_COLUMN * _COLUMNS[1])), 3 * usual)
+        return min(self.num_predict or max(usual, extra, 2 * self.num_neighbors), n)
+
+    def check(self, problem: Problem) -> None:
+        size = max(min(self.num_neighbors, len(problem.X)), self.predict_count(problem))
+        devices.require_memory(80 * size * size, problem.X.device, f"{size:,} neighbours", "Use fewer")
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        quick = replace(self, num_conditionals=math.ceil(self.num_conditionals / 3))
+        return [
+            Stage(solver, problem.rows)
+            for solver in ([quick] * (problem.rows > quick.num_conditionals) + [self] * 2)
+        ]
+
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        if len(problem.X) <= self.num_neighbors + 1:
+            return Exact().prepare(problem)
+        return NeighborsPlan(problem, self, state and state["blocks"])
+
+
+class NeighborsPlan(Plan):
+    """``blocks`` has a row of indices for each conditional: the neighbours, then the row itself.
+
+    The first block is the first rows in the order, and all of its rows count.
+    """
+
+    def __init__(self, problem: Problem, options: Neighbors, blocks: Tensor | None = None) -> None:
+        super().__init__(problem)
+        self.options, n, m = options, len(problem.X), options.num_neighbors
+        self.complete = n - m - 1 <= options.num_conditionals
+        if blocks is None:
+            rng = np.random.default_rng(problem.seed)
+            order = torch.as_tensor(rng.permutation(n), device=problem.X.device)
+            # A prefix of one permutation, so that a smaller sample is part of a larger.
+            rows = np.sort(m + 1 + rng.permutation(n - m - 1)[: options.num_conditionals])
+            found = Search(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
+            blocks = torch.cat(
+                [order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]]
+            )
+        self.blocks = blocks
+
+    @functools.cached_property
+    def search(self) -> Search:
+        with torch.inference_mode(False):
+            return Search(self.problem.bound_kernel(), self.problem.X)
+
+    def batches(self) -> Iterator[tuple[Tensor, int]]:
+        """Blocks, and how many of each one's last rows count."""
+        yield self.blocks[:1], self.blocks.shape[1]
+        for rows in _batches(len(self.blocks) - 1, self.blocks.shape[1], self.blocks.device):
+            yield self.blocks[1:][rows], 1
+
+    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
+        return NeighborsEvaluation(self, logs, targets, need)
+
+    def calibration(self, logs: Tensor, targets: Targets) -> float:
+        """The mean squared standardised error of held-out rows, if it clearly differs from 1."""
+        n = len(targets.y)
+        if n < 2 * _CALIBRATION_ROWS + self.options.predict_count(self.problem):
+            return 1.0
+        rows = torch.arange(_CALIBRATION_ROWS, device=targets.y.device) * n // _CALIBRATION_ROWS
+        found = NeighborsEvaluation(self, logs, targets, Need.VALUE).posterior().held_out(rows)
+        squares = (targets.y[rows] - found.mean) ** 2 / (found.variance.clamp_min(0) + targets.noise_var)
+        factor, error = float(squares.mean()), float(squares.std()) / math.sqrt(len(rows))
+        return max(factor, 0.1) if abs(factor - 1) > 3 * error else 1.0
+
+    def state(self) -> dict[str, Tensor]:
+        return {"blocks": self.blocks}
+
+
+def _batches(count: int, size: int, device: torch.device) -> Iterator[slice]:
+    return linalg.spans(count, max(_BATCH_NUMBERS * linalg.device_factor(device) ** 2 // size**2, 1))
+
+
+def _factorize(K: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors of K plus the noise, and the share of the noise that the rounding floor lets through."""
+    diagonal = K.diagonal(0, -2, -1)
+    total = torch.hypot(noise, rounding_floor(K.shape[-1], K.dtype) * diagonal)
+    noisy = K.clone(memory_format=torch.contiguous_format)
+    noisy.diagonal(0, -2, -1).add_(total)
+    return linalg.cholesky(noisy), noise / total
+
+
+class NeighborsEvaluation(Evaluation):
+    """With L a block's factor, a counted row's column b of L⁻ᵀ gives its standardised residual bᵀy."""
+
+    @torch.no_grad()
+    def __init__(self, plan: NeighborsPlan, logs: Tensor, targets: Targets, need: Need) -> None:
+        self.plan, self.logs, self.targets, self.need = plan, logs, targets, need
+        X, mean, kernel = plan.problem.X, plan.problem.mean, plan.problem.kernel.bind(logs)
+        self._kept = []
+        gram, value = X.new_zeros(mean.size + 1, mean.size + 1), X.new_zeros(())
+        for blocks, counted in plan.batches():
+            rows = X[blocks]
+            L, felt = _factorize(kernel(rows, rows), targets.known[blocks] + targets.noise_var)
+            whitened = torch.linalg.solve_triangular(L, mean.columns(rows, targets.y[blocks]), upper=False)
+            residuals = whitened[:, -counted:].clone()
+            gram += residuals.flatten(0, 1).mT @ residuals.flatten(0, 1)
+            value -= (L.diagonal(0, -2, -1)[:, -counted:].log() + 0.5 * math.log(2 * math.pi)).sum()
+            if need is not Need.VALUE:
+                whitened[:, -counted:] = 0
+                picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(
+                    len(L), -1, -1
+                )
+                solved = torch.linalg.solve_triangular(L.mT, torch.cat([picks, whitened], -1), upper=True)
+                self._kept.append((solved[..., :counted], solved[..., counted:], residuals, felt))
+        if mean.flat and not plan.complete:
+            # A sample of the conditionals may miss a rare column of a linear mean.
+            gram.diagonal()[:-1] += 1e-9 / mean.variance
+        self.regression = mean.regress(gram)
+        self._finish(value + self.regression.value)
+
+    def posterior(self) -> "NeighborsPosterior":
+        return NeighborsPosterior(self)
+
+    def derivatives(self, rough: bool = False) -> Derivatives:
+        if self.need is Need.VALUE:
+            return NeighborsEvaluation(self.plan, self.logs, self.targets, Need.GRADIENT).derivatives()
+        X, T = self.plan.problem.X, self.regression.transform
+        logs = self.logs.detach().requires_grad_()
+        with torch.enable_grad():
+            kernel = self.plan.problem.kernel.bind(logs)
+        total, by_noise = torch.zeros_like(logs), torch.zeros_like(self.targets.y)
+        information = logs.new_zeros(len(logs) + 1, len(logs) + 1)
+        curvature = self.need is Need.CURVATURE and len(logs) > 0
+        for (blocks, counted), (b, a, residuals, felt) in zip(self.plan.batches(), self._kept, strict=True):
+            # a is K⁻¹[H r]T for the neighbours alone. The gradient is Σ W ∘ ∂K for W = b cᵀ.
+            a, e = a @ T, residuals @ T
+            c = a @ e.mT + 0.5 * (b @ (e @ e.mT) - b)
+            rows, linear = X[blocks], None
+            with torch.enable_grad():
+                if curvature and counted == 1:
+                    linear = kernel.linearize(kernel.select(rows), kernel.select(rows))
+                K = linear.value if linear else kernel(rows, rows)
+            total += linalg.pullback(K, b * c.mT if counted == 1 else b @ c.mT, [logs])[0]
+            by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * felt).flatten())
+            if linear:
+                # Fisher's information for a normal: from its log variance, and from its standardised mean.
+                moved = torch.cat(
+                    [*(tangent.apply(b) for tangent in linear.tangents), b * felt[..., None]], -1
+                )
+                scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ moved).flatten(0, 1)
+                information += scores.mT @ scores
+        conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
+        return Derivatives(total, by_noise, information * (1 + size / conditionals) if curvature else None)
+
+
+class NeighborsPosterior(Posterior):
+    """Each query is kriged from its own neighbours, around a mean function that all of them share."""
+
+    def __init__(self, evaluation: NeighborsEvaluation) -> None:
+        self.plan, self.problem = evaluation.plan, evaluation.plan.problem
+        self.logs, self.targets = evaluation.logs, evaluation.targets
+        self.regression, self._value = evaluation.regression, evaluation.value
+        self.kernel: Kernel = self.problem.kernel.bind(self.logs)
+        self.count = self.plan.options.predict_count(self.problem)
+
+    def log_marginal_likelihood(self) -> float:
+        if self.plan.complete:
+            return self._value
+        whole = NeighborsPlan(self.problem, replace(self.plan.options, num_conditionals=len(self.problem.X)))
+        return whole.evaluate(self.logs, self.targets, Need.VALUE).value
+
+    def nbytes(self) -> int:
+        return 0
+
+    def row_cost(self) -> int:
+        return 8 * self.count
+
+    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+        return self._krige(X, self.plan.search.nearest(X.detach(), self.count), spread, part)
+
+    def leave_one_out(self) -> Moments:
+        parts = [
+            self.held_out(rows)
+            for rows in torch.arange(len(self.problem.X), device=self.logs.device).split(4096)
+        ]
+        return Moments(torch.cat([part.mean for part in parts]), torch.cat([part.variance for part in parts]))
+
+    def held_out(self, rows: Tensor) -> Moments:
+        X, count = self.problem.X[rows], min(self.count + 1, len(self.problem.X))
+        near = self.plan.search.nearest(X, count)
+        own = near == rows[:, None]
+        own[:, -1] |= ~own.any(1)  # Among many equal rows, a row may miss its own list.
+        return self._krige(X, near[~own].reshape(-1, count - 1), Spread.VARIANCE, WHOLE)
+
+    def _krige(self, X: Tensor, near: Tensor, spread: Spread, part: Part) -> Moments:
+        problem, targets, weights, explained, reduction = self.problem, self.targets, [], [], []
+        for batch in _batches(len(X), near.shape[1], X.device):
+            index = near[batch]
+            rows = problem.X[index]
+            L, _ = _factorize(self.kernel(rows, rows), targets.known[index] + targets.noise_var)
+            if part.reference is None:
+                cross = self.kernel(rows, X[batch, None])
+            else:
+                used, where = index.unique(return_inverse=True)
+                cross = part.cross(self.kernel, X[batch], problem.X[used]).gather(1, where)[..., None]
+            both = torch.cat([cross, problem.mean.columns(rows, targets.y[index])], -1)
+            both = torch.linalg.solve_triangular(L, both, upper=False)
+            products = (both[..., :1] * both).sum(1)
+            reduction.append(products[:, 0])
+            explained.append(products[:, 1:])
+            if spread is Spread.COVARIANCE:
+                weights.append(torch.linalg.solve_triangular(L.mT, both[..., :1], upper=True)[..., 0])
+        H = part.basis(problem.mean, X)
+        mean, root = self.regression.correction(H, torch.cat(explained))
+        mean = mean + H @ problem.mean.coefficients
+        if spread is Spread.COVARIANCE:
+            return Moments(
+                mean, self._error_covariance(X, near, torch.cat(weights)) + linalg.outer(root, True)
+            )
+        if spread is Spread.NONE:
+            return Moments(mean)
+        return Moments(mean, part.variance(self.kernel, X) - torch.cat(reduction) + linalg.outer(root))
+
+    def _error_covariance(self, X: Tensor, near: Tensor, weights: Tensor) -> Tensor:
+        """The covariance of f(x) - wᵀy between queries, each with its own weights w. It is always valid."""
+        used, where = near.unique(return_inverse=True)
+        devices.require_memory(
+            24 * len(X) * len(used), X.device, f"The covariance of {len(X):,} rows", "Ask for fewer"
+        )
+        W, rows = X.new_zeros(len(X), len(used)).scatter(1, where, weights), self.problem.X[used]
+        noise = self.targets.known[used] + self.targets.noise_var
+        half = 0.5 * (self.kernel.matrix(X, X) + (W * noise) @ W.mT) - self.kernel.matrix(X, rows) @ W.mT
+        for span in linalg.spans(len(used), 256):
+            # Only each query's own neighbours have any weight.
+            half = (
+                half
+                + 0.5
+                * torch.nn.functional.embedding_bag(
+                    where, self.kernel.matrix(rows, rows[span]), per_sample_weights=weights, mode="sum"
+                )
+                @ W[:, span].mT
+            )
+        return half + half.mT

@@ -1,0 +1,61 @@
+"""Which function a posterior is asked about: the whole, one centred summand, or the mean function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gpframe.kernels.base import Kernel
+from gpframe.means import Mean
+
+
+@dataclass(frozen=True)
+class Part:
+    """Without a ``reference``, the whole latent function.
+
+    With one, the ``summand``-th less its average over those rows. Or, with no summand, the mean function
+    plus all those averages. So the parts add up to the whole, and no shared constant blurs their bands.
+    """
+
+    summand: int | None = None
+    reference: Tensor | None = None
+    _known: dict = field(default_factory=dict, repr=False, compare=False)
+
+    def combine(
+        self, linear: Callable[[int | None, Tensor], Tensor], X: Tensor, key: object = None
+    ) -> Tensor:
+        """Apply to this part something that is linear in the function.
+
+        ``linear(summand, rows)`` gives one row for each of ``rows``. ``key`` lets its average be reused.
+        """
+        if self.reference is None:
+            return linear(None, X)
+        if key is None or key not in self._known:
+            self._known[key] = linear(self.summand, self.reference).mean(0)
+        average = self._known[key]
+        return average.expand(len(X), -1) if self.summand is None else linear(self.summand, X) - average
+
+    def cross(self, kernel: Kernel, X: Tensor, others: Tensor, key: object = None) -> Tensor:
+        """The prior covariance of this part at X with the whole function at ``others``."""
+        return self.combine(lambda summand, rows: pick(kernel, summand).matrix(rows, others), X, key)
+
+    def variance(self, kernel: Kernel, X: Tensor) -> Tensor:
+        if self.reference is None:
+            return kernel.diag(X)
+        own = pick(kernel, self.summand)
+        if (key := (kernel, "variance of the average")) not in self._known:
+            self._known[key] = own.matrix(self.reference, self.reference).mean()
+        if self.summand is None:
+            return self._known[key].expand(len(X))
+        return own.diag(X) - 2 * own.matrix(X, self.reference).mean(1) + self._known[key]
+
+    def basis(self, mean: Mean, X: Tensor) -> Tensor:
+        return mean.basis(X) if self.summand is None else torch.zeros_like(mean.basis(X))
+
+
+WHOLE = Part()
+
+
+def pick(kernel: Kernel, summand: int | None) -> Kernel:
+    return kernel if summand is None else kernel.summands()[summand]

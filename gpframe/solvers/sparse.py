@@ -1,0 +1,135 @@
+"""Titsias' collapsed bound, on inducing points that a randomly pivoted Cholesky factorisation chooses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import linalg
+from gpframe.inputs import require_count
+from gpframe.kernels.base import Kernel
+from gpframe.solvers.base import Plan, Problem, Solver, Stage
+from gpframe.solvers.basis import Basis, BasisPlan, check_memory
+from gpframe.solvers.parts import WHOLE, Part
+
+# A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
+_JITTER = 1e-10
+# Pivots are proposed this many at a time, so that the work is in matrix products.
+_BLOCK = 48
+# Tuning uses about this many multiplications a pass, and between these numbers of rows.
+_TUNING_WORK, _TUNING_ROWS = 2e9, (6000, 20_000)
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(Solver):
+    """Inducing points, for any kernel, in O(nm²) time. It suits functions that are smooth for their range.
+
+    Args:
+        num_inducing: The most points to use. Fewer are used if they already explain the kernel fully.
+    """
+
+    name = "sparse"
+    quality = "lower bound"
+    streams = True
+    num_inducing: int = 512
+
+    def __post_init__(self) -> None:
+        require_count(self.num_inducing, "num_inducing")
+
+    def check(self, problem: Problem) -> None:
+        check_memory(problem, min(self.num_inducing, len(problem.X)), "num_inducing")
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        rows = max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
+        return [Stage(self, rows)] * 3
+
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        return SparsePlan(problem, state["inducing"] if state else pivots(problem, self.num_inducing).points)
+
+
+@dataclass(frozen=True)
+class Pivots:
+    """Chosen rows, and the average prior variance that they leave unexplained."""
+
+    points: Tensor
+    leftover: float
+
+
+@torch.no_grad()
+def pivots(problem: Problem, most: int, enough: float = 0.0) -> Pivots:
+    """Draw rows in proportion to their unexplained variance, until its average falls to ``enough``.
+
+    Always taking the largest would spend the points on outliers (Chen, Epperly, Tropp and Webber).
+    """
+    rng, kernel, X = np.random.default_rng(problem.seed), problem.bound_kernel(), problem.X
+    if len(X) > (count := max(8 * most, 2048)):
+        X = X[torch.as_tensor(rng.choice(len(X), count, replace=False), device=X.device)]
+    most, variance = min(most, len(X)), kernel.diag(X)
+    F, left, chosen = X.new_empty(most, len(X)), variance.clone(), list[int]()
+    while len(chosen) < most and left.mean() > enough:
+        odds = torch.where(left > _JITTER * variance, left, 0).cpu().numpy()
+        if not odds.any():
+            break
+        block = (
+            np.searchsorted(np.cumsum(odds), rng.uniform(size=_BLOCK) * odds.sum())
+            .clip(max=len(X) - 1)
+            .tolist()
+        )
+        known = F[: len(chosen), block]
+        among = (kernel(X[block], X[block]) - known.mT @ known).cpu().numpy()
+        thresholds = np.maximum(
+            rng.uniform(size=_BLOCK) * odds[block], _JITTER * variance[block].cpu().numpy()
+        )
+        kept, factor = _thin(among, thresholds, most - len(chosen))
+        left[block[0]] = 0  # It is either kept or no use, so every round makes progress.
+        if kept:
+            block = [block[i] for i in kept]
+            rows = torch.addmm(kernel.matrix(X[block], X), known[:, kept].mT, F[: len(chosen)], alpha=-1)
+            rows = torch.linalg.solve_triangular(X.new_tensor(factor), rows, upper=False)
+            F[len(chosen) : len(chosen) + len(kept)] = rows
+            left = (left - rows.square().sum(0)).clamp_min_(0)
+            chosen += block
+    return Pivots(X[chosen or [0]], float(left.mean()))
+
+
+def _thin(among: np.ndarray, thresholds: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
+    """Accept proposals in turn while enough of their variance is left. Also gives their Cholesky factor."""
+    kept, columns = [], []
+    for i, threshold in enumerate(thresholds):
+        if among[i, i] > threshold and len(kept) < most:
+            kept.append(i)
+            columns.append(among[:, i] / np.sqrt(among[i, i]))
+            among = among - columns[-1][:, None] * columns[-1]
+    return kept, np.array(columns).reshape(len(kept), len(among)).T[kept]
+
+
+class SparsePlan(BasisPlan):
+    def __init__(self, problem: Problem, inducing: Tensor) -> None:
+        super().__init__(problem, len(inducing))
+        self.inducing = inducing
+
+    def basis(self, logs: Tensor) -> Basis:
+        return Nystrom(self.problem.kernel.bind(logs), self.inducing, self.problem.dtype)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"inducing": self.inducing}
+
+
+class Nystrom(Basis):
+    """φ(x) = L⁻¹k(Z, x), where LLᵀ = k(Z, Z)."""
+
+    def __init__(self, kernel: Kernel, Z: Tensor, dtype: torch.dtype) -> None:
+        self.kernel, self.Z, self.size = kernel, Z, len(Z)
+        K = kernel.matrix(Z, Z)
+        # Rounding k(Z, x) to float32 is amplified by L⁻¹, which more jitter keeps in bounds.
+        jitter = max(_JITTER, 10 * torch.finfo(dtype).eps) * K.diagonal() + 1e-290
+        self.L = linalg.cholesky(K + torch.diag(jitter)).to(dtype)
+
+    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+        cross = part.cross(self.kernel, X, self.Z, self).to(self.L.dtype)
+        return torch.linalg.solve_triangular(self.L, cross.mT, upper=False).mT
+
+    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+        return self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)
