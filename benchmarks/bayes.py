@@ -36,9 +36,7 @@ def subset(args: argparse.Namespace, name: str, rows: int, seed: int) -> Split:
 
 def ours(split: Split, inference: object, seed: int) -> gp.GPRegressor:
     priors = {name: dist.LogNormal(np.log(median), width) for name, (median, width) in PRIORS.items()}
-    return gp.GPRegressor(inference=inference, priors=priors, mean="zero", random_state=seed).fit(
-        split.X, split.y
-    )
+    return gp.GPRegressor(inference=inference, priors=priors, mean="zero", random_state=seed).fit(split.X, split.y)
 
 
 def stacked(samples: dict[str, np.ndarray]) -> np.ndarray:
@@ -92,9 +90,7 @@ def nuts(args: argparse.Namespace) -> None:
             for seed in SEEDS:
                 # A process of its own, so that the two libraries' threads never meet.
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    taken, draws = pool.submit(
-                        job, subset(args, name, 200, seed).standardized(), seed
-                    ).result()
+                    taken, draws = pool.submit(job, subset(args, name, 200, seed).standardized(), seed).result()
                 seconds.append(taken)
                 sizes.append(effective_size(draws).min())
             rates.append(np.mean(np.divide(sizes, seconds)))
@@ -117,9 +113,7 @@ def contrib_svi(split: Split, rate: float, steps: int = 1000) -> list[tuple[floa
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     X, y = torch.tensor(split.X), torch.tensor(split.y)
-    length, signal, noise = (
-        dist.LogNormal(y.new_tensor(median).log(), width) for median, width in PRIORS.values()
-    )
+    length, signal, noise = (dist.LogNormal(y.new_tensor(median).log(), width) for median, width in PRIORS.values())
     kernel = contrib.kernels.Matern52(X.shape[1], y.new_ones(()), X.new_full(X.shape[1:], 2.5))
     model = contrib.models.GPRegression(X, y, kernel, y.new_tensor(0.03))
     sites = [(kernel, "lengthscale", length.expand(X.shape[1:]).to_event(1)), (kernel, "variance", signal)]
@@ -175,9 +169,7 @@ def averaging(args: argparse.Namespace) -> None:
         splits = [subset(args, name, 40, seed) for seed in range(10)]
         for method in ("map", "laplace", "svi", gp.NUTS(draws=100, warmup=50)):
             models = [gp.GPRegressor(inference=method).fit(split.X, split.y) for split in splits]
-            scores = [
-                s.scores(*m.predict(s.X_test, return_std=True)) for s, m in zip(splits, models, strict=True)
-            ]
+            scores = [s.scores(*m.predict(s.X_test, return_std=True)) for s, m in zip(splits, models, strict=True)]
             means = np.mean([[s.rmse, s.nlpd, s.coverage] for s in scores], 0)
             row(name, getattr(method, "name", method), *(f"{value:.3f}" for value in means))
 
@@ -193,7 +185,7 @@ def reference(args: argparse.Namespace) -> None:
     means, stds = np.array([6.874, 2.442, 1.829]), np.array([1.27, 0.78, 0.50])
     row("Inference", "Errors of the means", "Errors of the stds")
     for method in ("laplace", "svi", "nuts"):
-        model = gp.GPRegressor(gp.RBF(), inference=method, priors=priors, mean="zero").fit(x, y)
+        model = gp.GPRegressor(gp.RBF(), inference=method, priors=priors, mean="zero").fit(x[:, None], y)
         draws = stacked(model.samples_).reshape(-1, 3) ** [1, 0.5, 1]
         row(method, ((draws.mean(0) - means) / stds).round(3), (draws.std(0) / stds - 1).round(3))
 

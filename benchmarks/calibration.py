@@ -34,7 +34,7 @@ def ranks(seed: int) -> list[int]:
         priors={name: dist.Gamma(*shape_and_rate) for name, shape_and_rate in PRIORS.items()},
         mean="zero",
         random_state=seed,
-    ).fit(x, y)
+    ).fit(x[:, None], y)
     return [int((model.samples_[name][0, ::THINNING] < truth[name]).sum()) for name in PRIORS]
 
 

@@ -54,9 +54,7 @@ def fits(args: argparse.Namespace) -> None:
             seconds[library], found = once(partial(job, split, args.device))
             row(name, library, f"{seconds[library]:.2f}", *split.scores(*found).cells())
         ratios.append(min(seconds[peer.name] for peer in PEERS) / seconds["gpframe"])
-    print(
-        f"Against the fastest peer: {np.round(ratios, 1)}, geometric mean {statistics.geometric_mean(ratios):.1f}"
-    )
+    print(f"Against the fastest peer: {np.round(ratios, 1)}, geometric mean {statistics.geometric_mean(ratios):.1f}")
 
 
 def gradients(args: argparse.Namespace) -> None:

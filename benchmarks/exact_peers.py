@@ -28,7 +28,7 @@ class _TorchGneiting(gpytorch.kernels.Kernel):
         return (1 + r2.clamp_min(1e-30) ** (POWER / 2)) ** -self.log_tail.exp()
 
 
-class _TorchModel(gpytorch.models.ExactGP):
+class TorchModel(gpytorch.models.ExactGP):
     def __init__(self, X: torch.Tensor, y: torch.Tensor, kernel: gpytorch.kernels.Kernel) -> None:
         super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
         self.mean, self.kernel = gpytorch.means.ConstantMean(), kernel
@@ -50,14 +50,12 @@ class GPyTorchPeer:
         k, scale = gpytorch.kernels, gpytorch.kernels.ScaleKernel
         floor = gpytorch.constraints.GreaterThan(1e-3)  # Without it, the line search can end in NaN.
         covariance = {
-            "default": lambda: scale(
-                k.MaternKernel(2.5, ard_num_dims=X.shape[1], lengthscale_constraint=floor)
-            ),
+            "default": lambda: scale(k.MaternKernel(2.5, ard_num_dims=X.shape[1], lengthscale_constraint=floor)),
             "composite": lambda: scale(k.RBFKernel()) + scale(k.PeriodicKernel()) + scale(k.RBFKernel()),
             "plugin": lambda: scale(_TorchGneiting()),
         }[kernel]()
         self.X, self.y = torch.tensor(X, device=device), torch.tensor(y, device=device)
-        self.model = _TorchModel(self.X, self.y, covariance).to(device, torch.float64)
+        self.model = TorchModel(self.X, self.y, covariance).to(device, torch.float64)
         self.model.likelihood.noise = 0.1
         self.objective = gpytorch.mlls.ExactMarginalLogLikelihood(self.model.likelihood, self.model)
 
@@ -93,13 +91,7 @@ class _GPyGneiting(GPy.kern.src.stationary.Stationary):
         return self.variance[0] * (1 + r**POWER) ** -self.tail[0]
 
     def dK_dr(self, r: np.ndarray) -> np.ndarray:
-        return (
-            -self.variance[0]
-            * self.tail[0]
-            * POWER
-            * r ** (POWER - 1)
-            * (1 + r**POWER) ** (-self.tail[0] - 1)
-        )
+        return -self.variance[0] * self.tail[0] * POWER * r ** (POWER - 1) * (1 + r**POWER) ** (-self.tail[0] - 1)
 
     def update_gradients_full(self, dL_dK: np.ndarray, X: np.ndarray, X2: None = None) -> None:
         super().update_gradients_full(dL_dK, X, X2)

@@ -46,11 +46,7 @@ def _describe(entry: Entry, packages: Any) -> Description:
         )
         for name, hyper in cls.hypers.items()
     ]
-    solvers = (
-        ["exact", "features", "sparse", "neighbors"]
-        if cls.has_features()
-        else ["exact", "sparse", "neighbors"]
-    )
+    solvers = ["exact", "features", "sparse", "neighbors"] if cls.has_features() else ["exact", "sparse", "neighbors"]
     formula = " ".join(inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].split())
     return Description(
         cls.registry_name(),

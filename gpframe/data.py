@@ -34,9 +34,7 @@ class Data:
     @classmethod
     def read(cls, X: Any, y: Any, y_var: Any, device: torch.device, layout: Layout | None = None) -> "Data":
         """Private copies, so that nothing the caller does later can change a model."""
-        layout, matrix = (
-            (layout, layout.read(X, "X", "the model", known_only=True)) if layout else Layout.parse(X)
-        )
+        layout, matrix = (layout, layout.read(X, "X", "the model", known_only=True)) if layout else Layout.parse(X)
         vector = as_vector(y, "y", len(matrix))
         known = as_variances(0.0 if y_var is None else y_var, "y_var", len(matrix))
         X_, y_, known = (t.detach().to(device, copy=True).contiguous() for t in (matrix, vector, known))
@@ -91,9 +89,7 @@ class Data:
         if not (counts > 1).any() or unanimous[counts > 1].mean() < _UNANIMOUS:
             return self
         stand_in = np.where(unanimous[group], first[group], np.arange(len(y)))
-        rows, kept_as = (
-            torch.as_tensor(a, device=self.y.device) for a in np.unique(stand_in, return_inverse=True)
-        )
+        rows, kept_as = (torch.as_tensor(a, device=self.y.device) for a in np.unique(stand_in, return_inverse=True))
         return replace(self.take(rows), kept_as=kept_as)
 
 

@@ -57,6 +57,5 @@ def require_memory(size: float, device: torch.device, job: str, way_out: str) ->
     """Refuse a job of ``size`` bytes before it allocates."""
     if size > _ALWAYS_FITS and size > (free := free_memory(device)):
         raise TooLargeError(
-            f"{job} needs {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free "
-            f"on {device}. {way_out}"
+            f"{job} needs {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free on {device}. {way_out}"
         )

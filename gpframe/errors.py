@@ -70,6 +70,4 @@ def require_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise MissingExtraError(
-            f"This needs {package}, from the '{extra}' extra: pip install {package}"
-        ) from error
+        raise MissingExtraError(f"This needs {package}, from the '{extra}' extra: pip install {package}") from error

@@ -25,9 +25,7 @@ def get_kernel(expression: str, settings: Mapping[str, Any] | None = None) -> Ke
     '(Scale(RBF) + Matern32)'
     """
     if not isinstance(expression, str):
-        raise InputTypeError(
-            f"A kernel name or expression must be text, such as 'RBF'; got {expression!r:.80}"
-        )
+        raise InputTypeError(f"A kernel name or expression must be text, such as 'RBF'; got {expression!r:.80}")
     if not isinstance(settings, Mapping | None):
         raise InputTypeError(f"kernel_settings must be a dict; got {settings!r:.80}")
     if len(expression) > MAX_CHARACTERS:
@@ -40,9 +38,7 @@ def get_kernel(expression: str, settings: Mapping[str, Any] | None = None) -> Ke
     builder = _Builder(settings or {})
     kernel = builder.build(tree.body, 0)
     if not isinstance(kernel, Kernel):
-        raise InputError(
-            f"The expression {expression!r:.200} names no kernel. Try {', '.join(registry.names())}"
-        )
+        raise InputError(f"The expression {expression!r:.200} names no kernel. Try {', '.join(registry.names())}")
     for key in builder.settings:
         if key not in builder.accepted:
             raise unknown(f"{kernel.name()} setting", key, builder.accepted)
@@ -54,13 +50,9 @@ def as_kernel(kernel: Any, settings: Mapping[str, Any] | None = None) -> Kernel:
     if isinstance(kernel, str):
         return get_kernel(kernel, settings)
     if not isinstance(kernel, Kernel):
-        raise InputTypeError(
-            f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {kernel!r:.80}"
-        )
+        raise InputTypeError(f"kernel must be a gpframe kernel, such as gp.RBF(), or its name; got {kernel!r:.80}")
     if settings:
-        raise InputError(
-            "kernel_settings goes with kernel_choice; give a kernel object its settings directly"
-        )
+        raise InputError("kernel_settings goes with kernel_choice; give a kernel object its settings directly")
     return kernel
 
 
@@ -78,9 +70,7 @@ class _Builder:
             case ast.Call(func, args, keywords):
                 kwargs = {word.arg or "**": self.build(word.value, depth + 1) for word in keywords}
                 if len(kwargs) < len(keywords):
-                    raise InputError(
-                        f"A keyword is repeated at character {node.col_offset + 1} of the kernel"
-                    )
+                    raise InputError(f"A keyword is repeated at character {node.col_offset + 1} of the kernel")
                 return self._construct(func, [self.build(arg, depth + 1) for arg in args], kwargs)
             case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
                 a, b = self.build(left, depth + 1), self.build(right, depth + 1)

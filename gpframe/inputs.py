@@ -23,9 +23,7 @@ def as_matrix(table: Any, what: str, first: int = 0) -> Tensor:
         raise InputError(f"{what} must have rows and columns, but its shape is {tuple(matrix.shape)}")
     if 0 in matrix.shape:
         lacking = "rows: 0 sample(s)" if len(matrix) == 0 else "columns: 0 feature(s)"
-        raise InputError(
-            f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required."
-        )
+        raise InputError(f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required.")
     _require_finite(matrix, what, getattr(table, "columns", None), first)
     return matrix
 
@@ -48,9 +46,7 @@ def as_variances(values: Any, what: str, rows: int, first: int = 0) -> Tensor:
     vector = _as_tensor(values, what)
     vector = as_vector(vector.expand(rows) if vector.ndim == 0 else vector, what, rows, first)
     if (negative := vector < 0).any():
-        raise InputError(
-            f"{what} is negative in row {first + int(negative.nonzero()[0])}; a variance is at least 0"
-        )
+        raise InputError(f"{what} is negative in row {first + int(negative.nonzero()[0])}; a variance is at least 0")
     return vector
 
 

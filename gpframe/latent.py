@@ -140,7 +140,5 @@ class LatentFit:
             pushed = along_u + W * along_x
             if (curvature := float(along_x @ pushed)) <= 0:
                 break
-            x, u, residual = (
-                v + size / curvature * d for v, d in ((x, along_x), (u, along_u), (residual, -pushed))
-            )
+            x, u, residual = (v + size / curvature * d for v, d in ((x, along_x), (u, along_u), (residual, -pushed)))
         return x, u

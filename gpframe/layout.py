@@ -17,7 +17,7 @@ from gpframe.inputs import as_matrix
 MAX_CATEGORIES = 1000
 # Text such as 1,5 or 3/4/2020 or 4 Mar 2020, which would be badly served as categories.
 _QUANTITY = re.compile(
-    r"[^\w]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
+    r"[\s\-+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
     re.I,
 )
 
@@ -126,9 +126,7 @@ def _as_frame(table: Any, what: str) -> Any:
         table = {name: np.asarray(table[name]) for name in table.columns}
     frame = pd.DataFrame(table)
     if frame.columns.has_duplicates:
-        raise InputError(
-            f"{what} has more than one column named {frame.columns[frame.columns.duplicated()][0]!r}"
-        )
+        raise InputError(f"{what} has more than one column named {frame.columns[frame.columns.duplicated()][0]!r}")
     return frame
 
 
@@ -178,29 +176,21 @@ def _encode(column: Column, series: Any, what: str, known_only: bool) -> Tensor:
     if column.kind == "category":
         codes = pd.Index(column.categories).get_indexer(series.astype(str))
         if not bad.any() and (codes < 0).any():
-            message = (
-                f"Column {column.name!r} of {what} has {series[codes < 0].iloc[0]!r}, which training did not"
-            )
+            message = f"Column {column.name!r} of {what} has {series[codes < 0].iloc[0]!r}, which training did not"
             if known_only:
                 raise InputError(f"{message}. Fit again to add a category")
             warn(f"{message}, so it is treated as a new category")
         numbers = np.eye(column.width)[codes]
     elif series.dtype.kind in "biuf" or (column.kind == "duration") != (series.dtype.kind == "m"):
-        raise InputTypeError(
-            f"Column {column.name or 0!r} of {what} must hold {column.kind}s, as it did in training"
-        )
+        raise InputTypeError(f"Column {column.name or 0!r} of {what} must hold {column.kind}s, as it did in training")
     else:
         elapsed = (
-            series
-            if column.kind == "duration"
-            else _dates(series) - pd.Timestamp("1970-01-01", tz="UTC").as_unit("s")
+            series if column.kind == "duration" else _dates(series) - pd.Timestamp("1970-01-01", tz="UTC").as_unit("s")
         )
         numbers = (elapsed / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True)[:, None]
         bad = np.isnan(numbers[:, 0])
     if bad.any():
         row = int(bad.argmax())
         expected = "a date such as 2020-12-31" if column.kind == "date" else f"a {column.kind}"
-        raise InputError(
-            f"{what} has {series.iloc[row]!r} in row {row}, column {column.name!r}, not {expected}"
-        )
+        raise InputError(f"{what} has {series.iloc[row]!r} in row {row}, column {column.name!r}, not {expected}")
     return torch.from_numpy(numbers)

@@ -56,18 +56,14 @@ class Likelihood(ABC):
 
     def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
         z = torch.linspace(-_REACH, _REACH, _NODES, dtype=y.dtype, device=y.device)[:, None]
-        return (
-            self.log_prob(y, latent.mean + z * latent.std, noise) + (-0.5 * z * z).log_softmax(0)
-        ).logsumexp(0)
+        return (self.log_prob(y, latent.mean + z * latent.std, noise) + (-0.5 * z * z).log_softmax(0)).logsumexp(0)
 
 
 def _with_noise(latent: Moments, noise: Tensor) -> Moments:
     if latent.spread is None:
         return latent
     joint = latent.spread.ndim > latent.mean.ndim
-    return Moments(
-        latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise)
-    )
+    return Moments(latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise))
 
 
 @dataclass(frozen=True)
@@ -108,9 +104,7 @@ class StudentT(Likelihood):
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         width = self.df * noise
-        constant = (
-            math.lgamma((self.df + 1) / 2) - math.lgamma(self.df / 2) - 0.5 * torch.log(math.pi * width)
-        )
+        constant = math.lgamma((self.df + 1) / 2) - math.lgamma(self.df / 2) - 0.5 * torch.log(math.pi * width)
         return constant - (self.df + 1) / 2 * torch.log1p((y - f) ** 2 / width)
 
     def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:

@@ -54,9 +54,7 @@ def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice
 def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Tiles that cover the lower triangle. Each band's last tile ends with its whole diagonal block."""
     for rows in spans(n, _TILE_ROWS * device_factor(device)):
-        starts = [
-            c.start for c in spans(rows.stop, _TILE_COLUMNS * device_factor(device)) if c.start <= rows.start
-        ]
+        starts = [c.start for c in spans(rows.stop, _TILE_COLUMNS * device_factor(device)) if c.start <= rows.start]
         for start, stop in itertools.pairwise([*starts, rows.stop]):
             yield rows, slice(start, stop)
 
@@ -119,9 +117,7 @@ class Triangle:
 
     def solve(self, B: Tensor) -> Tensor:
         """L⁻¹B."""
-        done = torch.linalg.solve_triangular(
-            self.bands[0], B[: len(self.bands[0])].to(self.bands[0]), upper=False
-        )
+        done = torch.linalg.solve_triangular(self.bands[0], B[: len(self.bands[0])].to(self.bands[0]), upper=False)
         for band in self.bands[1:]:
             rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
             done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])
@@ -137,9 +133,7 @@ class Triangle:
         return torch.cat(done).double()
 
     def half_log_det(self) -> Tensor:
-        return (
-            torch.cat([band.diagonal(band.shape[1] - len(band)) for band in self.bands]).double().log().sum()
-        )
+        return torch.cat([band.diagonal(band.shape[1] - len(band)) for band in self.bands]).double().log().sum()
 
     def with_band(self, band: Tensor) -> "Triangle":
         """Bands of like height are merged, so there are O(log n) and each row is copied O(log n) times."""

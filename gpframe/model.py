@@ -100,25 +100,17 @@ class Model:
         if not likelihood.conjugate:
             dtype = torch.float64  # Its rows' precisions span more than single precision can.
         if dtype == torch.float32 and not _FLOAT32_SPREADS[0] < math.sqrt(variance) < _FLOAT32_SPREADS[1]:
-            raise InputError(
-                f"y's spread, {math.sqrt(variance):.2g}, is out of float32's reach; use dtype='float64'"
-            )
+            raise InputError(f"y's spread, {math.sqrt(variance):.2g}, is out of float32's reach; use dtype='float64'")
 
-        noise = math.log(
-            _TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance)
-        )
+        noise = math.log(_TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance))
         given = np.array(kernel.get_params())
         if likelihood.has_noise:
-            given = np.append(
-                given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood)
-            )
+            given = np.append(given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood))
         pinned = {name: prior.mode_near() for name, prior in own.items()}
         pinned |= {slot.name: given[slot.span] for slot in slots if slot.name in fixed}
         typical = given
         if learn:
-            logs = scales.typical_logs(
-                Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned
-            )
+            logs = scales.typical_logs(Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned)
             typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
             scales.warn_of_uneven_columns(kernel, data.X)
         widths = {slot.name: DEFAULT_WIDTHS[slot.hyper.unit if slot.owner else "noise"] for slot in slots}
@@ -217,9 +209,7 @@ class Point:
     def slope(self, rough: bool = False) -> Slope:
         space, parts = self.model.space, self._derivatives(rough)
         chain = np.append(np.ones(len(parts[0].kernel)), self.model.noise_var(self.x))
-        gradient = (
-            sum(torch.cat([part.kernel, part.noise.sum()[None]]).cpu().numpy() for part in parts) * chain
-        )
+        gradient = sum(torch.cat([part.kernel, part.noise.sum()[None]]).cpu().numpy() for part in parts) * chain
         information = None
         if curvatures := [part.information.cpu().numpy() for part in parts if part.information is not None]:
             information = (sum(curvatures) * chain * chain[:, None])[np.ix_(space.free, space.free)]
@@ -269,9 +259,7 @@ def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> 
     intercept, proxy = all(node.settings.intercept for node in kernel.walk()), likelihood.proxy(data.y)
     mean = Mean.of(kind, data.X, intercept).fitted(data.X, proxy)
     variance = max(scales.signal_variance(data.X, proxy, mean), likelihood.least_variance)
-    return replace(
-        mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate
-    )
+    return replace(mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate)
 
 
 def _check_combination(likelihood: Likelihood, solver: Solver, data: Data, noise_var: float | None) -> None:
@@ -281,9 +269,7 @@ def _check_combination(likelihood: Likelihood, solver: Solver, data: Data, noise
     if not solver.links:
         raise InputError(f"{subject} cannot use solver={solver.name!r}. Use 'exact', 'sparse' or 'features'")
     if data.stream:
-        raise InputError(
-            f"{subject} passes over the rows many times, so they must be in memory on one machine"
-        )
+        raise InputError(f"{subject} passes over the rows many times, so they must be in memory on one machine")
     if data.y_var.any():
         raise InputError(f"{subject} takes no y_var. Known noise needs likelihood='gaussian'")
     if noise_var is not None and not likelihood.has_noise:

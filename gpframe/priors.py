@@ -29,9 +29,7 @@ class LogPrior(dist.TorchDistribution):
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(
-        self, base: Distribution, natural: bool, shape: Sequence[int], batch: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, base: Distribution, natural: bool, shape: Sequence[int], batch: Sequence[int] = ()) -> None:
         self.base, self.natural = base, natural
         self.has_rsample = base.has_rsample
         super().__init__(torch.Size(batch), torch.Size(shape), validate_args=False)
@@ -113,12 +111,10 @@ class LogPrior(dist.TorchDistribution):
 
 def default_prior(slot: Slot, centre: np.ndarray, width: float, device: torch.device) -> LogPrior:
     location = torch.tensor(centre, dtype=torch.float64, device=device).reshape(slot.shape)
-    return LogPrior(dist.Normal(location, width, validate_args=False), False, slot.shape)
+    return LogPrior(dist.Normal(location, width, validate_args=False).to_event(), False, slot.shape)
 
 
-def read_priors(
-    priors: Any, slots: Sequence[Slot], device: torch.device, batched: bool = False
-) -> dict[str, LogPrior]:
+def read_priors(priors: Any, slots: Sequence[Slot], device: torch.device, batched: bool = False) -> dict[str, LogPrior]:
     """Users' priors, checked, by hyperparameter name. ``batched`` allows the leading axes of Pyro's plates."""
     if not isinstance(priors, Mapping | None):
         raise InputTypeError(f"priors must be a dict from names to distributions; got {priors!r:.80}")
@@ -129,11 +125,7 @@ def read_priors(
         if key not in valid:
             raise unknown("prior name", key, valid)
         slot, natural = valid[key], key in names
-        if (
-            problem := "is given on both scales"
-            if slot.name in found
-            else _fault(prior, slot, natural, batched)
-        ):
+        if problem := "is given on both scales" if slot.name in found else _fault(prior, slot, natural, batched):
             raise InputError(f"The prior on {key!r} {problem}. Valid prior names: {', '.join(valid)}")
         found[slot.name] = LogPrior(_cast(prior, device), natural, slot.shape, _split_shape(prior, slot)[0])
     return found
@@ -152,9 +144,7 @@ def _fault(prior: Any, slot: Slot, natural: bool, batched: bool) -> str | None:
     batch, entries = _split_shape(prior, slot)
     spread = entries == (1,) and not prior.event_shape
     if (batch and not batched) or not (spread or entries in ((), slot.shape)):
-        return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(
-            slot.shape
-        )
+        return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
     low, _ = _limits(prior.support)
     if prior.support.is_discrete or low.isnan().any():
         return f"has support {prior.support}, but must be continuous on an interval"
@@ -171,13 +161,9 @@ def _limits(support: Any) -> list[Tensor]:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     ends = [getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)]
-    if not (
-        support is constraints.real or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
-    ):
+    if not (support is constraints.real or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")):
         ends = [math.nan, math.nan]
-    return [
-        end.double() if isinstance(end, Tensor) else torch.from_numpy(np.array(float(end))) for end in ends
-    ]
+    return [end.double() if isinstance(end, Tensor) else torch.from_numpy(np.array(float(end))) for end in ends]
 
 
 def _cast(thing: Any, device: torch.device) -> Any:

@@ -46,9 +46,7 @@ class Registry:
 
     def add(self, kernel: Any, provider: str) -> None:
         if not (isinstance(kernel, type) and issubclass(kernel, Kernel)):
-            raise PluginError(
-                f"A kernel must be a subclass of gp.Kernel, not an instance; got {kernel!r:.80}"
-            )
+            raise PluginError(f"A kernel must be a subclass of gp.Kernel, not an instance; got {kernel!r:.80}")
         name = kernel.registry_name()
         if not name.isidentifier():
             raise PluginError(f"A kernel's name must be a Python identifier; got {name!r}")
@@ -66,11 +64,7 @@ class Registry:
             self._discover()
             before = self._entries
             names = {kernel.registry_name().lower(): kernel for kernel in kernels}
-            lent = {
-                n: {"": Entry(k, "")}
-                for n, k in names.items()
-                if n not in COMBINERS and not self._is_built_in(n)
-            }
+            lent = {n: {"": Entry(k, "")} for n, k in names.items() if n not in COMBINERS and not self._is_built_in(n)}
             self._entries = before | lent
             try:
                 yield

@@ -64,9 +64,7 @@ def _distances(slot: Slot, node: Kernel, X: Tensor) -> np.ndarray:
         groups = np.array(node.groups or range(len(spread)))
     squares = np.bincount(groups, spread**2)
     level = np.sqrt(np.bincount(groups, X[0].square().cpu().numpy()))
-    return np.where(
-        squares > 0, np.sqrt(squares * np.count_nonzero(squares)), np.where(level > 0, level, 1.0)
-    )
+    return np.where(squares > 0, np.sqrt(squares * np.count_nonzero(squares)), np.where(level > 0, level, 1.0))
 
 
 class _Amplitudes:

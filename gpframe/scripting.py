@@ -47,9 +47,7 @@ class SampledKernel:
     def compute(self, X1: Any, X2: Any = None) -> Tensor:
         """Covariance matrices, shaped (*batch, n, m) and differentiable in everything."""
         layout = self.kernel.input_layout
-        A, B = (
-            layout.read(X, "X", "the kernel").to(self.logs.device) for X in (X1, X1 if X2 is None else X2)
-        )
+        A, B = (layout.read(X, "X", "the kernel").to(self.logs.device) for X in (X1, X1 if X2 is None else X2))
         flat = self.logs.reshape(self.logs.shape[:-1].numel(), -1)
         matrices = torch.stack([self.kernel.bind(logs).matrix(A, B) for logs in flat])
         return matrices.reshape(*self.logs.shape[:-1], len(A), len(B))
@@ -78,38 +76,31 @@ def sample_kernel(
     chosen = read_priors(priors, slots, matrix.device, batched=True)
     fixed = read_fixed(fixed, slots, chosen)
     if defaults := [slot for slot in slots if slot.name not in chosen and slot.name not in fixed]:
-        targets = (
-            matrix.new_ones(len(matrix)) if y is None else as_vector(y, "y", len(matrix)).to(matrix.device)
-        )
+        targets = matrix.new_ones(len(matrix)) if y is None else as_vector(y, "y", len(matrix)).to(matrix.device)
         if matrix.requires_grad or targets.requires_grad:
             raise InputError(
                 "Default priors take their scale from X and y, so those must be data, not learnt. "
                 f"Pass fixed stand-ins here, or give priors for {[slot.name for slot in defaults]}"
             )
-        variance = scales.signal_variance(
-            matrix, targets, Mean.of("constant", matrix).fitted(matrix, targets)
-        )
+        variance = scales.signal_variance(matrix, targets, Mean.of("constant", matrix).fitted(matrix, targets))
         typical = scales.typical_logs(
             kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed}
         )
         for slot in defaults:
-            chosen[slot.name] = default_prior(
-                slot, typical[slot.span], DEFAULT_WIDTHS[slot.hyper.unit], matrix.device
-            )
+            chosen[slot.name] = default_prior(slot, typical[slot.span], DEFAULT_WIDTHS[slot.hyper.unit], matrix.device)
     return SampledKernel(kernel, _sample_logs(slots, chosen, matrix.new_tensor(given), prefix))
 
 
-def _sample_logs(
-    slots: Sequence[Slot], priors: Mapping[str, LogPrior], given: Tensor, prefix: str = ""
-) -> Tensor:
+def _sample_logs(slots: Sequence[Slot], priors: Mapping[str, LogPrior], given: Tensor, prefix: str | None) -> Tensor:
+    """``prefix`` is None for our own model, whose priors cannot depend on a plate."""
     pieces = [given[:0]]
     for slot in slots:
         value = given[slot.span]
         if prior := priors.get(slot.name):
-            value = torch.as_tensor(pyro.sample(f"log_{prefix}{slot.name}", prior)).to(given)
+            value = torch.as_tensor(pyro.sample(f"log_{prefix or ''}{slot.name}", prior)).to(given)
             if not slot.shape:
                 value = value[..., None]
-            elif value.ndim > 1 and prior.base.batch_shape == slot.shape == value.shape[-2:-1]:
+            elif prefix is not None and value.ndim > 1 and prior.base.batch_shape == slot.shape == value.shape[-2:-1]:
                 raise InputError(
                     f"The prior on {slot.name!r} could be one for each entry or one for each member of the plate. "
                     "Say which, with .to_event(1) or with a last axis of size 1"
@@ -157,9 +148,7 @@ class Marginal(dist.TorchDistribution):
         self._drawable = isinstance(mean, Mean) or mean == "zero"
         self._mean = mean if isinstance(mean, Mean) else Mean.of(means.read_kind(mean), self.X)
         if self.X.requires_grad and self._mean.directions.numel():
-            raise InputError(
-                "mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc"
-            )
+            raise InputError("mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc")
         if not isinstance(y_var, Tensor):
             y_var = as_variances(y_var, "y_var", n)
         noise, known, self.loc = (
@@ -167,15 +156,11 @@ class Marginal(dist.TorchDistribution):
         )
         for name, tensor in {"y_var": known, "loc": self.loc}.items():
             if tensor.ndim and tensor.shape[-1] not in (1, n):
-                raise InputError(
-                    f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1"
-                )
+                raise InputError(f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1")
         self.noise = noise[..., None] + known
         if (self.noise < 0).any():
             raise InputError("noise_var and y_var must not be negative")
-        batch = np.broadcast_shapes(
-            *(tuple(map(int, t.shape[:-1])) for t in (self.logs, self.noise, self.loc))
-        )
+        batch = np.broadcast_shapes(*(tuple(map(int, t.shape[:-1])) for t in (self.logs, self.noise, self.loc)))
         if batch[-1:] == (n,) and n > 1 and noise.shape == (n,) and self.logs.ndim == 1:
             raise InputError("noise_var has a value for each row; pass such noise as y_var")
         super().__init__(torch.Size(batch), torch.Size([n]), validate_args=False)
@@ -190,17 +175,13 @@ class Marginal(dist.TorchDistribution):
         batch = np.broadcast_shapes(tuple(map(int, self.batch_shape)), tuple(map(int, values.shape[:-1])))
         n = len(self.X)
         tensors = self.logs.expand(*batch, -1), self.noise.expand(*batch, n), values.expand(*batch, n)
-        results = torch.stack(
-            [job(*(t[index] for t in tensors)) for index in itertools.product(*map(range, batch))]
-        )
+        results = torch.stack([job(*(t[index] for t in tensors)) for index in itertools.product(*map(range, batch))])
         return results.reshape(batch + results.shape[1:])
 
     def log_prob(self, value: Any) -> Tensor:
         value = torch.as_tensor(value).to(self.X)
         if value.shape[-1:] != self.event_shape:
-            raise InputError(
-                f"y has shape {tuple(value.shape)}, but its last axis must be X's {len(self.X)} rows"
-            )
+            raise InputError(f"y has shape {tuple(value.shape)}, but its last axis must be X's {len(self.X)} rows")
 
         def density(logs: Tensor, noise: Tensor, y: Tensor) -> Tensor:
             problem = Problem.centred(self.kernel, self.X.detach(), self._mean.fitted(self.X, y))
@@ -238,9 +219,7 @@ class _LogDensity(torch.autograd.Function):
         if torch.is_grad_enabled():
             # A second derivative is on its way. The closed form has no graph, and would pass for a constant.
             # Aliases keep an input that was computed from another from being counted twice.
-            inputs = [
-                t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors
-            ]
+            inputs = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors]
             logs, y, noise, X = inputs
             value = exact.log_density(replace(ctx.problem, X=X), logs, y, noise)
             parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
@@ -275,7 +254,7 @@ def pyro_model(
     given = data.y.new_tensor(space.given)
 
     def model() -> Tensor:
-        logs = _sample_logs(space.slots, chosen, given)
+        logs = _sample_logs(space.slots, chosen, given, None)
         sampled = SampledKernel(built.kernel, logs[..., :-1])
         marginal = Marginal(sampled, data.X, logs[..., -1].exp(), y_var=data.y_var, mean=built.mean)
         return pyro.sample("y", marginal, obs=data.y)

@@ -85,13 +85,12 @@ class Space:
             with np.errstate(divide="ignore"):
                 typed = np.array([float(f"{value:.13g}") for value in values])
                 values = np.where(np.log(typed) == logs, typed, values)
-        return {
-            s.name: s.take(values) if s.shape or logs.ndim > 1 else float(s.take(values)) for s in self.slots
-        }
+        return {s.name: s.take(values) if s.shape or logs.ndim > 1 else float(s.take(values)) for s in self.slots}
 
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """Bounds for an optimiser: just inside the support, and not absurdly far from the typical values."""
-        inside = 1e-9 * np.minimum(self.upper - self.lower, 1)
+        inside = 1e-6 * np.minimum(1e5 * (self.upper - self.lower), 1)
+        # A prior that was built in float32 ends up to 1e-7 short of its stated limits.
         low, high = self.lower + inside, self.upper - inside
         return np.maximum(low, self._centre - _REACH), np.minimum(high, self._centre + _REACH)
 
@@ -104,9 +103,7 @@ class Space:
         if not self._general:
             return value
         inside = (self.lower <= x).all() and (x <= self.upper).all()
-        return (
-            value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
-        )
+        return value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
 
     def prior_gradient(self, x: np.ndarray) -> np.ndarray:
         gradient = self._precision * (self._centre - x)
@@ -124,6 +121,4 @@ class Space:
         return np.fmax((self.prior_gradient(x) - self.prior_gradient(x + step)) / step, 0.01)
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
-        return torch.stack(
-            [self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]
-        ).sum()
+        return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()

@@ -42,9 +42,7 @@ def open_array(source: Any, what: str) -> Any:
     try:
         return np.lib.format.open_memmap(source, mode="r")
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{what}: cannot read {os.fspath(source)!r} as a .npy file of numbers. {error}"
-        ) from None
+        raise InputError(f"{what}: cannot read {os.fspath(source)!r} as a .npy file of numbers. {error}") from None
 
 
 def _copy_out(array: Any, rows: slice) -> Any:
@@ -72,9 +70,7 @@ class Stream:
     chunk_size: int | None = None
 
     @classmethod
-    def of(
-        cls, blocks: Sequence[Block], device: torch.device, shared: bool, chunk_size: int | None = None
-    ) -> "Stream":
+    def of(cls, blocks: Sequence[Block], device: torch.device, shared: bool, chunk_size: int | None = None) -> "Stream":
         for block in blocks:
             for what, values in {"y": block.y, "y_var": block.y_var}.items():
                 if (np.ndim(values) or what == "y") and np.shape(values)[:1] != np.shape(block.X)[:1]:
@@ -86,9 +82,7 @@ class Stream:
         if not shared:
             return stream
         if not (distributed.is_available() and distributed.is_initialized()):
-            raise InputError(
-                "distributed=True needs torch.distributed.init_process_group() first, as under torchrun"
-            )
+            raise InputError("distributed=True needs torch.distributed.init_process_group() first, as under torchrun")
         counts = torch.zeros(distributed.get_world_size(), dtype=torch.int64, device=device)
         counts[distributed.get_rank()] = own
         counts = stream.total_of(counts)
@@ -122,6 +116,11 @@ class Stream:
         tensor = torch.tensor(values, device=self.device)
         distributed.broadcast(tensor, 0)
         return tensor.cpu().numpy()
+
+    def agreed_rows(self, rows: Tensor) -> Tensor:
+        """The first rank's rows, even if it has another number of them."""
+        mine = np.resize(rows.cpu().numpy(), self.agreed(np.array(rows.shape)))
+        return torch.from_numpy(self.agreed(mine)).to(self.device)
 
     def sample(self, count: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
         """Random rows in their order, the same on every rank however the rows are shared out."""

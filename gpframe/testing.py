@@ -107,9 +107,7 @@ def _diagonal(case: _Case) -> None:
 
 
 def _gradient_agrees(function: Callable[[Tensor], Tensor], logs: Tensor) -> bool:
-    return not len(logs) or torch.autograd.gradcheck(
-        function, logs.requires_grad_(), rtol=1e-4, raise_exception=False
-    )
+    return not len(logs) or torch.autograd.gradcheck(function, logs.requires_grad_(), rtol=1e-4, raise_exception=False)
 
 
 def _gradients(case: _Case) -> None:
@@ -127,9 +125,7 @@ def _gradients(case: _Case) -> None:
 
 def _batches(case: _Case) -> None:
     kernel, X = next(case.variants()), case.X[:30].reshape(3, 10, -1)
-    message = (
-        "it does not take a leading batch axis, which the neighbors solver needs. Use .mT and negative axes"
-    )
+    message = "it does not take a leading batch axis, which the neighbors solver needs. Use .mT and negative axes"
     try:
         together = kernel(X[:, :4], X)
     except (RuntimeError, IndexError, ValueError) as error:
@@ -199,9 +195,7 @@ def _spectrum(case: _Case) -> None:
             f"its spectrum does not match it {case.where}: features are {error:.0%} off",
         )
     budget = 4 * X.shape[1] + 16 * case.kernel.num_params()
-    smooth = _gradient_agrees(
-        lambda t: Fourier(case.kernel.bind(t), X[:1], budget, 0)(X[2:3]).sum(), case.logs
-    )
+    smooth = _gradient_agrees(lambda t: Fourier(case.kernel.bind(t), X[:1], budget, 0)(X[2:3]).sum(), case.logs)
     _require(
         smooth,
         "its spectrum's gradient is wrong. Draw with gp.gamma_draws, or transform fixed draws in torch",
@@ -234,9 +228,7 @@ def check_kernel(kernel: Kernel | type[Kernel] | str, checks: Any = tuple(CHECKS
         except AssertionError as error:
             raise AssertionError(f"{built.name()}: {error}") from None
         except Exception as error:
-            raise AssertionError(
-                f"{built.name()}: the {name} check raised {type(error).__name__}: {error}"
-            ) from error
+            raise AssertionError(f"{built.name()}: the {name} check raised {type(error).__name__}: {error}") from error
 
 
 def kernel_tests(*kernels: Kernel | type[Kernel] | str) -> Callable[..., None]:

@@ -1,8 +1,10 @@
+import matplotlib
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 
+matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 

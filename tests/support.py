@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from hypothesis import strategies as st
 from pydantic import Field
 
 import gpframe as gp
+from gpframe.data import Data
+from gpframe.model import Model
 
 ROOT = Path(__file__).parents[1]
 
@@ -102,7 +105,8 @@ def rmse(a, b):
 
 
 def mauna_loa():
-    return np.loadtxt(ROOT / "examples/data/mauna_loa.csv", delimiter=",", skiprows=1).T
+    table = np.loadtxt(ROOT / "examples/data/mauna_loa.csv", delimiter=",", skiprows=1)
+    return table[:, :1], table[:, 1]
 
 
 def kriging(kernel, X, y, noise, Xq, basis):
@@ -123,8 +127,19 @@ BASES = {
 
 
 def run_python(code, *args, **options):
-    done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **options
-    )
+    done = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def differences(function, x, step=1e-5):
+    return np.array([(function(x + step * e) - function(x - step * e)) / (2 * step) for e in np.eye(len(x))])
+
+
+def build(kernel, X, y, solver=None, y_var=None, **options):
+    return Model.build(kernel, Data.read(X, y, y_var, torch.device("cpu")), solver or gp.Exact(), **options)
+
+
+#: Small enough that each is a real approximation on a hundred rows.
+SOLVERS = [gp.Exact(), gp.Features(128), gp.Sparse(40), gp.Neighbors(10, 40)]
+METHODS = ["map", gp.LaplaceApproximation(6), gp.SVI(draws=6), gp.NUTS(4, 4, 2, max_tree_depth=2, surrogate=False)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
-from support import BASES, any_kernel, kernels, kriging, run_python, table
+from support import BASES, any_kernel, differences, kernels, kriging, run_python, table
 
 import gpframe as gp
 from gpframe import linalg
@@ -20,10 +20,7 @@ CPU = torch.device("cpu")
     ("ours", "theirs", "d"),
     [
         (gp.RBF(1.3, 0.7), 0.7 * sk.RBF(1.3), 5),
-        *(
-            (gp.Matern(nu, [1, 2, 3, 2, 1]), sk.Matern([1, 2, 3, 2, 1], nu=nu), 5)
-            for nu in (0.5, 1.2, 1.5, 2.5)
-        ),
+        *((gp.Matern(nu, [1, 2, 3, 2, 1]), sk.Matern([1, 2, 3, 2, 1], nu=nu), 5) for nu in (0.5, 1.2, 1.5, 2.5)),
         (gp.RationalQuadratic(1.2, alpha=0.6), sk.RationalQuadratic(1.2, 0.6), 2),
         (
             gp.Periodic(0.8, 2.3) * gp.RBF(4) + gp.Linear(),
@@ -38,13 +35,9 @@ def test_likelihood_and_predictions_agree_with_scikit_learn(ours, theirs, d, dev
     X[5] = X[200]
     model = gp.GPRegressor(ours, inference=None, mean="zero", noise_var=0.02, device=device).fit(X, y)
     peer = GaussianProcessRegressor(theirs, alpha=0.02, optimizer=None).fit(X, y)
-    assert model.log_marginal_likelihood() == pytest.approx(
-        peer.log_marginal_likelihood_value_, abs=1e-8, rel=0
-    )
+    assert model.log_marginal_likelihood() == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-8, rel=0)
     for option in ({"return_std": True}, {"return_cov": True}):
-        for found, expected in zip(
-            model.predict(Xq, latent=True, **option), peer.predict(Xq, **option), strict=True
-        ):
+        for found, expected in zip(model.predict(Xq, latent=True, **option), peer.predict(Xq, **option), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-8, rtol=0)
 
 
@@ -65,10 +58,6 @@ def test_a_constant_mean_is_the_limit_of_a_wide_constant_kernel():
     model = gp.GPRegressor(gp.RBF(), inference=None, noise_var=0.1).fit(X, y)
     expected = wide.log_marginal_likelihood_value_ + 0.5 * np.log(1e6 / y.var())
     assert model.log_marginal_likelihood() == pytest.approx(expected, abs=1e-5)
-
-
-def differences(function, x, step=1e-5):
-    return np.array([(function(x + step * e) - function(x - step * e)) / (2 * step) for e in np.eye(len(x))])
 
 
 @pytest.mark.parametrize("kernel", kernels(), ids=repr)
@@ -104,8 +93,8 @@ def test_curvature_is_the_average_information():
 
 def test_a_fit_too_large_for_memory_is_refused_with_the_way_out():
     x = np.linspace(0, 1, 2_000_000)
-    with pytest.raises(gp.TooLargeError, match=r"2,000,000 rows needs [\d,.]+ GiB.*float32"):
-        gp.GPRegressor(solver="exact").fit(x, x)
+    with pytest.raises(gp.TooLargeError, match=r"2,000,000 rows needs [\d,.]+ GiB.*solver='auto'"):
+        gp.GPRegressor(solver="exact").fit(x[:, None], x)
 
 
 PEAK = """

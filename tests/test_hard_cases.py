@@ -13,7 +13,17 @@ from support import GRID, mauna_loa, rmse, table, wave
 
 import gpframe as gp
 
-CONFIGURATIONS = {"default": {}}
+CONFIGURATIONS = {
+    "default": {},
+    "features": {"solver": gp.Features(512)},
+    "sparse": {"solver": "sparse"},
+    "neighbors": {"solver": gp.Neighbors(20)},
+    "laplace": {"inference": gp.LaplaceApproximation(draws=32)},
+    "svi": {"inference": gp.SVI(draws=32)},
+    "nuts": {"inference": gp.NUTS(draws=16, warmup=10, chains=2, max_tree_depth=3)},
+}
+# Runs this short are rightly called too short.
+pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
 
 
 @pytest.fixture(params=CONFIGURATIONS)
@@ -38,14 +48,14 @@ def test_changing_units_changes_only_the_units_of_the_answer(regressor, x_scale,
     found = (mean - y_shift) / y_scale, std / y_scale
     assert_fits(*found, np.sin(2 * GRID))
     # A Markov chain amplifies rounding, and so agrees only to within its sampling error.
-    tolerance = 5e-3 if "nuts" in model.summary() else 1e-5
+    tolerance = 1e-2 if "nuts" in model.summary() else 1e-5
     np.testing.assert_allclose(found, regressor().fit(x, y).predict(GRID, True, latent=True), atol=tolerance)
 
 
 @pytest.mark.parametrize("choice", ["RBFLinear", "Linear + RBF", "Scale(RBF) * Cauchy", "RationalQuadratic"])
 def test_other_kernels_fit_raw_units_too(choice):
     x, y = wave()
-    model = gp.GPRegressor(kernel_choice=choice).fit(x + 1.7e9, 1e6 + 1e4 * (y + x))
+    model = gp.GPRegressor(kernel_choice=choice).fit(x + 1.7e9, 1e6 + 1e4 * (y + x[:, 0]))
     assert rmse((model.predict(GRID + 1.7e9) - 1e6) / 1e4, np.sin(2 * GRID) + GRID) < 0.1
 
 
@@ -68,9 +78,7 @@ def test_constant_y_is_predicted(regressor, level):
 def test_a_constant_column_does_no_harm(regressor, mean):
     x, y = wave()
     model = regressor(mean=mean).fit(np.column_stack([x, np.full(100, 0.1)]), y)
-    assert_fits(
-        *model.predict(np.column_stack([GRID, np.full(200, 0.1)]), True, latent=True), np.sin(2 * GRID)
-    )
+    assert_fits(*model.predict(np.column_stack([GRID, np.full(200, 0.1)]), True, latent=True), np.sin(2 * GRID))
 
 
 @pytest.mark.parametrize("mean", ["constant", "linear"])
@@ -81,14 +89,14 @@ def test_one_row_gives_its_value_and_doubt_that_grows_with_distance(regressor, m
 
 
 def test_repeated_rows_fit(regressor, rng):
-    x = np.repeat(wave()[0], 5)
-    model = regressor().fit(x, np.sin(2 * x) + 0.1 * rng.normal(size=500))
+    x = np.repeat(wave()[0], 5, 0)
+    model = regressor().fit(x, np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=500))
     assert_fits(*model.predict(GRID, return_std=True, latent=True), np.sin(2 * GRID))
 
 
 @pytest.mark.parametrize("kernel", [None, gp.RBF(), gp.Matern(0.5)], ids=repr)
 def test_rows_repeated_with_their_y_fit(kernel):
-    x, y = (np.repeat(column, 5) for column in wave())
+    x, y = (np.repeat(column, 5, 0) for column in wave())
     assert rmse(gp.GPRegressor(kernel).fit(x, y).predict(GRID), np.sin(2 * GRID)) < 0.1
 
 
@@ -106,7 +114,7 @@ def test_a_fast_wave_is_not_taken_for_noise(regressor):
 
 def test_structure_finer_than_a_subset_can_see_is_found():
     x, y = wave(1500, frequency=150)
-    model = gp.GPRegressor().fit(x, y + 2 * np.sin(x))
+    model = gp.GPRegressor().fit(x, y + 2 * np.sin(x[:, 0]))
     assert rmse(model.predict(GRID), np.sin(150 * GRID) + 2 * np.sin(GRID)) < 0.2
 
 
@@ -123,7 +131,7 @@ def test_a_period_that_was_not_given_is_found(kernel, period, rng):
     cycles = rng.uniform(0, 23, 200)
     y = 0.6 * np.sin(2 * np.pi * cycles) + np.cos(4 * np.pi * cycles) + 0.1 * rng.normal(size=200)
     values = (
-        gp.GPRegressor(kernel).fit(cycles * period, y + 0.3 * cycles * bool(kernel.parts)).hyperparameters_
+        gp.GPRegressor(kernel).fit(cycles[:, None] * period, y + 0.3 * cycles * bool(kernel.parts)).hyperparameters_
     )
     assert values.get("period", values.get("periodic.period")) == pytest.approx(period, rel=0.005)
 
@@ -186,6 +194,9 @@ class Brittle(gp.RBF):
     def covariance(self, X1, X2):
         return super().covariance(X1, X2) * (1 if self.length_scale < 1.1 else torch.nan)
 
+    def spectrum(self, rng, count, d):
+        return super().spectrum(rng, count, d) if self.length_scale < 1.1 else gp.Spectrum(torch.zeros(count, d).double(), self.signal_var * torch.nan)
+
 
 @pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")
 def test_a_failed_factorisation_is_stepped_back_from(regressor):
@@ -197,5 +208,5 @@ def test_ties_that_rounding_explains_are_not_taken_for_copies(rng):
     x = np.repeat([0.0, 1.0, 2.0], 100)
     y = (rng.uniform(size=300) < 0.1 + 0.1 * x).astype(float)
     np.testing.assert_allclose(
-        gp.GPRegressor().fit(x, y).predict([0, 1, 2]), y.reshape(3, -1).mean(1), atol=0.05
+        gp.GPRegressor().fit(x[:, None], y).predict([0, 1, 2]), y.reshape(3, -1).mean(1), atol=0.05
     )

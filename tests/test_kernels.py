@@ -13,7 +13,7 @@ from sklearn.gaussian_process import kernels as sk
 from support import Gneiting, Quadratic, any_kernel, kernels, table
 
 import gpframe as gp
-from gpframe.inputs import Layout
+from gpframe.layout import Layout
 
 X, _ = table(12)
 X[7] = X[2]
@@ -26,10 +26,7 @@ LENGTHS = np.array([0.8, 1.3, 2.0, 0.9, 3.0])
     [
         (gp.RBF(1.3, 0.7), 0.7 * sk.RBF(1.3)),
         (gp.RBF(LENGTHS), sk.RBF(LENGTHS)),
-        *(
-            (gp.Matern(nu, LENGTHS, 2.0), 2.0 * sk.Matern(LENGTHS, nu=nu))
-            for nu in (0.5, 0.7, 1.5, 2, 2.5, 7.3)
-        ),
+        *((gp.Matern(nu, LENGTHS, 2.0), 2.0 * sk.Matern(LENGTHS, nu=nu)) for nu in (0.5, 0.7, 1.5, 2, 2.5, 7.3)),
         (gp.RationalQuadratic(1.2, alpha=0.6), sk.RationalQuadratic(1.2, 0.6)),
         (gp.Cauchy(1.2), sk.RationalQuadratic(1.2, 1.0)),
         (gp.MiniARD([2, 3], [1.0, 2.0, 3.0]), sk.RBF([1, 1, 2, 3, 3])),
@@ -48,9 +45,7 @@ def test_values_agree_with_scikit_learn(ours, theirs):
 
 def test_periodic_is_a_product_over_columns():
     one = sk.ExpSineSquared(0.8, 2.3)
-    np.testing.assert_allclose(
-        gp.Periodic(0.8, 2.3).compute(X[:, :2]), one(X[:, :1]) * one(X[:, 1:2]), atol=1e-12
-    )
+    np.testing.assert_allclose(gp.Periodic(0.8, 2.3).compute(X[:, :2]), one(X[:, :1]) * one(X[:, 1:2]), atol=1e-12)
 
 
 def test_laplace_uses_manhattan_distance():
@@ -90,9 +85,7 @@ def test_a_column_that_spans_many_length_scales_keeps_its_precision():
         lambda m: m.Periodic(1.5, 2.0, 3.0),
         lambda m: m.Linear(2.0, 2, 0.5),
         lambda m: m.Scale(m.RBF(2.0), 4.0) * m.Linear() + m.Periodic(period=7.0),
-        lambda m: (
-            m.Scale(m.RBF(length_scale=10.0)) + m.Scale(m.Periodic()) + m.Scale(m.RBF(length_scale=0.5))
-        ),
+        lambda m: m.Scale(m.RBF(length_scale=10.0)) + m.Scale(m.Periodic()) + m.Scale(m.RBF(length_scale=0.5)),
     ],
 )
 def test_names_and_parameters_agree_with_lightgp(build):
@@ -103,7 +96,7 @@ def test_names_and_parameters_agree_with_lightgp(build):
 
 @pytest.mark.parametrize("kernel", kernels(), ids=repr)
 def test_first_and_second_derivatives_are_right_with_repeated_rows(kernel):
-    kernel, rows = kernel.resolved(Layout(5)), torch.tensor(X[[0, 2, 7, 9]])
+    kernel, rows = kernel.resolved(Layout.parse(X)[0]), torch.tensor(X[[0, 2, 7, 9]])
     logs = torch.tensor(kernel.get_params(), dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda t: kernel.bind(t).compute(rows), logs)
     assert torch.autograd.gradgradcheck(lambda t: kernel.bind(t).compute(rows), logs, fast_mode=True)
@@ -114,7 +107,7 @@ def test_first_and_second_derivatives_are_right_with_repeated_rows(kernel):
 
 @pytest.mark.parametrize("kernel", kernels(), ids=repr)
 def test_tangents_match_the_jacobian(kernel):
-    kernel, A, B = kernel.resolved(Layout(5)), torch.tensor(X), torch.tensor(X[:8])
+    kernel, A, B = kernel.resolved(Layout.parse(X)[0]), torch.tensor(X), torch.tensor(X[:8])
     logs, v = torch.tensor(kernel.get_params(), dtype=torch.float64), torch.tensor(OTHER[:8, :1])
     expected = torch.autograd.functional.jacobian(lambda t: (kernel.bind(t)(A, B) @ v)[:, 0], logs)
     tangents = kernel.bind(logs).linearize(kernel.select(A), kernel.select(B)).tangents
@@ -180,9 +173,7 @@ def test_columns_are_chosen_by_index_or_name():
     frame = pd.DataFrame(X, columns=list("abcde"))
     expected = sk.RBF([1, 2])(X[:, [4, 1]])
     np.testing.assert_allclose(gp.RBF([1, 2], columns=[-1, 1]).compute(X), expected, atol=1e-12)
-    np.testing.assert_allclose(
-        gp.RBF([1, 2], columns=["e", "b"]).compute(frame, frame.iloc[:, ::-1]), expected
-    )
+    np.testing.assert_allclose(gp.RBF([1, 2], columns=["e", "b"]).compute(frame, frame.iloc[:, ::-1]), expected)
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,7 @@ def test_an_expression_is_never_run(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-WORDS = (
-    "RBF Matern Scale MiniARD SumKernel ( ) ( ) + * , = - 1 2.5 1e999 [ ] 'a' None nu columns label ard . **"
-)
+WORDS = "RBF Matern Scale MiniARD SumKernel ( ) ( ) + * , = - 1 2.5 1e999 [ ] 'a' None nu columns label ard . **"
 
 
 @given(st.lists(st.lists(st.sampled_from([*WORDS.split(), "9" * 400]), max_size=9), min_size=30, max_size=30))
@@ -106,7 +104,8 @@ def test_an_installed_plugin_fits_through_kernel_choice(install):
     assert model.predict([0.5]) == pytest.approx(np.sin(1), abs=0.1)
 
 
-def test_a_notebook_kernel_registers_and_can_be_defined_again(install):
+def test_a_notebook_kernel_registers_and_can_be_defined_again(install, monkeypatch):
+    monkeypatch.setenv("GPFRAME_PLUGINS", "")
     gp.register(Gneiting)
     assert gp.get_kernel("Gneiting", {"power": 1.0}).settings.power == 1.0
     again = gp.register(type("Gneiting", (Gneiting,), {"__module__": Gneiting.__module__}))
@@ -138,3 +137,13 @@ def test_two_plugins_with_one_name_are_chosen_between_by_provider(install):
     with pytest.raises(gp.PluginError, match=r"(?=.*'first\.Heavy')(?=.*'second\.Heavy')"):
         gp.get_kernel("Heavy")
     assert gp.get_kernel("second.Heavy").compute([0.0], [1.0]) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("listed", "loaded"), [("second", {"Other"}), ("first, second", {"Heavy", "Other"}), ("", set())]
+)
+def test_a_variable_limits_which_plugins_load(install, monkeypatch, listed, loaded):
+    install("first", PLUGIN.format(name="Heavy", power=1))
+    install("second", PLUGIN.format(name="Other", power=2))
+    monkeypatch.setenv("GPFRAME_PLUGINS", listed)
+    assert {"Heavy", "Other", "RBF"} & set(gp.list_kernels()) == {*loaded, "RBF"}

@@ -19,19 +19,13 @@ def test_map_is_the_mode_in_log_space_with_priors_on_either_scale():
 
     def loss(logs):
         length, signal, noise = np.exp(logs)
-        K = signal * np.exp(-0.5 * (x[:, None] - x) ** 2 / length**2) + noise * np.eye(25)
+        K = signal * np.exp(-0.5 * (x - x.T) ** 2 / length**2) + noise * np.eye(25)
         prior = stats.gamma.logpdf(length, 4, scale=0.5) + stats.halfnorm.logpdf(noise, scale=0.25)
         return -(
-            stats.multivariate_normal.logpdf(y, cov=K)
-            + prior
-            + logs[0]
-            + logs[2]
-            + stats.norm.logpdf(logs[1], 0.5)
+            stats.multivariate_normal.logpdf(y, cov=K) + prior + logs[0] + logs[2] + stats.norm.logpdf(logs[1], 0.5)
         )
 
-    expected = optimize.minimize(
-        loss, [0, 0, -3], method="Nelder-Mead", options={"xatol": 1e-7, "fatol": 1e-10}
-    ).x
+    expected = optimize.minimize(loss, [0, 0, -3], method="Nelder-Mead", options={"xatol": 1e-7, "fatol": 1e-10}).x
     model = gp.GPRegressor(gp.RBF(), priors=priors, mean="zero").fit(x, y)
     np.testing.assert_allclose(np.log(list(model.hyperparameters_.values())), expected, atol=2e-3)
 
@@ -60,34 +54,28 @@ def test_a_fixed_scale_leaves_the_units_to_its_base():
 def test_known_noise_discounts_the_noisy_rows(rng):
     x, _ = wave(200)
     known = np.where(np.arange(200) % 2, 4.0, 0.01)
-    model = gp.GPRegressor().fit(x, np.sin(2 * x) + rng.normal(size=200) * known**0.5, y_var=known)
+    model = gp.GPRegressor().fit(x, np.sin(2 * x[:, 0]) + rng.normal(size=200) * known**0.5, y_var=known)
     assert rmse(model.predict(GRID), np.sin(2 * GRID)) < 0.06
     assert model.hyperparameters_["noise_var"] < 0.01
 
 
 def test_intervals_are_normal_quantiles_with_or_without_the_noise():
     model = gp.GPRegressor().fit(*wave())
-    (mean, observed), (_, latent) = (
-        model.predict(GRID, return_std=True, latent=flag) for flag in (False, True)
-    )
+    (mean, observed), (_, latent) = (model.predict(GRID, return_std=True, latent=flag) for flag in (False, True))
     np.testing.assert_allclose(observed**2 - latent**2, model.hyperparameters_["noise_var"])
     np.testing.assert_allclose(model.predict_interval(GRID, 0.8), stats.norm.interval(0.8, mean, observed))
-    np.testing.assert_allclose(
-        model.predict_interval(GRID, latent=True), stats.norm.interval(0.95, mean, latent)
-    )
+    np.testing.assert_allclose(model.predict_interval(GRID, latent=True), stats.norm.interval(0.95, mean, latent))
 
 
 def test_a_linear_mean_extrapolates_its_trend():
     x, y = wave()
-    assert gp.GPRegressor(mean="linear").fit(x, y + 100 * x).predict([20.0]) == pytest.approx(2000, rel=0.01)
+    assert gp.GPRegressor(mean="linear").fit(x, y + 100 * x[:, 0]).predict([20.0]) == pytest.approx(2000, rel=0.01)
 
 
 def test_without_an_intercept_a_linear_kernel_passes_through_the_origin():
     x = np.linspace(1, 2, 20)
-    fits = [
-        gp.GPRegressor(kernel_choice="Linear", kernel_settings={"intercept": flag}) for flag in (True, False)
-    ]
-    assert [model.fit(x, 5 + x).predict([0.0])[0] for model in fits] == pytest.approx([5, 0], abs=1e-3)
+    fits = [gp.GPRegressor(kernel_choice="Linear", kernel_settings={"intercept": flag}) for flag in (True, False)]
+    assert [model.fit(x[:, None], 5 + x).predict([0.0])[0] for model in fits] == pytest.approx([5, 0], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -110,9 +98,7 @@ def test_lists_tensors_and_frames_give_one_answer():
     expected = gp.GPRegressor().fit(X, y).predict(X)
     for convert in (np.ndarray.tolist, torch.tensor, pd.DataFrame, np.asfortranarray):
         with torch.inference_mode():
-            np.testing.assert_allclose(
-                gp.GPRegressor().fit(convert(X), convert(y)).predict(convert(X)), expected
-            )
+            np.testing.assert_allclose(gp.GPRegressor().fit(convert(X), convert(y)).predict(convert(X)), expected)
 
 
 def test_the_summary_names_columns_and_fixed_values():
@@ -187,6 +173,7 @@ def spoilt(array, index, value):
         ((pd.DataFrame(spoilt(X, (4, 0), "n/a"), columns=["a", "b"]), Y), "'n/a' in row 4, column 'a'"),
         ((X, Y[:9]), "X has 10 rows but y has 9"),
         ((X[:0], Y[:0]), "X has no rows"),
+        ((X[:, 0], Y), r"flat.*reshape\(-1, 1\)"),
         ((X, X), "y must hold one value a row"),
         ((X[None], Y), "X must have rows and columns"),
         (([[1, 2], [3]], [1, 2]), "X has rows of different lengths"),

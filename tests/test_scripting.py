@@ -57,27 +57,21 @@ def test_the_pyro_model_and_the_log_joint_agree(mean):
 def test_the_marginal_is_a_multivariate_normal_with_two_true_derivatives():
     rows, y = (torch.tensor(a, requires_grad=True) for a in table(6, 2))
     kernel = gp.sample_kernel(gp.Matern(ard=True), rows.detach()).kernel
-    logs, known = (
-        torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([0.1, 0.5, -0.2], [0.1] * 6)
-    )
+    logs, known = (torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([0.1, 0.5, -0.2], [0.1] * 6))
 
     def density(logs, rows, y, known):
         # The noise depends on a kernel parameter, which must not be counted twice.
-        return gp.Marginal(
-            gp.SampledKernel(kernel, logs), rows, logs[2].exp(), y_var=known, loc=0.5
-        ).log_prob(y)
+        return gp.Marginal(gp.SampledKernel(kernel, logs), rows, logs[2].exp(), y_var=known, loc=0.5).log_prob(y)
 
-    K = gp.Matern(2.5, np.exp([0.1, 0.5]), np.exp(-0.2)).compute(rows.detach().numpy()) + (
-        0.1 + np.exp(-0.2)
-    ) * np.eye(6)
+    K = gp.Matern(2.5, np.exp([0.1, 0.5]), np.exp(-0.2)).compute(rows.detach().numpy()) + (0.1 + np.exp(-0.2)) * np.eye(
+        6
+    )
     assert density(logs, rows, y, known).item() == pytest.approx(
         stats.multivariate_normal.logpdf(y.detach() - 0.5, cov=K)
     )
     assert torch.autograd.gradcheck(density, (logs, rows, y, known))
     assert torch.autograd.gradgradcheck(density, (logs, rows, y, known), fast_mode=True)
-    plain, graphed = (
-        torch.autograd.grad(density(logs, rows, y, known), logs, create_graph=g) for g in (False, True)
-    )
+    plain, graphed = (torch.autograd.grad(density(logs, rows, y, known), logs, create_graph=g) for g in (False, True))
     torch.testing.assert_close(plain, graphed)
 
 
@@ -110,9 +104,7 @@ def test_a_failed_factorisation_is_a_divergence_to_stock_samplers():
         kernel = gp.SampledKernel(gp.sample_kernel(gp.RBF(), X).kernel, z["logs"])
         return -gp.Marginal(kernel, X, 0.1).log_prob(Y)
 
-    _, energy = pyro.ops.integrator.potential_grad(
-        potential, {"logs": torch.tensor([0, 800.0], dtype=torch.float64)}
-    )
+    _, energy = pyro.ops.integrator.potential_grad(potential, {"logs": torch.tensor([0, 800.0], dtype=torch.float64)})
     assert energy.isnan()
 
 
@@ -143,16 +135,12 @@ def test_series_in_a_plate_share_a_learnt_prior():
     def model():
         centre = pyro.sample("centre", dist.Normal(torch.zeros((), dtype=torch.float64), 2))
         with pyro.plate("series", 2):
-            kernel = gp.sample_kernel(
-                "RBF", X, priors={"log_length_scale": dist.Normal(centre, 0.5)}, prefix="own."
-            )
+            kernel = gp.sample_kernel("RBF", X, priors={"log_length_scale": dist.Normal(centre, 0.5)}, prefix="own.")
             pyro.sample("y", gp.Marginal(kernel, X, 0.01), obs=ys)
         return kernel
 
     found = train(model, autoguide.AutoDelta(model), 150).median()
-    assert found["centre"].item() == pytest.approx(
-        found["log_own.length_scale"].sum().item() * 4 / 8.25, abs=0.02
-    )
+    assert found["centre"].item() == pytest.approx(found["log_own.length_scale"].sum().item() * 4 / 8.25, abs=0.02)
     assert found["log_own.signal_var"][1] > found["log_own.signal_var"][0] + 0.5
     kernel = poutine.condition(model, found)()
     torch.testing.assert_close(kernel.compute(X)[:, 0, 0], kernel["signal_var"])

@@ -53,11 +53,7 @@ def fit(args: argparse.Namespace) -> None:
     _check_outputs(args)
     table = Table.read(args)
     target = table.find(args.target)
-    names = (
-        [table.find(name) for name in args.columns]
-        if args.columns
-        else list(table.cells.columns.drop(target))
-    )
+    names = [table.find(name) for name in args.columns] if args.columns else list(table.cells.columns.drop(target))
     if target in names or not names:
         raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
     X = pd.DataFrame({name: table.column(name) for name in names})

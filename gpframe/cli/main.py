@@ -24,12 +24,8 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("data", metavar="DATA.csv")
     fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
     fit.add_argument("--out", required=True, metavar="MODEL.gpf")
-    fit.add_argument(
-        "--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)"
-    )
-    fit.add_argument(
-        "--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days"
-    )
+    fit.add_argument("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
+    fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
     fit.add_argument("--inference", default="map", type=str.lower, choices=["map", "laplace", "svi", "nuts"])
     fit.add_argument(
         "--solver",
@@ -54,9 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser("predict", help="write predictions for a CSV file to standard output")
     predict.add_argument("model", metavar="MODEL.gpf")
     predict.add_argument("data", metavar="NEW.csv")
-    predict.add_argument(
-        "--level", type=float, default=0.95, help="the interval's probability (default: 0.95)"
-    )
+    predict.add_argument("--level", type=float, default=0.95, help="the interval's probability (default: 0.95)")
     predict.add_argument("--latent", action="store_true", help="leave the noise out")
 
     for command in (fit, predict):
@@ -65,9 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         reading.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
         reading.add_argument("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
         reading.add_argument("--decimal", default=".", choices=[".", ","], metavar="MARK", help="'.' or ','")
-        reading.add_argument(
-            "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y (default: 2020-12-31)"
-        )
+        reading.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y (default: 2020-12-31)")
     return parser
 
 
@@ -77,9 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from gpframe.cli import commands
 
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"gpframe: warning: {message}", file=sys.stderr
-            )
+            warnings.showwarning = lambda message, *_, **__: print(f"gpframe: warning: {message}", file=sys.stderr)
             status = getattr(commands, args.command)(args)
         sys.stdout.flush()
         return status or 0
@@ -91,10 +81,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        cause = (
-            error
-            if isinstance(error, ValueError | OSError | ImportError)
-            else f"{type(error).__name__}: {error}"
-        )
+        cause = error if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: {error}"
         print(f"gpframe: error: {cause}", file=sys.stderr)
         return 1

@@ -28,9 +28,7 @@ class Table:
             with open(args.data, encoding=args.encoding, newline="") as file:
                 lines = file.readlines()[args.skip_rows :]
             header = next((line for line in lines if line.strip(",;|\t\r\n ")), "")
-            reader = csv.reader(
-                lines, delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True
-            )
+            reader = csv.reader(lines, delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True)
             rows = {args.skip_rows + reader.line_num: row for row in reader if any(map(str.strip, row))}
         except UnicodeError:
             raise InputError(
@@ -61,9 +59,7 @@ class Table:
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name, in any letter case."""
         names = list(self.cells.columns)
-        matches = (
-            [name] if name in names else [own for own in names if own.casefold() == name.strip().casefold()]
-        )
+        matches = [name] if name in names else [own for own in names if own.casefold() == name.strip().casefold()]
         if len(matches) != 1:
             error = unknown("column", name, names)
             raise InputError(f"{self.args.data}: {error}. If the header is further down, use --skip-rows")
@@ -99,9 +95,7 @@ class Table:
                 raise InputError(f"{str(error).partition('. Convert')[0]}. {fix}") from None
         if kind == "category":
             return text.astype("category")
-        self._require(
-            name, text, ~np.isfinite(numbers), f"is not a finite number such as 1234{args.decimal}5. {fix}"
-        )
+        self._require(name, text, ~np.isfinite(numbers), f"is not a finite number such as 1234{args.decimal}5. {fix}")
         return plain.astype(float)  # to_numeric is quick, but may be off in the last digit.
 
     def frame(self, columns: Sequence[Column]) -> pd.DataFrame:
@@ -122,7 +116,5 @@ def write(inputs: pd.DataFrame, results: pd.DataFrame) -> None:
 
 def _as_text(cell: object) -> object:
     """A spreadsheet would run a cell that starts like a formula. A leading apostrophe keeps it text."""
-    risky = (
-        isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) and cell[1:].strip("0123456789.,eE+-")
-    )
+    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) and cell[1:].strip("0123456789.,eE+-")
     return f"'{cell}" if risky or (isinstance(cell, str) and cell.startswith(("=", "@"))) else cell

@@ -76,9 +76,7 @@ class GPEstimator(BaseEstimator):
                 dtype=devices.as_dtype(self.dtype),
                 seed=int(seed[0]),
             )
-            fit = Fitted.of(
-                method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick
-            )
+            fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
         for concern in diagnostics.concerns(fit):
             warn(concern)
         return fit
@@ -87,9 +85,7 @@ class GPEstimator(BaseEstimator):
         """The last fit's values, for a warm start on a model with the same hyperparameters."""
         if not (self.warm_start and hasattr(self, "_fit")):
             return None
-        before, now = (
-            [(slot.name, slot.shape) for slot in m.space.free_slots] for m in (self._fit.model, model)
-        )
+        before, now = ([(slot.name, slot.shape) for slot in m.space.free_slots] for m in (self._fit.model, model))
         return self._fit.result.x if before == now else None
 
     def _adopt(self, fit: Fitted) -> Self:
@@ -141,9 +137,7 @@ class GPEstimator(BaseEstimator):
     @property
     def feature_importances_(self) -> np.ndarray:
         """The same shares, one for each column."""
-        return np.array(
-            list(importance.shares(self._fitted, importance.single_columns(self._fitted.model)).values())
-        )
+        return np.array(list(importance.shares(self._fitted, importance.single_columns(self._fitted.model)).values()))
 
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         """The fit as an ``xarray.DataTree``, in ArviZ's groups and with its ``(chain, draw)`` dimensions.
@@ -154,9 +148,7 @@ class GPEstimator(BaseEstimator):
         """
         return export.to_tree(self._fitted, pointwise)
 
-    def plot(
-        self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None
-    ) -> Any:
+    def plot(self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None) -> Any:
         """Draw the model, and return the matplotlib figure.
 
         Args:

@@ -58,9 +58,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         classes, codes = _encode(y)
         data = read_data(X, codes, None, self._solver(), devices.as_device(self.device), False)
         if len(classes) < 2:
-            raise InputError(
-                f"y has only one class, {classes.tolist()[0]!r}; a classifier needs at least two"
-            )
+            raise InputError(f"y has only one class, {classes.tolist()[0]!r}; a classifier needs at least two")
         fit = self._learn(data, Logistic(len(classes)))
         self.sharpness_ = 1.0 if self.inference is None else probabilities.calibrate(fit)
         self.classes_ = classes
@@ -108,18 +106,14 @@ def _encode(y: Any) -> tuple[np.ndarray, np.ndarray]:
         raise InputError(f"y must hold one label a row, but its shape is {labels.shape}")
     if (missing := pd.isna(labels) | (np.isinf(labels) if labels.dtype.kind == "f" else False)).any():
         row = missing.argmax()
-        raise InputError(
-            f"y has {labels[row]} in row {row}, and a label cannot be NaN or infinity; drop those rows"
-        )
+        raise InputError(f"y has {labels[row]} in row {row}, and a label cannot be NaN or infinity; drop those rows")
     if labels.dtype.kind == "c":
         raise InputError("Complex data not supported: y must hold labels")
     try:
         classes, codes = np.unique(labels, return_inverse=True)
     except TypeError:
         raise InputError("Unknown label type: y mixes kinds of label, such as text and numbers") from None
-    fractional = (
-        labels.dtype.kind == "f" and (classes % 1 != 0).any() and 2 * len(classes) > max(len(labels), 4)
-    )
+    fractional = labels.dtype.kind == "f" and (classes % 1 != 0).any() and 2 * len(classes) > max(len(labels), 4)
     if fractional or len(classes) > MAX_CLASSES:
         raise InputError(
             f"Unknown label type: y has {len(classes):,} distinct values and looks continuous. Use GPRegressor, "

@@ -88,9 +88,7 @@ def _by_arguments(thing: Any) -> Any:
     homes = [home for home, module in _PRIOR_MODULES.items() if getattr(module, cls.__name__, None) is cls]
     if not homes:
         raise TypeError(cls)
-    names = [
-        name for name in inspect.signature(cls).parameters if name not in ("validate_args", "cache_size")
-    ]
+    names = [name for name in inspect.signature(cls).parameters if name not in ("validate_args", "cache_size")]
     # A distribution that takes one of several forms is given the first.
     names = [name for name in names if name not in ("precision_matrix", "scale_tril", "logits")]
     arguments = [[name, _by_arguments(getattr(thing, _KEPT_AS.get(name, name)))] for name in names]

@@ -9,9 +9,7 @@ from gpframe.expressions import as_kernel
 from gpframe.kernels.base import Kernel
 
 
-def compare(
-    kernels: Iterable[Kernel | str] | Mapping[str, Kernel | str], X: Any, y: Any, **options: Any
-) -> Any:
+def compare(kernels: Iterable[Kernel | str] | Mapping[str, Kernel | str], X: Any, y: Any, **options: Any) -> Any:
     """Fit each kernel, and rank them by leave-one-out density, best first.
 
     Args:
@@ -26,16 +24,10 @@ def compare(
 
     if not isinstance(kernels, Mapping | list | tuple):
         raise InputTypeError("compare takes a list or dict of kernels first, and then X and y")
-    titled = (
-        kernels
-        if isinstance(kernels, Mapping)
-        else {k if isinstance(k, str) else repr(k): k for k in kernels}
-    )
+    titled = kernels if isinstance(kernels, Mapping) else {k if isinstance(k, str) else repr(k): k for k in kernels}
     if not titled:
         raise InputError("compare needs at least one kernel")
-    built = {
-        title: as_kernel(kernel) for title, kernel in titled.items()
-    }  # A misspelling shows before any fit.
+    built = {title: as_kernel(kernel) for title, kernel in titled.items()}  # A misspelling shows before any fit.
     models = {title: GPRegressor(kernel, **options).fit(X, y) for title, kernel in built.items()}
     scores = {title: model.loo() for title, model in models.items()}
     best = min(scores.values(), key=lambda score: score.nlpd)
@@ -51,6 +43,4 @@ def compare(
         }
         for title, score in scores.items()
     }
-    return (
-        pd.DataFrame.from_dict(rows, orient="index").rename_axis("kernel").sort_values("nlpd", kind="stable")
-    )
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("kernel").sort_values("nlpd", kind="stable")

@@ -21,9 +21,6 @@ def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
     summands: dict[str, int | None] = {label: i for i, label in enumerate(summand_labels(fit.model.kernel))}
     summands["mean function" if "mean" in summands else "mean"] = None
     return {
-        label: mix(
-            latent_moments(m.posteriors[0], X, Spread.VARIANCE, Part(summand, reference))
-            for m in fit.ensemble
-        )
+        label: mix(latent_moments(m.posteriors[0], X, Spread.VARIANCE, Part(summand, reference)) for m in fit.ensemble)
         for label, summand in summands.items()
     }

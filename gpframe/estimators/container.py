@@ -59,9 +59,7 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not version.isdecimal():
         raise ModelFileError("it is damaged, or is not a gpframe model (it has no format number)")
     if int(version) > FORMAT:
-        raise ModelFileError(
-            f"its format, {version}, is newer than this gpframe's, {FORMAT}. Upgrade gpframe"
-        )
+        raise ModelFileError(f"its format, {version}, is newer than this gpframe's, {FORMAT}. Upgrade gpframe")
     if int(version) < 1 or metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
         raise ModelFileError("it is damaged: its contents do not match their checksum")
     return json.loads(metadata["header"]), tensors

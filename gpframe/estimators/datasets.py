@@ -57,15 +57,11 @@ def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, 
         dataset = Dataset((Block(open_array(X, "X"), open_array(y, "y"), 0.0 if y_var is None else y_var),))
     first = dataset.blocks[0]
     if shared and not (solver.streams or solver.name == "auto"):
-        raise InputError(
-            f"solver={solver.name!r} needs all the rows in one place. Use 'features' or 'sparse'"
-        )
+        raise InputError(f"solver={solver.name!r} needs all the rows in one place. Use 'features' or 'sparse'")
     if not (shared or isinstance(first.X, np.memmap)):
         data = Data.read(first.X, first.y, first.y_var, device)
     elif shared and not Layout.parse(first.X[:1])[0].plain:
-        raise InputError(
-            "Shards may disagree on dates and categories, so encode those columns as numbers first"
-        )
+        raise InputError("Shards may disagree on dates and categories, so encode those columns as numbers first")
     else:
         keep = 0 if solver.streams else _AUTO_IN_MEMORY if solver.name == "auto" else np.inf
         data = Data.streamed(Stream.of(dataset.blocks, device, shared, dataset.chunk_size), keep)

@@ -12,10 +12,11 @@ from gpframe.solvers.base import Spread
 from gpframe.solvers.parts import Part
 
 _PROBE_ROWS = 200
-# A part of the fit is nothing if it varies by less than this share of the noise.
-_NEGLIGIBLE = 0.02
+# A component is nothing if its mean square is under this multiple of its own variance, and under this
+# share of the noise.
+_SIGNIFICANT, _SMALL = 4.0, 0.25
 # A kernel that beats pure noise by fewer nats than this has found nothing. Beyond this many rows, only
-# the share above is looked at.
+# the components are looked at.
 _LEAST_EVIDENCE, _EVIDENCE_ROWS = 3.0, 4000
 
 
@@ -49,29 +50,20 @@ def _empty_parts(fit: Fitted) -> list[str]:
     data, labels = model.data, summand_labels(model.kernel)
     rows = data.X[:: math.ceil(len(data) / _PROBE_ROWS)]
     noise = model.noise_var(fit.result.x) + float(data.y_var.mean())
-    sizes = [
-        float(latent_moments(posterior, rows, Spread.NONE, Part(i, rows)).mean.square().mean())
-        for i in range(len(labels))
-    ]
-    if sum(sizes) < _NEGLIGIBLE * noise or (fit.method and _evidence_over_noise(fit) < _LEAST_EVIDENCE):
-        return [
-            "The kernel finds no pattern: beyond the mean function, the fit is all noise. Try other columns or another kernel"
-        ]
-    return [
-        f"The component {label!r} has collapsed to nearly nothing. Consider dropping it"
-        for label, size in zip(labels, sizes, strict=True)
-        if size < _NEGLIGIBLE * noise
-    ]
+    empty = []
+    for index, label in enumerate(labels):
+        part = latent_moments(posterior, rows, Spread.VARIANCE, Part(index, rows))
+        size, doubt = float(part.mean.square().mean()), float(part.variance.mean())
+        if size <= min(_SIGNIFICANT * doubt, _SMALL * noise):
+            empty.append(label)
+    if empty == labels or (fit.method and _evidence_over_noise(fit) < _LEAST_EVIDENCE):
+        return ["The kernel finds no pattern: beyond the mean, the fit is all noise. Try other columns or kernels"]
+    return [f"The component {label!r} has collapsed to nearly nothing. Consider dropping it" for label in empty]
 
 
 def _evidence_over_noise(fit: Fitted) -> float:
     model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
-    if (
-        not model.likelihood.conjugate
-        or model.data.y_var.any()
-        or model.data.stream
-        or not q < n <= _EVIDENCE_ROWS
-    ):
+    if not model.likelihood.conjugate or model.data.y_var.any() or model.data.stream or not q < n <= _EVIDENCE_ROWS:
         return math.inf
     variance = float((model.data.y - model.mean.offset(model.data.X)).square().sum()) / (n - q)
     white = -0.5 * (n - q) * (math.log(2 * math.pi * max(variance, 1e-300)) + 1)

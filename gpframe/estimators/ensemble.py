@@ -44,9 +44,7 @@ def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part =
     device = posterior.problem.X.device
     if spread is Spread.COVARIANCE:
         size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
-        devices.require_memory(
-            size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once"
-        )
+        devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
         found = posterior.moments(X.to(device), spread)
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
@@ -101,9 +99,7 @@ class Ensemble:
             return member
         with torch.inference_mode(False):
             logs, plan = self.model.kernel_logs(member.x), self.model.plan
-            return replace(
-                member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets]
-            )
+            return replace(member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets])
 
     def noise(self, member: Member, like: Tensor, y_var: Tensor | float = 0.0) -> Tensor:
         return like.new_tensor(self.model.noise_var(member.x)) + y_var
@@ -123,18 +119,12 @@ class Ensemble:
         """The mixture's quantiles, one row for each level."""
         found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
         noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
-        for rows in linalg.spans(
-            len(X), _QUANTILE_NUMBERS // max(len(self), 1 if likelihood.conjugate else 1024)
-        ):
+        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(self), 1 if likelihood.conjugate else 1024)):
             parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self]
-            both = Moments(
-                torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts])
-            )
+            both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
             for index, level in enumerate(levels):
                 found[index, rows] = (
-                    normal_quantile(both, level)
-                    if latent
-                    else likelihood.quantile(both, noise + y_var[rows], level)
+                    normal_quantile(both, level) if latent else likelihood.quantile(both, noise + y_var[rows], level)
                 )
         return found
 
@@ -144,9 +134,7 @@ class Ensemble:
         for index in np.unique(owners):
             found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Spread.COVARIANCE)
             rows = np.flatnonzero(owners == index).tolist()
-            draws[rows] = (
-                found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
-            )
+            draws[rows] = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
         return draws
 
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
@@ -155,9 +143,7 @@ class Ensemble:
         members = []
         for member in self.members if model.likelihood.conjugate else ():
             targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
-            grown = [
-                posterior.extended(model.problem, targets, more.X, added) for posterior in member.posteriors
-            ]
+            grown = [posterior.extended(model.problem, targets, more.X, added) for posterior in member.posteriors]
             if any(posterior is None for posterior in grown):
                 break
             members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))

@@ -35,9 +35,7 @@ def _log_densities(fit: Fitted) -> np.ndarray:
     if fit.result.draws is None:
         return loo.held_out(fit).log_density.cpu().numpy()
     if fit.model.data.stream:
-        raise InputError(
-            "Pointwise values need all the rows for every draw, and a streamed fit does not keep them"
-        )
+        raise InputError("Pointwise values need all the rows for every draw, and a streamed fit does not keep them")
     model = replace(fit.model, state=fit.model.plan.state() or None)
     distinct, which = np.unique(fit.result.draws.reshape(-1, len(fit.result.x)), axis=0, return_inverse=True)
     found = np.full((len(distinct), len(model.data)), -np.inf)

@@ -39,15 +39,9 @@ class Fitted:
     def log_marginal_likelihood(self) -> float:
         first = self.ensemble.members[0]
         if not self.model.likelihood.conjugate:
-            return (
-                replace(self.model, state=self.model.plan.state() or None)
-                .at(self.result.x)
-                .log_marginal_likelihood
-            )
+            return replace(self.model, state=self.model.plan.state() or None).at(self.result.x).log_marginal_likelihood
         posteriors = (
-            first.posteriors
-            if np.array_equal(first.x, self.result.x)
-            else self.model.at(self.result.x).posteriors()
+            first.posteriors if np.array_equal(first.x, self.result.x) else self.model.at(self.result.x).posteriors()
         )
         return posteriors[0].log_marginal_likelihood()
 
@@ -63,8 +57,4 @@ class Fitted:
         space = self.model.space
         if self.result.draws is None:
             return None
-        return {
-            name: v
-            for name, v in space.named(space.full(self.result.draws)).items()
-            if name not in space.fixed
-        }
+        return {name: v for name, v in space.named(space.full(self.result.draws)).items() if name not in space.fixed}

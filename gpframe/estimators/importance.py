@@ -32,9 +32,7 @@ def column_groups(model: Model) -> dict[Any, list[int]]:
         if groups is not None and len(set(groups)) < count:
             members = [np.flatnonzero(np.equal(groups, group)).tolist() for group in sorted(set(groups))]
             names = list(singles)
-            return {
-                f"{names[m[0]]} to {names[m[-1]]}" if len(m) > 1 else str(names[m[0]]): m for m in members
-            }
+            return {f"{names[m[0]]} to {names[m[-1]]}" if len(m) > 1 else str(names[m[0]]): m for m in members}
     return singles
 
 

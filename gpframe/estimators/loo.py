@@ -90,8 +90,6 @@ def regression(fit: Fitted, level: float) -> LeaveOneOut:
     inside = (found.quantile(model, (1 - level) / 2) <= y) & (y <= found.quantile(model, (1 + level) / 2))
     scores = (y - observed.mean).square().mean().sqrt(), -found.log_density.mean(), inside.double().mean()
     rows = slice(None) if model.data.kept_as is None else model.data.kept_as
-    mean, std, density = (
-        values[rows].cpu().numpy() for values in (observed.mean, observed.std, found.log_density)
-    )
+    mean, std, density = (values[rows].cpu().numpy() for values in (observed.mean, observed.std, found.log_density))
     rmse, nlpd, coverage = map(float, scores)
     return LeaveOneOut(rmse, nlpd, coverage, mean, std, density)

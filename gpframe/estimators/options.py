@@ -24,13 +24,9 @@ from gpframe.solvers.sparse import Sparse
 
 T = TypeVar("T")
 
-SOLVERS: dict[str, type[Solver]] = {
-    solver.name: solver for solver in (Auto, Exact, Features, Sparse, Neighbors)
-}
+SOLVERS: dict[str, type[Solver]] = {solver.name: solver for solver in (Auto, Exact, Features, Sparse, Neighbors)}
 LIKELIHOODS: dict[str, type[Likelihood]] = {kind.name: kind for kind in (Gaussian, StudentT, Poisson)}
-METHODS: dict[str, type[Inference]] = {
-    method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)
-}
+METHODS: dict[str, type[Inference]] = {method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)}
 
 
 def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
@@ -58,7 +54,5 @@ def read_generator(random_state: Any) -> np.random.Generator:
         return np.random.default_rng(random_state.randint(2**31))
     is_seed = isinstance(random_state, numbers.Integral) and int(random_state) >= 0
     if not (is_seed or isinstance(random_state, np.random.Generator | None)):
-        raise InputError(
-            f"random_state must be an integer from 0, a numpy generator or None; got {random_state!r}"
-        )
+        raise InputError(f"random_state must be an integer from 0, a numpy generator or None; got {random_state!r}")
     return np.random.default_rng(random_state)

@@ -77,9 +77,7 @@ class _Sweep:
                 else importance.shares(request.fit, importance.single_columns(model)).values()
             )
             column = int(
-                np.argmax(
-                    [share - (c.kind == "category") for share, c in zip(shares, layout.columns, strict=True)]
-                )
+                np.argmax([share - (c.kind == "category") for share, c in zip(shares, layout.columns, strict=True)])
             )
         chosen, places = layout.select([column])
         self.column, self.place = chosen.columns[0], places[0]
@@ -87,11 +85,7 @@ class _Sweep:
             raise InputError(f"Column {self.column.name!r} is a category, so there is nothing to draw along")
         self.alone = len(layout.columns) == 1
         self.label = (
-            str(self.column.name)
-            if self.column.name is not None
-            else "x"
-            if self.alone
-            else f"column {column}"
+            str(self.column.name) if self.column.name is not None else "x" if self.alone else f"column {column}"
         )
         seen = (
             training[:, self.place]
@@ -105,18 +99,14 @@ class _Sweep:
                 span = layout.select([source])[1]
                 typical[span] = torch.eye(len(span), dtype=typical.dtype)[training[:, span].sum(0).argmax()]
         self.rows = typical.repeat(_GRID, 1)
-        self.rows[:, self.place] = torch.linspace(
-            seen.min() - margin, seen.max() + margin, _GRID, dtype=typical.dtype
-        )
+        self.rows[:, self.place] = torch.linspace(seen.min() - margin, seen.max() + margin, _GRID, dtype=typical.dtype)
 
     def along(self, rows: Tensor) -> np.ndarray:
         values = rows[:, self.place].cpu().numpy()
         return (values * 86400e3).astype("datetime64[ms]") if self.column.kind == "date" else values
 
     def name_axis(self, axes: Any) -> None:
-        axes.set_xlabel(
-            self.label if self.alone else f"{self.label}, with the other columns at typical values"
-        )
+        axes.set_xlabel(self.label if self.alone else f"{self.label}, with the other columns at typical values")
         axes.margins(x=0)
 
 
@@ -140,9 +130,7 @@ def _fit(request: _Request) -> Any:
     )
     axes.fill_between(x, low, high, color=BLUE, alpha=0.18, linewidth=0, label="95% interval")
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
-    axes.plot(
-        x, ensemble.moments(sweep.rows, Spread.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean"
-    )
+    axes.plot(x, ensemble.moments(sweep.rows, Spread.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
         (data.X, data.y, GREY, "Training data"),
         (request.X, request.y, ORANGE, "Held-out data"),
@@ -187,9 +175,7 @@ def _calibration(request: _Request) -> Any:
     held_out = X is not None and y is not None
     y = y if X is not None and y is not None else fit.model.data.y.cpu()
     if request.classifies:
-        found = (
-            request.estimator.predict_proba(X).numpy() if held_out else request.estimator.loo().probabilities
-        )
+        found = request.estimator.predict_proba(X).numpy() if held_out else request.estimator.loo().probabilities
         claimed, happened = found.ravel(), np.eye(found.shape[1])[y.long()].ravel()
         bins = np.unique(np.minimum(claimed * 10, 9).astype(int), return_inverse=True)[1]
         counts, names = np.bincount(bins), ("Predicted probability", "Observed frequency")
@@ -233,20 +219,14 @@ def _hyperparameters(request: _Request) -> Any:
     names = [name for slot in space.free_slots for name in entry_names(slot)][-_MOST_PANELS:]
     wide = min(len(names), 4 if len(names) > 6 else 3)
     tall = math.ceil(len(names) / wide)
-    figure, panels = request.pyplot.subplots(
-        tall, wide, figsize=(2.7 * wide, 0.3 + 1.8 * tall), squeeze=False
-    )
+    figure, panels = request.pyplot.subplots(tall, wide, figsize=(2.7 * wide, 0.3 + 1.8 * tall), squeeze=False)
     for axes in panels.flat[len(names) :]:
         axes.remove()
     ticker = require_extra("matplotlib.ticker", "plot")
-    for axes, name, logs in zip(
-        panels.flat, names, draws.reshape(-1, draws.shape[-1]).T[-_MOST_PANELS:], strict=False
-    ):
+    for axes, name, logs in zip(panels.flat, names, draws.reshape(-1, draws.shape[-1]).T[-_MOST_PANELS:], strict=False):
         low, middle, high = np.quantile(logs, [0.025, 0.5, 0.975])
         axes.hist(logs, 35, color=BLUE, alpha=0.55)
-        axes.plot(
-            [low, high], [0, 0], color=GREY, linewidth=4, clip_on=False, solid_capstyle="butt", zorder=3
-        )
+        axes.plot([low, high], [0, 0], color=GREY, linewidth=4, clip_on=False, solid_capstyle="butt", zorder=3)
         axes.xaxis.set_major_locator(ticker.FixedLocator([low, middle, high]))
         axes.xaxis.set_major_formatter(lambda log, _: f"{math.exp(log):.3g}")
         axes.set_title(name, fontsize="medium")

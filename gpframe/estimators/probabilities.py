@@ -40,9 +40,7 @@ def _scores(likelihood: Likelihood, latents: Iterable[Moments]) -> Tensor:
         one, pieces = latent.mean.new_ones(()), []
         for rows in linalg.spans(len(latent.mean), _QUADRATURE_ROWS):
             chunk = Moments(latent.mean[rows], latent.variance[rows])
-            pieces.append(
-                likelihood.log_predictive(one, chunk, one) - likelihood.log_predictive(0 * one, chunk, one)
-            )
+            pieces.append(likelihood.log_predictive(one, chunk, one) - likelihood.log_predictive(0 * one, chunk, one))
         columns.append(torch.cat(pieces))
     return torch.stack(columns if len(columns) > 1 else [torch.zeros_like(columns[0]), *columns], 1)
 
@@ -58,9 +56,7 @@ def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
 def _held_out_scores(fit: Fitted, members: int) -> Tensor:
     ensemble = fit.ensemble
     chosen = map(ensemble.conditioned, ensemble.members[:members])
-    found = [
-        _scores(fit.model.likelihood, (p.leave_one_out() for p in member.posteriors)) for member in chosen
-    ]
+    found = [_scores(fit.model.likelihood, (p.leave_one_out() for p in member.posteriors)) for member in chosen]
     return torch.stack(found).mean(0)
 
 
@@ -68,10 +64,7 @@ def calibrate(fit: Fitted) -> float:
     step = math.ceil(len(fit.model.data) / _CALIBRATION_ROWS)
     scores, labels = _held_out_scores(fit, 4)[::step], fit.model.data.y.long()[::step]
     logs = np.linspace(-1.5, 2.5, 81)
-    losses = [
-        float(torch.nn.functional.cross_entropy(scores * math.exp(log), labels, reduction="sum"))
-        for log in logs
-    ]
+    losses = [float(torch.nn.functional.cross_entropy(scores * math.exp(log), labels, reduction="sum")) for log in logs]
     return math.exp(logs[np.argmin(losses + 0.5 * (logs / _PRIOR_WIDTH) ** 2)])
 
 
@@ -81,6 +74,4 @@ def leave_one_out(fit: Fitted, sharpness: float) -> LeaveOneOutClasses:
         fit.model.data.y.long(),
     )
     accuracy = float((logs.argmax(1) == labels).double().mean())
-    return LeaveOneOutClasses(
-        accuracy, float(torch.nn.functional.nll_loss(logs, labels)), logs.exp().cpu().numpy()
-    )
+    return LeaveOneOutClasses(accuracy, float(torch.nn.functional.nll_loss(logs, labels)), logs.exp().cpu().numpy())

@@ -17,9 +17,7 @@ def progress_bar(setting: Any) -> Iterator[Callable[[str], None]]:
     if not (isinstance(setting, bool) or setting == "auto"):
         raise unknown("progress", setting, ["auto", "True", "False"])
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    due = time.monotonic() + (
-        0 if setting is True else _PATIENCE_SECONDS if setting and watched else float("inf")
-    )
+    due = time.monotonic() + (0 if setting is True else _PATIENCE_SECONDS if setting and watched else float("inf"))
     bar, steps = None, 0
 
     def tick(stage: str) -> None:

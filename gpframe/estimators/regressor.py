@@ -125,9 +125,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """The central interval that holds a new observation, or the latent function, with this probability."""
         require_share(level, "level")
         rows, levels = self._read(X), [(1 - level) / 2, (1 + level) / 2]
-        low, high = self._fit.ensemble.quantiles(
-            rows, levels, latent, self._known_noise(y_var, rows).expand(len(rows))
-        )
+        low, high = self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows).expand(len(rows)))
         return like(low, X), like(high, X)
 
     def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor:

@@ -58,9 +58,7 @@ def read(path: str | os.PathLike, device: Any) -> Stored:
         fit = _restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
         return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
     except GPFrameError as error:
-        advice = ". Install the plugin that provides it, or gp.register its class" * (
-            "Unknown kernel" in str(error)
-        )
+        advice = ". Install the plugin that provides it, or gp.register its class" * ("Unknown kernel" in str(error))
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: {error}{advice}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it is damaged ({error!r})") from error
@@ -74,9 +72,7 @@ def _require_own_names(kernel: Kernel) -> None:
         except GPFrameError:
             continue  # It can still be registered before the file is loaded.
         if known.__module__ != type(node).__module__:
-            raise ModelFileError(
-                f"its kernel is called {name}, which is another kernel's name. Rename the class"
-            )
+            raise ModelFileError(f"its kernel is called {name}, which is another kernel's name. Rename the class")
 
 
 def _facts(fit: Fitted) -> dict[str, Any]:
@@ -94,9 +90,7 @@ def _facts(fit: Fitted) -> dict[str, Any]:
             "variance": mean.variance,
             "flat": mean.flat,
         },
-        "priors": {
-            "log_" * (not prior.natural) + name: prior.base for name, prior in space.own_priors.items()
-        },
+        "priors": {"log_" * (not prior.natural) + name: prior.base for name, prior in space.own_priors.items()},
         "widths": space.widths,
         "fixed": sorted(space.fixed),
         "chosen": sorted(model.chosen),
@@ -129,12 +123,8 @@ def _tensors(fit: Fitted) -> dict[str, Tensor]:
     for index, member in enumerate(members):
         if not model.likelihood.conjugate:
             found[f"pseudo/{index}"] = torch.stack([torch.stack([t.y, t.known]) for t in member.targets])
-        for output, posterior in enumerate(
-            member.posteriors if model.data.stream or len(members) == 1 else ()
-        ):
-            found |= {
-                f"posterior/{index}/{output}/{name}": tensor for name, tensor in posterior.state().items()
-            }
+        for output, posterior in enumerate(member.posteriors if model.data.stream or len(members) == 1 else ()):
+            found |= {f"posterior/{index}/{output}/{name}": tensor for name, tensor in posterior.state().items()}
     return {
         name: value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         for name, value in found.items()
@@ -144,9 +134,7 @@ def _tensors(fit: Fitted) -> dict[str, Tensor]:
 
 def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device) -> Fitted:
     def group(prefix: str) -> dict[str, Any]:
-        return {
-            name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)
-        }
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     def arrays(prefix: str) -> dict[str, Any]:
         return {name: tensor.cpu().numpy() for name, tensor in group(prefix).items()}
@@ -155,9 +143,7 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
     stream = header["streamed_rows"] and Stream((), header["streamed_rows"], device)
     kernel = header["kernel"].resolved(layout)
     slots = all_slots(kernel, likelihood)
-    priors = read_priors(
-        {name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device
-    )
+    priors = read_priors({name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device)
     model = Model(
         kernel,
         likelihood,

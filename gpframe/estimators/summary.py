@@ -1,6 +1,5 @@
 """A fitted model, described for a reader."""
 
-
 import numpy as np
 
 from gpframe.estimators import diagnostics, importance
@@ -36,16 +35,13 @@ def summarize(title: str, fit: Fitted) -> Summary:
         ],
         ["Inference", method],
     ]
+    quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
     if model.solver.streams or len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.quality == "exact":
-        facts.append(
-            ["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({model.solver.quality})"]
-        )
+        facts.append(["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({quality})"])
     if fit.result.elbo is not None:
         facts.append(["ELBO", f"{fit.result.elbo:.6g}"])
     if (diverging := fit.result.diverging) is not None:
-        facts.append(
-            ["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"]
-        )
+        facts.append(["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"])
     rows = _hyperparameter_rows(fit)
     columns = len(model.data.layout.columns)
     blocks = [
@@ -55,9 +51,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
     ]
     if len(groups := importance.column_groups(model)) not in (1, columns):
         shares = importance.shares(fit, groups)
-        blocks.append(
-            table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())])
-        )
+        blocks.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
     blocks.append("\n".join(f"- {note}." for note in diagnostics.notes(fit)))
     return Summary("\n\n".join(block for block in blocks if block))
 

@@ -48,9 +48,7 @@ class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         kernel.check(rows)
         seed = int(options.read_generator(self.random_state).integers(2**31))
         self._origin, self._layout = rows.detach().mean(0, keepdim=True), layout
-        self._basis = Fourier(
-            kernel.bind(rows.new_tensor(kernel.get_params())), self._origin, self.num_rffs, seed
-        )
+        self._basis = Fourier(kernel.bind(rows.new_tensor(kernel.get_params())), self._origin, self.num_rffs, seed)
         self.n_features_in_, self._n_features_out = len(layout.columns), self._basis.size
         return self
 

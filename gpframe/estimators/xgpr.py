@@ -21,8 +21,8 @@ from gpframe.solvers.features import Features
 
 # xGPR's controls of its own optimisers and iterative solvers, which have nothing to steer here.
 _WITHOUT_EFFECT = (
-    *("max_iter", "tuning_method", "tol", "n_restarts", "nmll_method", "nmll_settings", "random_seed"),
-    *("max_bayes_iter", "subsample", "n_init_pts", "n_pts_per_dim", "n_cycles", "preconditioner", "mode"),
+    *("max_iter", "tuning_method", "tol", "n_restarts", "nmll_method", "manual_settings", "random_seed"),
+    *("max_bayes_iter", "subsample", "preconditioner", "mode"),
     *(
         "suppress_var",
         "max_rank",
@@ -42,7 +42,6 @@ class xGPRegression:
 
     Args:
         variance_rffs: A cap on the rank used for variances. The default uses all the features.
-        num_threads: Accepted for compatibility. Use ``torch.set_num_threads``.
 
     Attributes:
         model_: The fitted :class:`GPRegressor`, for its summary, intervals, plots and saving.
@@ -56,7 +55,6 @@ class xGPRegression:
         device: str = "cpu",
         kernel_settings: Mapping[str, Any] | None = None,
         verbose: bool = True,
-        num_threads: int = 2,
         random_seed: int = 123,
     ) -> None:
         self.num_rffs, self.variance_rffs, self.device = num_rffs, variance_rffs, device
@@ -83,9 +81,7 @@ class xGPRegression:
         """The first variance is the signal's, and with it every variance that merely multiplies it."""
         first = kernel.summands()[0]
         return sum(
-            first.get_params()[slot.start]
-            for slot in first.slots()
-            if slot.hyper.name in ("signal_var", "scale")
+            first.get_params()[slot.start] for slot in first.slots() if slot.hyper.name in ("signal_var", "scale")
         )
 
     def tune_hyperparams(
@@ -103,9 +99,7 @@ class xGPRegression:
         priors, place = {}, 1
         for slot in self._slots("length") if limits is not None else ():
             assert limits is not None
-            high, low = (
-                torch.from_numpy(-limits[place : place + slot.size]).reshape(*slot.shape, 2).unbind(-1)
-            )
+            high, low = torch.from_numpy(-limits[place : place + slot.size]).reshape(*slot.shape, 2).unbind(-1)
             priors[f"log_{slot.name}"], place = dist.Uniform(low, high), place + slot.size
         self.model_ = self._regressor(self._kernel, priors=priors).fit(dataset)
         self._kernel, self._noise_var = self.model_.kernel_.copy(), self.model_.hyperparameters_["noise_var"]
@@ -126,9 +120,7 @@ class xGPRegression:
         logs = np.array(self._kernel.get_params())
         return np.concatenate([[self._log_ratio], *(-logs[slot.span] for slot in self._slots("length"))])
 
-    def _read(
-        self, values: Any, dataset: Dataset | None, what: str, tail: tuple[int, ...] = ()
-    ) -> np.ndarray:
+    def _read(self, values: Any, dataset: Dataset | None, what: str, tail: tuple[int, ...] = ()) -> np.ndarray:
         if dataset is not None:
             _check(dataset, {})
             self._kernel = self._kernel.resolved(Layout.parse(dataset.blocks[0].X[:1])[0])
@@ -154,15 +146,11 @@ class xGPRegression:
         if self._log_ratio is None:
             self.tune_hyperparams(dataset)
         elif (
-            self._tuned_on is not dataset
-            or self.model_.solver_ != self._solver()
-            or self.model_.device != self.device
+            self._tuned_on is not dataset or self.model_.solver_ != self._solver() or self.model_.device != self.device
         ):
             # The mean depends on λ alone. So a first pass may guess the amplitude, and its residuals tell it.
             y = read_data(dataset, None, None, self._solver(), devices.as_device(self.device), False).y
-            guess = self._noise_var or (float(y.var(correction=0)) or 1.0) / (
-                1 + math.exp(-2 * self._log_ratio)
-            )
+            guess = self._noise_var or (float(y.var(correction=0)) or 1.0) / (1 + math.exp(-2 * self._log_ratio))
             first = self._conditioned(dataset, guess)
             factor = first._fitted.ensemble.members[0].posteriors[0].misfit()
             self.model_, self._tuned_on = self._conditioned(dataset, guess * max(factor, 1e-12)), None

@@ -37,16 +37,18 @@ def learn(
     point, finder.best.point = finder.best.point if method.name == "map" else None, None
     result = method.run(mode, rng, tick)
     whole = finder.model
-    if (
-        mode.model.solver == whole.solver
-        and len(mode.model.data) == whole.data.rows
-        and not whole.data.stream
-    ):
-        return _retune_amplitude(Learnt(mode.model, result, point))
-    if stream := whole.data.stream:
+    tuned, stream = mode.model, whole.data.stream
+    complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
+    if complete and not stream:
+        return _retune_amplitude(Learnt(tuned, result, point))
+    if stream:
         draws = None if result.draws is None else stream.agreed(result.draws)
         result = replace(result, x=stream.agreed(result.x), draws=draws)
-    return _retune_noise(whole.settled(result.x), result, mode.model, tick)
+    model = replace(tuned, data=whole.data, state=tuned.plan.state()) if complete else whole.settled(result.x)
+    if stream:
+        choices = model.solver.prepare(model.problem, model.state).state()
+        model = replace(model, state={name: stream.agreed_rows(rows) for name, rows in choices.items()})
+    return Learnt(model, result) if complete else _retune_noise(model, result, tick)
 
 
 def _moved(model: Model, result: Result, x: np.ndarray) -> Result:
@@ -68,13 +70,12 @@ def _retune_amplitude(learnt: Learnt) -> Learnt:
     return Learnt(model, _moved(model, learnt.result, np.clip(logs[space.free], *space.box())))
 
 
-def _retune_noise(model: Model, result: Result, tuned: Model, tick: Tick) -> Learnt:
+def _retune_noise(model: Model, result: Result, tick: Tick) -> Learnt:
     """A basis's own error counts as noise, and it differs between the one that was tuned and the full one.
 
     With no noise known row by row, the sums over the rows only rescale, so this needs no further pass.
     """
-    same = tuned.solver == model.solver and len(tuned.data) == model.data.rows
-    if same or not model.likelihood.conjugate or "noise_var" in model.space.fixed or model.data.y_var.any():
+    if not model.likelihood.conjugate or "noise_var" in model.space.fixed or model.data.y_var.any():
         return Learnt(model, result)
     along, (low, high) = np.eye(len(result.x))[-1], model.space.box()
     x = result.x

@@ -29,8 +29,12 @@ _TOLERANCE = 2e-8
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
 _PILOT_ROWS = 750
+# A basis on a sample of rows has a rippled likelihood, whose optimum is this many nats off anyway.
+_BASIS_TOLERANCE = 3.0
+# Up to this many rows, an approximation is tuned as precisely as the exact solver is.
+_PRECISE_ROWS = 4000
 # A solver is not prepared again for length scales that have moved by less than this, in logs.
-_SETTLED = 0.1
+_SETTLED = 0.2
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,14 @@ class ModeFinder:
         tuned = self._tune() if self.stages else self.model
         return Mode(tuned, self.best.x, self.best.information, self.best.converged)
 
-    def _climb(
-        self, model: Model, x: np.ndarray, last: bool = False, information: np.ndarray | None = None
-    ) -> Optimum:
+    def _climb(self, model: Model, x: np.ndarray, last: bool = False, information: np.ndarray | None = None) -> Optimum:
         def evaluate(x: np.ndarray, need: Need) -> Point:
             self.tick(f"{model.solver} on {len(model.data):,} rows")
             return model.at(x, need)
 
         tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + 1e-4 if last else newton.ROUGH_GAIN
+        if not last and model.solver.streams:
+            tolerance = _BASIS_TOLERANCE
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
         return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh)
 
@@ -78,9 +82,7 @@ class ModeFinder:
         model = self.model
         n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
         fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
-        sizes = [
-            n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest
-        ]
+        sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
         ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
         ladder += [model] * (not self.stages)
 
@@ -95,9 +97,7 @@ class ModeFinder:
         results, failure = [], None
         for start in search.starts():
             try:
-                results.append(
-                    (self._climb(search.model, start.x, search.model is self.model), start.handicap)
-                )
+                results.append((self._climb(search.model, start.x, search.model is self.model), start.handicap))
             except FactorizationError as error:
                 failure = error
         if not results:
@@ -115,14 +115,22 @@ class ModeFinder:
             return
         rival = self._climb(block, finer[model.space.free], last=block is model)
         if block is not smallest:
-            if rival.value < search.score(logs) + margin:
+            shrinkage = (logs - model.space.full(rival.x))[[i for s in search.lengths for i in range(s.start, s.span.stop)]]
+            if rival.value < search.score(logs) + margin or shrinkage.max() < 1:
                 return
             if self.stages:
-                self.best = self._climb(self._staged(self.stages[0], self.best.x), self.best.x)
+                self.best = max(self.best, rival, key=self._first_stage_value)
+                return
             self.best.point = None
-            judge = self._staged(self.stages[0], rival.x) if self.stages else model
-            rival = self._climb(judge, rival.x, last=judge is model)
+            rival = self._climb(model, rival.x, last=True)
         self.best = max(self.best, rival, key=lambda optimum: optimum.value)
+
+    def _first_stage_value(self, optimum: Optimum) -> float:
+        model, x = self._staged(self.stages[0], optimum.x), optimum.x
+        if not model.solver.streams:  # Neighbours are cheap enough to be judged after a climb.
+            return self._climb(model, x).value
+        point = newton.attempt(model.at, x, Need.VALUE)
+        return -math.inf if point is None else point.value
 
     def _staged(self, stage: Stage, x: np.ndarray) -> Model:
         rows = self.order[: stage.rows] if stage.rows < len(self.model.data) else slice(None)
@@ -132,9 +140,7 @@ class ModeFinder:
         """Carry the pilot fit through an approximate solver's stages, and return the last of them."""
         self.model = self.model.settled(self.best.x)
         stages = self.model.solver.stages(self.model.problem)
-        shapes = [
-            slot.span for slot in self.model.space.slots if slot.owner and slot.hyper.unit != "variance"
-        ]
+        shapes = [slot.span for slot in self.model.space.slots if slot.owner and slot.hyper.unit != "variance"]
         tuned, previous = self.model, None
         information = self.best.information * min(stages[0].rows, len(self.model.data)) / self._pilot_rows
         for stage in stages:
@@ -144,7 +150,7 @@ class ModeFinder:
                     break
             tuned, previous = self._staged(stage, self.best.x), stage
             # An optimum on a sample is itself some nats off, so its last digits would be wasted.
-            complete = stage == stages[-1] and stage.rows >= self.model.data.rows
+            complete = stage == stages[-1] and self.model.data.rows <= min(stage.rows, _PRECISE_ROWS)
             self.best = self._climb(tuned, self.best.x, complete, information)
             information = self.best.information
         return tuned

@@ -76,13 +76,9 @@ def maximize(
         point = None  # Frees its n×n buffer before the next one is made.
         g = slope.gradient
         if not np.isfinite(g).all():
-            raise FactorizationError(
-                "The kernel's gradient is not finite. Check its formula at zero distance"
-            )
+            raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
         # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
-        latest = (
-            [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
-        )
+        latest = [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
         secants = [*secants, *latest][-_SECANTS:]
         if slope.information is not None and np.isfinite(slope.information).all():
             B, latest = slope.information, secants
@@ -90,7 +86,11 @@ def maximize(
             B = _bfgs(B, s, change)
         before = x, slope
 
-        steps = _damped_steps(B, g, ~((x <= low) & (g < 0) | (x >= high) & (g > 0)))
+        # A log stays on its bound if the gradient, or else the step of all the others, would take it outside.
+        moving = ~((x <= low) & (g < 0) | (x >= high) & (g > 0))
+        steps = _damped_steps(B, g, moving)
+        if (blocked := (x <= low) & (steps[0] < 0) | (x >= high) & (steps[0] > 0)).any():
+            steps = _damped_steps(B, g, moving & ~blocked)
         sizes, remaining = np.abs(steps).max(1, initial=0), 0.5 * g @ steps[0]
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)

@@ -63,7 +63,7 @@ class NUTS(Inference):
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "NUTS warm-up")
-        normal = SVI(max_steps=3).optimize(target, laplace.approximate(target, mode)[0], rng)[0].normal
+        normal = SVI(max_steps=2).optimize(target, laplace.approximate(target, mode)[0], rng)[0].normal
         states = [_feasible(target, normal, rng) for _ in range(self.chains)]
         sampler = self._warm_up(target, normal, states, rng)
 
@@ -75,13 +75,9 @@ class NUTS(Inference):
                 move = sampler.move(state, exact=rng.random() < sampler.exact_share)
                 state, draws[chain, index], diverging[chain, index] = move.state, move.state.u, move.diverged
         draws = target.constrain(draws)
-        return Result(
-            np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging)
-        )
+        return Result(np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging))
 
-    def _warm_up(
-        self, target: Target, normal: Normal, states: list[Density], rng: np.random.Generator
-    ) -> "_Sampler":
+    def _warm_up(self, target: Target, normal: Normal, states: list[Density], rng: np.random.Generator) -> "_Sampler":
         """Move the chains in turn, in place, and return a sampler that is tuned to what they saw."""
         p = len(normal.loc)
         step, assisted = 1.2 * p**-0.25, self.surrogate  # The step is about right for a standard normal.
@@ -92,9 +88,7 @@ class NUTS(Inference):
                 # The surrogate must know the tails too, or the chains would be slow to enter them.
                 for u in normal.place(_SCOUTING * rng.standard_normal((min(_SCOUTS * p, 200), p))):
                     target.at(u)
-            sampler = _Sampler(
-                target, normal, Surrogate.fit(normal, target.seen, rng) if assisted else None, self, rng
-            )
+            sampler = _Sampler(target, normal, Surrogate.fit(normal, target.seen, rng) if assisted else None, self, rng)
             steps, agreed = [step], []
             for index in range(length * self.chains):
                 sampler.step = steps[-1]
@@ -103,9 +97,7 @@ class NUTS(Inference):
                 visited.append(move.state.u)
                 agreed.append(move.agreement)
                 # Robbins and Monro's rule. Dual averaging swings widely, which a good first guess does not need.
-                steps.append(
-                    steps[-1] * math.exp((move.acceptance - self.target_accept) / math.sqrt(index + 4))
-                )
+                steps.append(steps[-1] * math.exp((move.acceptance - self.target_accept) / math.sqrt(index + 4)))
             step = sampler.step = math.exp(np.mean(np.log(steps[len(steps) // 3 :])))
             sampler.exact_share = float(np.interp(np.mean(agreed or [0]), _AGREEMENTS, _EXACT_SHARES))
             if window >= 3 and sampler.exact_share == 1:

@@ -63,11 +63,11 @@ class Search:
         return list({start.x.tobytes(): start for start in reversed(found)}.values())[::-1]
 
     def finer(self, logs: np.ndarray) -> np.ndarray | None:
-        """The best trial whose length scales are well short of those in ``logs``."""
+        """The best trial with a length scale well short of its value in ``logs``."""
         trials = []
         for slot in self.lengths:
             for trial in self._length_trials(self._without_fit(logs, slot), slot):
-                if (trial[slot.span] - logs[slot.span]).mean() < -math.log(2 * _LENGTH_STEP):
+                if (trial[slot.span] - logs[slot.span]).min() < -math.log(2 * _LENGTH_STEP):
                     trials.append(trial)
         return self._best(trials) if trials else None
 
@@ -104,7 +104,7 @@ class Search:
             if slot not in kept:
                 trials = [trial for seed in seeds for trial in self._period_trials(seed, slot)]
                 seeds = sorted(trials, key=self.score, reverse=True)[:_PERIODS_CLIMBED]
-        for seed in [trial for seed in seeds for trial in self._suggested(seed, kept)]:
+        for seed in [trial for one in seeds for trial in self._suggested(one, kept)]:
             open_ = [s for s in self.lengths if s not in kept and (seed == self.space.typical)[s.span].all()]
             greedy = seed
             for slot in reversed(open_):
@@ -158,9 +158,7 @@ class Search:
     def _suggested(self, logs: np.ndarray, kept: Sequence[Slot]) -> list[np.ndarray]:
         """Each kernel's own starting values. The last such kernel's best few all go on."""
         seeds = [logs]
-        for owner in dict.fromkeys(
-            slot.owner for slot in self.free if slot.owner and slot.owner.suggests_starts()
-        ):
+        for owner in dict.fromkeys(slot.owner for slot in self.free if slot.owner and slot.owner.suggests_starts()):
             slots = [slot for slot in self.free if slot.owner is owner]
             trials = []
             for values in owner.starts(*self._signal(slots[0])):

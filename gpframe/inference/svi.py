@@ -78,30 +78,31 @@ class SVI(Inference):
         left, _, right = np.linalg.svd(standard, full_matrices=False)
         standard = left @ right * math.sqrt(len(standard))
 
-        normal = (
-            start if full else Normal(start.loc, np.diag((np.linalg.inv(start.root) ** 2).sum(0) ** -0.5))
-        )
-        current, rate = None, 1.0
+        normal = start if full else Normal(start.loc, np.diag((np.linalg.inv(start.root) ** 2).sum(0) ** -0.5))
+        metric, rate = None if full else start.root, 1.0
+        current = _feasible_start(target, normal, standard, metric)
         for _ in range(self.max_steps):
-            trial = _Iterate.at(target, normal, standard, None if full else start.root)
-            if current is None and not math.isfinite(trial.elbo):
-                normal = Normal(normal.loc, normal.root / 2)
-                continue
-            if current is None or trial.elbo > current.elbo:
-                if current is not None:
-                    # The peak of the parabola through the last step suggests the next rate.
-                    shortfall = 1 - (trial.elbo - current.elbo) / (rate * current.ascent)
-                    rate = min(rate / max(2 * shortfall, 0.4), 1.5)
-                current = trial
-            else:
-                rate /= 3
             if 0.5 * current.ascent * min(1, 4 * rate) < _TOLERANCE * p:
                 return current, True
             rate = min(rate, 1 / current.size)
-            normal = current.moved(rate)
-        if current is None:
-            raise FactorizationError("The model cannot be evaluated around its mode, so SVI cannot start")
+            trial = _Iterate.at(target, current.moved(rate), standard, metric)
+            if trial.elbo > current.elbo:
+                # The peak of the parabola through the last step suggests the next rate.
+                shortfall = 1 - (trial.elbo - current.elbo) / (rate * current.ascent)
+                current, rate = trial, min(rate / max(2 * shortfall, 0.4), 1.5)
+            else:
+                rate /= 3
         return current, False
+
+
+def _feasible_start(target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":
+    """Where some draws cannot be evaluated, the guide narrows and moves towards those that can."""
+    for _ in range(30):
+        if math.isfinite((found := _Iterate.at(target, normal, standard, metric)).elbo):
+            return found
+        usable = [u for u in normal.place(standard) if math.isfinite(target.value(u))]
+        normal = Normal(np.mean(usable or [normal.loc], 0), 0.6 * normal.root)
+    raise FactorizationError("The model cannot be evaluated around its mode. Try firmer priors, or inference='map'")
 
 
 @dataclass(frozen=True)
@@ -116,9 +117,7 @@ class _Iterate:
     size: float
 
     @classmethod
-    def at(
-        cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None
-    ) -> "_Iterate":
+    def at(cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":
         """``metric`` marks a mean-field guide, whose own shape is a poor one to move its centre in."""
         p = len(normal.loc)
         with private_pyro(), warnings.catch_warnings(action="ignore"):  # Pyro warns of an infinite loss.
@@ -131,9 +130,7 @@ class _Iterate:
                     pyro.factor("log_joint", target.log_density(u))
 
             def guide() -> None:
-                log_q = (
-                    -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
-                )
+                log_q = -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
                 with pyro.plate("particles", len(standard)):
                     pyro.sample("u", dist.Delta(loc + epsilon @ root.mT, log_q, event_dim=1))
 
@@ -148,6 +145,4 @@ class _Iterate:
 
     def moved(self, rate: float) -> Normal:
         logs, axes = np.linalg.eigh(self.stretch)
-        return Normal(
-            self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T
-        )
+        return Normal(self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T)

@@ -56,9 +56,7 @@ class Target:
         if not self.bounded.any():
             return u
         below, above = (self.lower - u) / self._width, (u - self.upper) / self._width
-        return np.clip(
-            u + self._width * (np.logaddexp(0, below) - np.logaddexp(0, above)), self.lower, self.upper
-        )
+        return np.clip(u + self._width * (np.logaddexp(0, below) - np.logaddexp(0, above)), self.lower, self.upper)
 
     def _log_slope(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """log dx/du, and its derivative."""

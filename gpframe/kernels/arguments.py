@@ -14,9 +14,7 @@ from gpframe.hyperparameters import Hyper, Settings, Value, positive
 OPTIONS = {"ard": False, "columns": None, "label": None}
 
 
-def signature(
-    hypers: Mapping[str, Hyper], settings: type[Settings], first: Sequence[str]
-) -> inspect.Signature:
+def signature(hypers: Mapping[str, Hyper], settings: type[Settings], first: Sequence[str]) -> inspect.Signature:
     """The names in ``first``, the hyperparameters, and then by keyword only the settings and options."""
     defaults: dict[str, Any] = {name: hyper.default for name, hyper in hypers.items()}
     for name, field in settings.model_fields.items():
@@ -27,10 +25,7 @@ def signature(
     positional = dict.fromkeys([*first, *hypers])
     kinds = {True: inspect.Parameter.POSITIONAL_OR_KEYWORD, False: inspect.Parameter.KEYWORD_ONLY}
     return inspect.Signature(
-        [
-            inspect.Parameter(name, kinds[name in positional], default=defaults[name])
-            for name in positional | defaults
-        ]
+        [inspect.Parameter(name, kinds[name in positional], default=defaults[name]) for name in positional | defaults]
     )
 
 

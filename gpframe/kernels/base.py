@@ -65,9 +65,7 @@ class Kernel:
             "input_layout",
         }
         if clashes := sorted(taken & cls.hypers.keys()):
-            raise PluginError(
-                f"{cls.__name__} cannot name a hyperparameter {clashes[0]!r}: the name is in use"
-            )
+            raise PluginError(f"{cls.__name__} cannot name a hyperparameter {clashes[0]!r}: the name is in use")
         cls._signature = arguments.signature(cls.hypers, cls.Settings, cls.positional)
         cls.__signature__ = cls._signature if cls.__init__ is Kernel.__init__ else None  # type: ignore[attr-defined]
 
@@ -86,9 +84,7 @@ class Kernel:
         #: The hyperparameters that the user chose. The others' defaults say nothing about the data.
         self.given = frozenset(values)
         self._values: dict[str, Any] = {
-            name: arguments.hyper_value(
-                owner, hyper, values.get(name, hyper.default), self.vector_size(hyper)
-            )
+            name: arguments.hyper_value(owner, hyper, values.get(name, hyper.default), self.vector_size(hyper))
             for name, hyper in self.hypers.items()
         }
         self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
@@ -99,9 +95,7 @@ class Kernel:
         self._selected: list[int] | None = None
         self._logs: Tensor | None = None
         if self.ard and self.columns:
-            self._spread(
-                self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns)
-            )
+            self._spread(self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns))
 
     # What a subclass writes.
 
@@ -189,9 +183,7 @@ class Kernel:
         except (TypeError, ValueError):
             logs = np.empty((0, 0))
         if logs.shape != (len(names),):
-            raise InputError(
-                f"set_params needs {len(names)} numbers, the logs of {names}; got {params!r:.80}"
-            )
+            raise InputError(f"set_params needs {len(names)} numbers, the logs of {names}; got {params!r:.80}")
         with np.errstate(over="ignore"):
             values = [positive(slot.take(np.exp(logs)), f"set_params: {slot.name}") for slot in self.slots()]
         remaining = iter(values)
@@ -251,9 +243,7 @@ class Kernel:
 
     def _keyword_text(self) -> list[str]:
         shown = self.settings.model_dump(mode="json", exclude_defaults=True)
-        shown |= {
-            n: v.tolist() if hasattr(v, "tolist") else v for n, v in self._values.items() if n in self.given
-        }
+        shown |= {n: v.tolist() if hasattr(v, "tolist") else v for n, v in self._values.items() if n in self.given}
         implied = any(isinstance(shown.get(n), list) for n, h in self.hypers.items() if h.per_column)
         options = {"ard": self.ard and not implied, "columns": list(self.columns or ()), "label": self.label}
         shown |= {name: value for name, value in options.items() if value}
@@ -288,9 +278,7 @@ class Kernel:
     def _keeps_up(cls, method: str, formula: str, base: type) -> bool:
         """Whether a subclass of ``base`` wrote this method, and no later one has changed the formula."""
         order = cls.__mro__
-        written, changed = (
-            next(i for i, c in enumerate(order) if name in vars(c)) for name in (method, formula)
-        )
+        written, changed = (next(i for i, c in enumerate(order) if name in vars(c)) for name in (method, formula))
         return written <= changed and order[written] is not base
 
     @classmethod
@@ -356,9 +344,7 @@ class Kernel:
     def bind(self, logs: Tensor) -> Self:
         """A copy whose hyperparameters are ``exp(logs)``, so that its values are differentiable in ``logs``."""
         if logs.shape != (count := self._count(),):
-            raise InputError(
-                f"bind needs {count} logs, of {self.param_names()}; got shape {tuple(logs.shape)}"
-            )
+            raise InputError(f"bind needs {count} logs, of {self.param_names()}; got shape {tuple(logs.shape)}")
         return self._bind(logs, logs.exp(), 0)[0]
 
     def _count(self) -> int:

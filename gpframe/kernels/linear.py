@@ -39,9 +39,7 @@ class _Offset(Kernel):
     def check_inputs(self, X: Tensor) -> None:
         offset = self.settings.offset
         if isinstance(offset, tuple) and len(offset) not in (1, X.shape[-1]):
-            raise InputError(
-                f"{self.name()}: offset has {len(offset)} values, but X has {X.shape[-1]} columns"
-            )
+            raise InputError(f"{self.name()}: offset has {len(offset)} values, but X has {X.shape[-1]} columns")
 
     def recentre(self, X: Tensor) -> None:
         self.settings = self.settings.model_copy(update={"offset": tuple(X.mean(0).tolist())})

@@ -89,16 +89,12 @@ def _table(nu: float) -> np.ndarray:
     torch has no Bessel function of real order. But the correlation is the mean of exp(-r²/2u) over
     u ~ Gamma(ν, rate ν), and the trapezoid rule in log u gives that mean to full precision.
     """
-    log_u = np.arange(
-        -40 / nu - 9 / math.sqrt(nu), math.log1p(40 / nu + 9 / math.sqrt(nu)), 0.2 / math.sqrt(1 + nu)
-    )
+    log_u = np.arange(-40 / nu - 9 / math.sqrt(nu), math.log1p(40 / nu + 9 / math.sqrt(nu)), 0.2 / math.sqrt(1 + nu))
     weights = np.exp(nu * (log_u - np.expm1(log_u)))
     nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)) / 2
     log_r2 = np.arange(_LOW, _HIGH + _WIDTH, _WIDTH) + _WIDTH * nodes[:, None]
     # Interpolating k - 1 keeps the slope accurate near r = 0, where k itself rounds to 1.
-    drop = sum(
-        w * np.expm1(-np.exp(log_r2 - t) / 2) for w, t in zip(weights / weights.sum(), log_u, strict=True)
-    )
+    drop = sum(w * np.expm1(-np.exp(log_r2 - t) / 2) for w, t in zip(weights / weights.sum(), log_u, strict=True))
     table = np.linalg.solve(np.vander(nodes), drop - drop[0])
     table[-1] += 1 + drop[0]
     table[:, -1] = 0

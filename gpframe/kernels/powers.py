@@ -20,17 +20,10 @@ class QuickPowers(TorchFunctionMode):
     reuses the result, at a fifth of the cost.
     """
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in _POWERS and len(args) == 2 and not kwargs:
             x, p = args
             has_own_routine = not isinstance(p, Tensor) and (2 * p) % 1 == 0
-            if (
-                isinstance(x, Tensor)
-                and x.numel() >= WORTHWHILE
-                and not has_own_routine
-                and x.detach().amin() > 0
-            ):
+            if isinstance(x, Tensor) and x.numel() >= WORTHWHILE and not has_own_routine and x.detach().amin() > 0:
                 return (x.log() * (p / math.log(2))).exp2_()
         return func(*args, **(kwargs or {}))

@@ -51,15 +51,13 @@ class Radial(Kernel):
 
     def spectrum(self, rng: np.random.Generator, count: int, d: int) -> spectra.Spectrum:
         normal = spectra.normal_draws(rng, count, d).to(self.signal_var)
-        scales = torch.as_tensor(self.scale_mixture(rng, count)).to(normal)
+        scales = torch.as_tensor(self.scale_mixture(rng, count), dtype=normal.dtype, device=normal.device)
         variance = Radial.diagonal(self, normal[:1])[0]
         return spectra.Spectrum(normal * scales.reshape(-1, 1) / self.length_scale, variance)
 
     @classmethod
     def has_spectrum(cls) -> bool:
-        return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up(
-            "spectrum", "profile", Radial
-        )
+        return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up("spectrum", "profile", Radial)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.signal_var * self._correlation(squared_distance(X1, X2, self.length_scale))
@@ -70,11 +68,7 @@ class Radial(Kernel):
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         clamped = hardtanh(r2, _NEAREST, _FARTHEST)
-        with (
-            powers.QuickPowers()
-            if r2.is_cpu and r2.numel() >= powers.WORTHWHILE
-            else contextlib.nullcontext()
-        ):
+        with powers.QuickPowers() if r2.is_cpu and r2.numel() >= powers.WORTHWHILE else contextlib.nullcontext():
             value = self.profile(clamped)
         return value if self._cusp is None else torch.where(r2 > 0, value, self._cusp)
 
@@ -91,12 +85,8 @@ class Radial(Kernel):
         r2, others = squared_distance(X1, X2, self.length_scale), self._other_indices()
         with torch.enable_grad():
             correlation = self._correlation(flat := r2.detach().requires_grad_())
-            (slope,) = linalg.pullback(
-                correlation, self.signal_var.detach().expand_as(r2), [flat], bool(others)
-            )
-        value = _WithSlope.apply(
-            self.signal_var * (correlation if others else correlation.detach()), r2, slope
-        )
+            (slope,) = linalg.pullback(correlation, self.signal_var.detach().expand_as(r2), [flat], bool(others))
+        value = _WithSlope.apply(self.signal_var * (correlation if others else correlation.detach()), r2, slope)
         with torch.no_grad():
             if self.length_scale.ndim:
                 centre = X2.mean(-2, keepdim=True)

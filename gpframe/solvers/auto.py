@@ -13,6 +13,8 @@ from gpframe.solvers.sparse import Sparse, pivots
 
 #: An exact fit of this many rows takes a few seconds. Each further latent solve makes it dearer.
 EXACT_ROWS, EXACT_ROWS_LINKED = 4000, 2000
+#: Up to here one exact factorisation is still quick, though a dozen are not.
+CONDITIONED_ROWS = 10_000
 # Inducing points suit if this many leave under the first share of the noise unexplained. They are
 # added until the second share, and then half as many again, since tuning may shorten the length scales.
 _MOST_INDUCING, _TOLERABLE, _NEGLIGIBLE = 640, 0.02, 0.001
@@ -33,7 +35,10 @@ class Auto(Solver):
             return self
         found = pivots(problem, _MOST_INDUCING, _NEGLIGIBLE * noise_var)
         if found.leftover > _TOLERABLE * noise_var and not linked and problem.stream is None:
-            return Neighbors()
+            if problem.rows <= CONDITIONED_ROWS:
+                return Exact(tuning_rows=EXACT_ROWS)
+            # In many columns, a few neighbours would teach length scales too short for the many that predict.
+            return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
         return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if linked else 1024))
 
     def stages(self, problem: Problem) -> list[Stage]:

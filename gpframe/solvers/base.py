@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,8 @@ from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
 from gpframe.solvers.parts import WHOLE, Part
 from gpframe.streams import Stream
+
+_FEWEST_PROBES, _SIZE_PER_PROBE = 32, 12
 
 
 class Spread(enum.Enum):
@@ -265,3 +268,15 @@ def rounding_floor(n: float, dtype: torch.dtype) -> float:
     float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
     """
     return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
+
+
+def random_signs(problem: Problem, size: int) -> Tensor | None:
+    """Rows ε with Σ εᵀε ≈ I, the same at every step, or None where an inverse of this size would be as quick.
+
+    With k of them and p parameters, the estimated gradient's zero is about p/2k nats off the optimum.
+    """
+    count = max(_FEWEST_PROBES, 4 * problem.kernel.num_params())
+    if size < _SIZE_PER_PROBE * count:
+        return None
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, size)) / math.sqrt(count)
+    return torch.from_numpy(signs).to(problem.X.device, problem.dtype)

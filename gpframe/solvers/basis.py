@@ -27,6 +27,7 @@ from gpframe.solvers.base import (
     Problem,
     Spread,
     Targets,
+    random_signs,
     rounding_floor,
 )
 from gpframe.solvers.parts import WHOLE, Part
@@ -67,9 +68,7 @@ class Sums:
 
     def with_noise_times(self, factor: float) -> "Sums":
         count, log_noise, leftover = self.scalars
-        return Sums(
-            self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), leftover / factor])
-        )
+        return Sums(self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), leftover / factor]))
 
 
 class BasisPlan(Plan):
@@ -133,13 +132,9 @@ class BasisPlan(Plan):
         if stream is None:
             noise = targets.noise
             own = self.own_features(basis, logs)
-            sums = self.total(
-                basis.size, ((X[rows], targets.y[rows], noise[rows], *rest) for rows, *rest in own)
-            )
+            sums = self.total(basis.size, ((X[rows], targets.y[rows], noise[rows], *rest) for rows, *rest in own))
         elif stream.total and not (stream.blocks or stream.shared):
-            raise InputError(
-                "This needs all the rows again, and a model that streamed them does not keep them"
-            )
+            raise InputError("This needs all the rows again, and a model that streamed them does not keep them")
         else:
             chunks = stream.chunks(self.chunk)
             sums = self.total(
@@ -222,9 +217,7 @@ class BasisPosterior(Posterior):
         """The mean, the variance that the weights and coefficients give, and the leftover variance."""
         X, parts = self.problem.X, []
         for rows, Phi, leftover in self.plan.own_features(self.basis, self.logs):
-            mean, root = self.regression.correction(
-                self.problem.mean.basis(X[rows]), Phi.double() @ self.solved
-            )
+            mean, root = self.regression.correction(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
             parts.append((mean, linalg.outer(self.weight_root(Phi.double())) + linalg.outer(root), leftover))
         mean, variance, leftover = map(torch.cat, zip(*parts, strict=True))
         return mean + self.problem.mean.offset(X), variance, leftover.clamp_min(0)
@@ -239,9 +232,7 @@ class BasisPosterior(Posterior):
         if self.basis.follows_rows or problem.mean is not self.problem.mean:
             return None
         plan, spans = self.plan, linalg.spans(len(X), self.plan.chunk)
-        chunks = (
-            (X[rows], added.y[rows], added.noise[rows], *plan.features(self.basis, X[rows])) for rows in spans
-        )
+        chunks = ((X[rows], added.y[rows], added.noise[rows], *plan.features(self.basis, X[rows])) for rows in spans)
         new = plan.total(self.basis.size, chunks)
         # New rows that the basis explains far worse than the old, as past the end of a series, need a new one.
         count, _, leftover = self.sums.scalars.tolist()
@@ -284,9 +275,7 @@ class BasisEvaluation(Linked):
         """K⁻¹[H r]T, whose last column is α."""
         fit = self.fit
         columns = fit.problem.mean.columns(fit.problem.X, fit.targets.y)
-        return (
-            (columns - self._through_features(fit.solved)) / self._noise[:, None] @ fit.regression.transform
-        )
+        return (columns - self._through_features(fit.solved)) / self._noise[:, None] @ fit.regression.transform
 
     def solve(self, v: Tensor | None = None) -> Tensor:
         if v is None:
@@ -301,7 +290,11 @@ class BasisEvaluation(Linked):
     def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
         fit, plan, noise = self.fit, self.plan, self._noise
         X, transform = fit.problem.X, fit.regression.transform
-        inverse = linalg.invert_(fit.L.clone()).to(fit.problem.dtype)
+        dtype, probes = fit.problem.dtype, random_signs(fit.problem, len(fit.L)) if rough else None
+        if probes is None:
+            inverse = linalg.invert_(fit.L.clone()).to(dtype)
+        else:
+            V = torch.linalg.solve_triangular(fit.L, probes.double(), upper=False, left=False).to(dtype)
         # Each pair (u, m) adds u mᵀ to the gradient in Φ. For the columns of U, m = Φᵀu.
         M = fit.solved @ transform
         if shift is not None:
@@ -312,11 +305,11 @@ class BasisEvaluation(Linked):
         total, by_noise = torch.zeros_like(logs), torch.empty_like(noise)
         for rows in linalg.spans(len(X), plan.chunk):
             with torch.enable_grad():
-                Phi, prior = basis(X[rows]).to(inverse.dtype), basis.prior(X[rows])
+                Phi, prior = basis(X[rows]).to(dtype), basis.prior(X[rows])
             flat, precision = Phi.detach(), 1 / noise[rows, None]
             columns = fit.problem.mean.columns(X[rows], fit.targets.y[rows])
             U = (columns - flat @ fit.solved.to(flat.dtype)) * precision @ transform
-            spread = flat @ inverse
+            spread = flat @ inverse if probes is None else (flat @ V.mT) @ V
             explained = torch.linalg.vecdot(spread, flat).double()
             if prior is not None:
                 explained += prior.detach() - torch.linalg.vecdot(flat, flat)
@@ -326,4 +319,4 @@ class BasisEvaluation(Linked):
             U = U if shift is None else torch.column_stack([U, shift[rows]])
             weights = spread.mul_(-precision.to(flat.dtype)).addmm_(U.to(flat.dtype), M.mT.to(flat.dtype))
             total += linalg.pullback(Phi, weights, [logs])[0]
-        return Derivatives(total, by_noise * fit.targets.noise / noise)
+        return Derivatives(total, by_noise * fit.targets.noise / noise, rough=probes is not None)

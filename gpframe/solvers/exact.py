@@ -9,11 +9,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
+from gpframe.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.tangents import Linearization
 from gpframe.solvers.base import (
@@ -26,7 +26,9 @@ from gpframe.solvers.base import (
     Problem,
     Solver,
     Spread,
+    Stage,
     Targets,
+    random_signs,
     rounding_floor,
 )
 from gpframe.solvers.parts import WHOLE, Part
@@ -36,15 +38,27 @@ _PEAK = 1.25
 # Tiles are kept from the value for the derivatives while they hold no more numbers than this. Beyond it,
 # the memory traffic costs more than building them again.
 _KEPT_NUMBERS = 2**22
-_FEWEST_PROBES, _ROWS_PER_PROBE = 32, 12
 
 
 @dataclass(frozen=True, eq=False)
 class Exact(Solver):
-    """Exact inference, in O(n³) time and n² numbers of memory."""
+    """Exact inference, in O(n³) time and n² numbers of memory.
+
+    Args:
+        tuning_rows: Learn the hyperparameters from a random subset of this size. Predictions use all the rows.
+    """
 
     name = "exact"
     quality = "exact"
+    tuning_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tuning_rows is not None:
+            require_count(self.tuning_rows, "tuning_rows", 2)
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        rows = self.tuning_rows or problem.rows
+        return [Stage(Exact(), max(rows // 2, 2)), Stage(Exact(), rows)] if rows < problem.rows else []
 
     def check(self, problem: Problem) -> None:
         n = len(problem.X)
@@ -68,15 +82,7 @@ class ExactPlan(Plan):
 
     @functools.cached_property
     def probes(self) -> Tensor | None:
-        """Rows of random signs, the same at every step, or None where the inverse would be as quick.
-
-        With k of them and p parameters, the estimated gradient's zero is about p/2k nats off the optimum.
-        """
-        X, count = self.problem.X, max(_FEWEST_PROBES, 4 * self.problem.kernel.num_params())
-        if len(X) < _ROWS_PER_PROBE * count:
-            return None
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, len(X))) / math.sqrt(count)
-        return torch.from_numpy(signs).to(X.device, self.problem.dtype)
+        return random_signs(self.problem, len(self.problem.X))
 
     def tidy(self) -> None:
         self.spare.clear()
@@ -92,9 +98,7 @@ def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
 
 def log_density(problem: Problem, logs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    return _Factors(
-        problem, linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),)), y
-    ).value
+    return _Factors(problem, linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),)), y).value
 
 
 class _Factors:
@@ -226,9 +230,7 @@ class ExactEvaluation(Linked):
             information = 0.5 * (whole - absorbed.mT @ absorbed)
         self.plan.spare["buffer"] = L
         by_X = totals[1] if X.requires_grad else None
-        return Derivatives(
-            totals[0], 0.5 * twice_diagonal * felt, information, probes is not None, -alpha[:, 0], by_X
-        )
+        return Derivatives(totals[0], 0.5 * twice_diagonal * felt, information, probes is not None, -alpha[:, 0], by_X)
 
 
 @dataclass(frozen=True)
@@ -257,15 +259,11 @@ class ExactPosterior(Posterior):
             return Moments(mean)
         joint = spread is Spread.COVARIANCE
         prior = self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)
-        return Moments(
-            mean, prior - linalg.outer(factors.L.solve(cross.mT).mT, joint) + linalg.outer(root, joint)
-        )
+        return Moments(mean, prior - linalg.outer(factors.L.solve(cross.mT).mT, joint) + linalg.outer(root, joint))
 
     def leave_one_out(self) -> Moments:
         U = self.factors.U
-        devices.require_memory(
-            _PEAK * self.nbytes(), U.device, "Leaving each row out", "Use solver='neighbors'"
-        )
+        devices.require_memory(_PEAK * self.nbytes(), U.device, "Leaving each row out", "Use solver='neighbors'")
         precision = linalg.invert_(self.factors.L.dense()).diagonal() - linalg.outer(U[:, :-1])
         return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
 

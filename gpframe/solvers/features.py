@@ -20,7 +20,7 @@ from gpframe.solvers.parts import WHOLE, Part
 # Up to this many multiplications a pass, tuning uses all the rows and features.
 _TUNING_WORK = 4e9
 # Beyond it, half the features but at least this many, on this many rows for each.
-_TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 5
+_TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 8
 # The guard's exact GP has half as many rows as there are features, within these limits.
 _ANCHORS = (256, 2048)
 
@@ -148,9 +148,7 @@ class Guarded(Posterior):
             rows = torch.as_tensor(order, device=problem.X.device)
             # A sample may not identify every coefficient of the mean, so their prior is wide and not flat.
             mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
-            few = replace(
-                problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None
-            )
+            few = replace(problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None)
             seen = Targets(targets.y[rows], targets.known[rows], targets.noise_var)
             guard = Exact().prepare(few).evaluate(self.inner.logs, seen, Need.VALUE).posterior()
             prior = float(problem.kernel.bind(self.inner.logs).diag(few.X).mean())
@@ -167,12 +165,8 @@ class Guarded(Posterior):
         mean = torch.lerp(found.mean, safe.mean, share)
         if spread is Spread.COVARIANCE:
             kept, given = (1 - share).sqrt(), share.sqrt()
-            return Moments(
-                mean, found.variance * kept * kept[:, None] + safe.variance * given * given[:, None]
-            )
-        return Moments(
-            mean, None if spread is Spread.NONE else torch.lerp(found.variance, safe.variance, share)
-        )
+            return Moments(mean, found.variance * kept * kept[:, None] + safe.variance * given * given[:, None])
+        return Moments(mean, None if spread is Spread.NONE else torch.lerp(found.variance, safe.variance, share))
 
     def leave_one_out(self) -> Moments:
         return self.inner.leave_one_out()

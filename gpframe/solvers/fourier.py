@@ -19,14 +19,11 @@ def feature_counts(kernel: Kernel, row: Tensor, budget: int) -> list[int]:
     """How many random features each of a bound kernel's terms gets, after the exact ones are paid for."""
     terms = kernel.terms(tuple(range(row.shape[1])))
     widths = [
-        math.prod(f.features(row[:, f.columns]).shape[1] for f in term if isinstance(f, Finite))
-        for term in terms
+        math.prod(f.features(row[:, f.columns]).shape[1] for f in term if isinstance(f, Finite)) for term in terms
     ]
     random = [any(isinstance(factor, Wave) for factor in term) for term in terms]
     exact = sum(width for width, drawn in zip(widths, random, strict=True) if not drawn)
-    least = exact + 2 * sum(random) * max(
-        (w for w, drawn in zip(widths, random, strict=True) if drawn), default=0
-    )
+    least = exact + 2 * sum(random) * max((w for w, drawn in zip(widths, random, strict=True) if drawn), default=0)
     if any(random) and budget < least:
         raise InputError(
             f"num_rffs={budget} is too few for {kernel.name()}: {exact} of its features are exact, such as one "
@@ -63,9 +60,7 @@ class Fourier(Basis):
         return part.combine(features, X, self)
 
 
-def _feature_map(
-    term: Term, origin: Tensor, count: int, rng: np.random.Generator
-) -> Callable[[Tensor], Tensor]:
+def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
     pairs = math.ceil(count / 2)
     waves = [(f.columns, f.draw(rng, pairs, len(f.columns))) for f in term if isinstance(f, Wave)]
     amplitude = origin.new_ones(pairs) / max(pairs, 1)
@@ -82,9 +77,7 @@ def _feature_map(
             phase = X.new_full((), math.pi / 4)
             for columns, spectrum in waves:
                 seen = (X - origin)[:, columns]
-                phase = torch.addmm(
-                    phase, spectrum.warp(seen) if spectrum.warp else seen, spectrum.frequencies.mT
-                )
+                phase = torch.addmm(phase, spectrum.warp(seen) if spectrum.warp else seen, spectrum.frequencies.mT)
             blocks.append(_Circle.apply(phase, count) * amplitude)
         Phi = blocks[0]
         for block in blocks[1:]:

@@ -33,10 +33,10 @@ from gpframe.solvers.search import Search
 # The blocks' covariances are built about this many numbers at a time.
 _BATCH_NUMBERS = 2**18
 # A prediction uses this many neighbours for each column, counting between these numbers of columns.
-_PER_COLUMN, _COLUMNS = 30, (3, 8)
+_PER_COLUMN, _COLUMNS = 25, (4, 8)
 # Just past the exact solver's reach it uses more, this over n, so that the hand-over does not show.
-_NEAR_SWITCH = 2.4e6
-_CALIBRATION_ROWS = 800
+_NEAR_SWITCH = 5e6
+_FIRST_CONDITIONALS, _CALIBRATION_ROWS = 1500, 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Neighbors(Solver):
 
     Args:
         num_neighbors: How many earlier rows each row is conditioned on in the likelihood.
-        num_predict: How many rows a prediction uses. The default is 90 to 240, rising with the columns.
+        num_predict: How many rows a prediction uses. The default is 100 to 200, rising with the columns.
         num_conditionals: How many rows' conditionals the hyperparameters are learnt from.
     """
 
@@ -72,11 +72,9 @@ class Neighbors(Solver):
         devices.require_memory(80 * size * size, problem.X.device, f"{size:,} neighbours", "Use fewer")
 
     def stages(self, problem: Problem) -> list[Stage]:
-        quick = replace(self, num_conditionals=math.ceil(self.num_conditionals / 3))
-        return [
-            Stage(solver, problem.rows)
-            for solver in ([quick] * (problem.rows > quick.num_conditionals) + [self] * 2)
-        ]
+        rough = Neighbors(min(self.num_neighbors, 30), None, min(self.num_conditionals, _FIRST_CONDITIONALS))
+        first = [rough] * (problem.rows > _FIRST_CONDITIONALS)
+        return [Stage(solver, problem.rows) for solver in (*first, self, self)]
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         if len(problem.X) <= self.num_neighbors + 1:
@@ -100,9 +98,7 @@ class NeighborsPlan(Plan):
             # A prefix of one permutation, so that a smaller sample is part of a larger.
             rows = np.sort(m + 1 + rng.permutation(n - m - 1)[: options.num_conditionals])
             found = Search(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
-            blocks = torch.cat(
-                [order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]]
-            )
+            blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
         self.blocks = blocks
 
     @functools.cached_property
@@ -139,12 +135,12 @@ def _batches(count: int, size: int, device: torch.device) -> Iterator[slice]:
 
 
 def _factorize(K: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Factors of K plus the noise, and the share of the noise that the rounding floor lets through."""
-    diagonal = K.diagonal(0, -2, -1)
-    total = torch.hypot(noise, rounding_floor(K.shape[-1], K.dtype) * diagonal)
+    """Factors of K plus the noise, and how their floored noise moves with the noise and with K's diagonal."""
+    share = rounding_floor(K.shape[-1], K.dtype)
+    total = torch.hypot(noise, floor := share * K.diagonal(0, -2, -1))
     noisy = K.clone(memory_format=torch.contiguous_format)
     noisy.diagonal(0, -2, -1).add_(total)
-    return linalg.cholesky(noisy), noise / total
+    return linalg.cholesky(noisy), torch.stack([noise, share * floor]) / total
 
 
 class NeighborsEvaluation(Evaluation):
@@ -165,9 +161,7 @@ class NeighborsEvaluation(Evaluation):
             value -= (L.diagonal(0, -2, -1)[:, -counted:].log() + 0.5 * math.log(2 * math.pi)).sum()
             if need is not Need.VALUE:
                 whitened[:, -counted:] = 0
-                picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(
-                    len(L), -1, -1
-                )
+                picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(len(L), -1, -1)
                 solved = torch.linalg.solve_triangular(L.mT, torch.cat([picks, whitened], -1), upper=True)
                 self._kept.append((solved[..., :counted], solved[..., counted:], residuals, felt))
         if mean.flat and not plan.complete:
@@ -189,7 +183,7 @@ class NeighborsEvaluation(Evaluation):
         total, by_noise = torch.zeros_like(logs), torch.zeros_like(self.targets.y)
         information = logs.new_zeros(len(logs) + 1, len(logs) + 1)
         curvature = self.need is Need.CURVATURE and len(logs) > 0
-        for (blocks, counted), (b, a, residuals, felt) in zip(self.plan.batches(), self._kept, strict=True):
+        for (blocks, counted), (b, a, residuals, (felt, floored)) in zip(self.plan.batches(), self._kept, strict=True):
             # a is K⁻¹[H r]T for the neighbours alone. The gradient is Σ W ∘ ∂K for W = b cᵀ.
             a, e = a @ T, residuals @ T
             c = a @ e.mT + 0.5 * (b @ (e @ e.mT) - b)
@@ -198,13 +192,13 @@ class NeighborsEvaluation(Evaluation):
                 if curvature and counted == 1:
                     linear = kernel.linearize(kernel.select(rows), kernel.select(rows))
                 K = linear.value if linear else kernel(rows, rows)
-            total += linalg.pullback(K, b * c.mT if counted == 1 else b @ c.mT, [logs])[0]
+            W = b * c.mT if counted == 1 else b @ c.mT
+            W.diagonal(0, -2, -1).mul_(1 + floored)
+            total += linalg.pullback(K, W, [logs])[0]
             by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * felt).flatten())
             if linear:
                 # Fisher's information for a normal: from its log variance, and from its standardised mean.
-                moved = torch.cat(
-                    [*(tangent.apply(b) for tangent in linear.tangents), b * felt[..., None]], -1
-                )
+                moved = torch.cat([*(tangent.apply(b) for tangent in linear.tangents), b * felt[..., None]], -1)
                 scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ moved).flatten(0, 1)
                 information += scores.mT @ scores
         conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
@@ -237,10 +231,7 @@ class NeighborsPosterior(Posterior):
         return self._krige(X, self.plan.search.nearest(X.detach(), self.count), spread, part)
 
     def leave_one_out(self) -> Moments:
-        parts = [
-            self.held_out(rows)
-            for rows in torch.arange(len(self.problem.X), device=self.logs.device).split(4096)
-        ]
+        parts = [self.held_out(rows) for rows in torch.arange(len(self.problem.X), device=self.logs.device).split(4096)]
         return Moments(torch.cat([part.mean for part in parts]), torch.cat([part.variance for part in parts]))
 
     def held_out(self, rows: Tensor) -> Moments:
@@ -272,9 +263,7 @@ class NeighborsPosterior(Posterior):
         mean, root = self.regression.correction(H, torch.cat(explained))
         mean = mean + H @ problem.mean.coefficients
         if spread is Spread.COVARIANCE:
-            return Moments(
-                mean, self._error_covariance(X, near, torch.cat(weights)) + linalg.outer(root, True)
-            )
+            return Moments(mean, self._error_covariance(X, near, torch.cat(weights)) + linalg.outer(root, True))
         if spread is Spread.NONE:
             return Moments(mean)
         return Moments(mean, part.variance(self.kernel, X) - torch.cat(reduction) + linalg.outer(root))
@@ -282,9 +271,7 @@ class NeighborsPosterior(Posterior):
     def _error_covariance(self, X: Tensor, near: Tensor, weights: Tensor) -> Tensor:
         """The covariance of f(x) - wᵀy between queries, each with its own weights w. It is always valid."""
         used, where = near.unique(return_inverse=True)
-        devices.require_memory(
-            24 * len(X) * len(used), X.device, f"The covariance of {len(X):,} rows", "Ask for fewer"
-        )
+        devices.require_memory(24 * len(X) * len(used), X.device, f"The covariance of {len(X):,} rows", "Ask for fewer")
         W, rows = X.new_zeros(len(X), len(used)).scatter(1, where, weights), self.problem.X[used]
         noise = self.targets.known[used] + self.targets.noise_var
         half = 0.5 * (self.kernel.matrix(X, X) + (W * noise) @ W.mT) - self.kernel.matrix(X, rows) @ W.mT

@@ -22,9 +22,7 @@ class Part:
     reference: Tensor | None = None
     _known: dict = field(default_factory=dict, repr=False, compare=False)
 
-    def combine(
-        self, linear: Callable[[int | None, Tensor], Tensor], X: Tensor, key: object = None
-    ) -> Tensor:
+    def combine(self, linear: Callable[[int | None, Tensor], Tensor], X: Tensor, key: object = None) -> Tensor:
         """Apply to this part something that is linear in the function.
 
         ``linear(summand, rows)`` gives one row for each of ``rows``. ``key`` lets its average be reused.

@@ -26,9 +26,7 @@ class Search:
     def __init__(self, kernel: Kernel, X: Tensor) -> None:
         self.kernel, self.X, self.origin = kernel, X, X.mean(0)
         self.points = self._coordinates(X)
-        self.by_tree = self.points is not None and len(X) > _ROWS_PER_CORNER * 2 ** min(
-            self.points.shape[1], 40
-        )
+        self.by_tree = self.points is not None and len(X) > _ROWS_PER_CORNER * 2 ** min(self.points.shape[1], 40)
 
     def _coordinates(self, X: Tensor) -> Tensor | None:
         return self.kernel.coordinates(self.kernel.select(X - self.origin))
@@ -46,9 +44,7 @@ class Search:
     def _ask(self, tree: Any, queries: Tensor, count: int) -> Tensor:
         points = self._coordinates(queries)
         assert points is not None
-        found = tree.query(
-            points.cpu().numpy(), count, workers=torch.get_num_threads() if len(points) > 64 else 1
-        )[1]
+        found = tree.query(points.cpu().numpy(), count, workers=torch.get_num_threads() if len(points) > 64 else 1)[1]
         return torch.as_tensor(found.reshape(len(points), count), device=self.X.device)
 
     @torch.no_grad()
@@ -77,9 +73,7 @@ class Search:
 
     def _scan(self, queries: Tensor, count: int, limits: Tensor | None = None) -> Tensor:
         found = []
-        for rows in linalg.spans(
-            len(queries), max(linalg.chunk_rows(len(self.X), self.X.device, fewest=1), 4)
-        ):
+        for rows in linalg.spans(len(queries), max(linalg.chunk_rows(len(self.X), self.X.device, fewest=1), 4)):
             stop = len(self.X) if limits is None else int(limits[rows.stop - 1])
             if (points := self._coordinates(queries[rows])) is None:
                 score = self.kernel.matrix(queries[rows], self.X[:stop]).abs().mul_(self._weights[:stop])
@@ -102,7 +96,5 @@ def _top(score: Tensor, count: int) -> Tensor:
     groups, device = width // size, score.device
     best = score[:, : groups * size].unflatten(1, (size, groups)).amax(1).topk(count, sorted=False).indices
     members = (best[:, None, :] + groups * torch.arange(size, device=device)[:, None]).flatten(1)
-    members = torch.cat(
-        [members, torch.arange(groups * size, width, device=device).expand(len(score), -1)], 1
-    )
+    members = torch.cat([members, torch.arange(groups * size, width, device=device).expand(len(score), -1)], 1)
     return members.gather(1, score.gather(1, members).topk(count).indices)

@@ -72,16 +72,10 @@ def pivots(problem: Problem, most: int, enough: float = 0.0) -> Pivots:
         odds = torch.where(left > _JITTER * variance, left, 0).cpu().numpy()
         if not odds.any():
             break
-        block = (
-            np.searchsorted(np.cumsum(odds), rng.uniform(size=_BLOCK) * odds.sum())
-            .clip(max=len(X) - 1)
-            .tolist()
-        )
+        block = np.searchsorted(np.cumsum(odds), rng.uniform(size=_BLOCK) * odds.sum()).clip(max=len(X) - 1).tolist()
         known = F[: len(chosen), block]
         among = (kernel(X[block], X[block]) - known.mT @ known).cpu().numpy()
-        thresholds = np.maximum(
-            rng.uniform(size=_BLOCK) * odds[block], _JITTER * variance[block].cpu().numpy()
-        )
+        thresholds = np.maximum(rng.uniform(size=_BLOCK) * odds[block], _JITTER * variance[block].cpu().numpy())
         kept, factor = _thin(among, thresholds, most - len(chosen))
         left[block[0]] = 0  # It is either kept or no use, so every round makes progress.
         if kept:

@@ -14,9 +14,7 @@ import gpframe as gp
 class _OneColumn(gp.Kernel):
     def check_inputs(self, X: Tensor) -> None:
         if X.shape[-1] != 1:
-            raise gp.InputError(
-                f"{self.name()} takes one column, not {X.shape[-1]}. Choose it with columns=[...]"
-            )
+            raise gp.InputError(f"{self.name()} takes one column, not {X.shape[-1]}. Choose it with columns=[...]")
 
 
 class SpectralMixture(_OneColumn):
@@ -58,9 +56,7 @@ class SpectralMixture(_OneColumn):
         peaks = gp.find_periods(x, y, count)
         peaks += [span / 2**i for i in range(count - len(peaks))]
         detrended = y - np.polynomial.Polynomial.fit(x, y, 2)(x) if len(np.unique(x)) > 3 else y
-        powers = [
-            2 * abs(np.mean(detrended * np.exp(2j * np.pi * x / p))) ** 2 + 1e-6 * variance for p in peaks
-        ]
+        powers = [2 * abs(np.mean(detrended * np.exp(2j * np.pi * x / p))) ** 2 + 1e-6 * variance for p in peaks]
         return [
             {
                 "weight": weights,
@@ -85,9 +81,7 @@ class ChangePoint(_OneColumn):
     width = gp.Hyper(1.0, "length")
 
     class Settings(gp.Settings):
-        start: float = Field(
-            default=0.0, description="A time before the change, such as the first in the data."
-        )
+        start: float = Field(default=0.0, description="A time before the change, such as the first in the data.")
 
     def _gates(self, X: Tensor) -> tuple[Tensor, Tensor]:
         after = (X - self.settings.start - self.delay) / self.width

@@ -4,9 +4,7 @@ from gpframe_timeseries import ChangePoint, SpectralMixture
 
 import gpframe as gp
 
-test_conformance = gp.testing.kernel_tests(
-    SpectralMixture([1, 3], [0.7, 5], components=2), ChangePoint(start=-1)
-)
+test_conformance = gp.testing.kernel_tests(SpectralMixture([1, 3], [0.7, 5], components=2), ChangePoint(start=-1))
 
 X = np.linspace(0, 20, 250)[:, None]
 NOISE = 0.1 * np.random.default_rng(0).normal(size=250)

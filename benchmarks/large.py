@@ -1,0 +1,150 @@
+"""The large-data solvers beside xGPR, GPyTorch's SGPR and GPBoost's Vecchia, and their growth with the rows."""
+
+import argparse
+import multiprocessing
+import resource
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+from common import Split, announce, arguments, once, row, uci
+
+import gpframe as gp
+
+Prediction = tuple[np.ndarray, np.ndarray]
+
+
+def xgpr_style(library: object, split: Split, tuning_features: int, device: str) -> Prediction:
+    """xGPR's quickest route is its crude tuning on half the features, and then a direct solve."""
+    dataset = library.build_regression_dataset(split.X, split.y)
+    options = {} if library is gp else {"variance_rffs": 512}
+    model = library.xGPRegression(num_rffs=tuning_features, kernel_choice="RBF", device=device, verbose=False, **options)
+    model.tune_hyperparams_crude(dataset)
+    model.num_rffs = 2048
+    model.fit(dataset, mode="exact")
+    mean, variance = model.predict(split.X_test, get_var=True)
+    return mean, np.sqrt(variance)
+
+
+def default(split: Split, device: str) -> Prediction:
+    return gp.GPRegressor(device=device).fit(split.X, split.y).predict(split.X_test, return_std=True)
+
+
+def sgpr(split: Split, device: str) -> Prediction:
+    """512 learnt inducing points, and 50 steps of Adam."""
+    import gpytorch
+    from exact_peers import TorchModel
+
+    X, y = torch.tensor(split.X, device=device), torch.tensor(split.y, device=device)
+    base = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(2.5, ard_num_dims=X.shape[1]))
+    base.base_kernel.lengthscale = 2.0
+    model = TorchModel(X, y, base)
+    model.kernel = gpytorch.kernels.InducingPointKernel(base, X[:: len(X) // 512][:512].clone(), model.likelihood)
+    model.to(device, torch.float64)
+    objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    for _ in range(50):
+        optimizer.zero_grad()
+        (-objective(model(X), y)).backward()
+        optimizer.step()
+    with torch.no_grad():
+        found = model.eval().likelihood(model(X.new_tensor(split.X_test)))
+        return found.mean.cpu().numpy(), found.stddev.cpu().numpy()
+
+
+def vecchia(split: Split, device: str) -> Prediction:
+    """20 neighbours, and the same kernel. It stops at a relative change of 1e-4, a hundred times its default."""
+    import gpboost
+
+    model = gpboost.GPModel(
+        gp_coords=split.X, cov_function="matern_ard", cov_fct_shape=2.5, gp_approx="vecchia", num_neighbors=20
+    )
+    model.fit(split.y, params={"delta_rel_conv": 1e-4})
+    found = model.predict(gp_coords_pred=split.X_test, predict_var=True, predict_response=True)
+    return found["mu"], np.sqrt(found["var"])
+
+
+def side_by_side(args: argparse.Namespace, jobs: dict[str, Callable[[Split], Prediction]], raw: bool) -> None:
+    row("Data", "Library", "Seconds", "RMSE", "NLPD", "Coverage", "Times gpframe's")
+    jobs["gpframe"](uci(args.data, "kin40k", 300))
+    for name in ("kin40k", "protein"):
+        whole, seconds = uci(args.data, name, split=args.split), {}
+        for library, job in jobs.items():
+            split = whole if raw and library == "gpframe" else whole.standardized()
+            seconds[library], found = once(partial(job, split))
+            ratio = seconds[library] / seconds["gpframe"]
+            row(name, library, f"{seconds[library]:.1f}", *split.scores(*found).cells(), f"{ratio:.1f}")
+
+
+def features(args: argparse.Namespace) -> None:
+    import xGPR
+
+    routes = {"gpframe": (gp, 2048), "xGPR": (xGPR, 1024)}
+    jobs = {n: partial(xgpr_style, lib, tuning_features=m, device=args.device) for n, (lib, m) in routes.items()}
+    side_by_side(args, jobs, raw=False)
+
+
+def auto(args: argparse.Namespace) -> None:
+    jobs = {"gpframe": default, "GPyTorch SGPR": sgpr, "GPBoost Vecchia": vecchia}
+    side_by_side(args, {name: partial(job, device=args.device) for name, job in jobs.items()}, raw=True)
+
+
+def detailed(X: np.ndarray) -> np.ndarray:
+    return np.sin(25 * X[:, 0]) * np.cos(20 * X[:, 1]) + np.sin(30 * X[:, 0] * X[:, 2])
+
+
+def seasonal(t: np.ndarray) -> np.ndarray:
+    return 2e-5 * t[:, 0] + np.sin(2 * np.pi * t[:, 0] / 167.3) + 0.5 * np.cos(4 * np.pi * t[:, 0] / 167.3)
+
+
+def synthetic(kind: str, n: int, device: str) -> list[str]:
+    """Errors are against the true function, at 10,000 new rows. The noise's standard deviation is 0.1."""
+    rng = np.random.default_rng(0)
+    X = np.arange(n + 10_000.0)[:, None] if kind == "series" else rng.random((n + 10_000, 3))
+    truth = seasonal(X) if kind == "series" else detailed(X)
+    y = truth[:n] + 0.1 * rng.normal(size=n)
+    if kind == "classes":
+        truth = 1 / (1 + np.exp(-3 * detailed(X / 5)))
+        model = gp.GPClassifier(device=device)
+        seconds, found = once(lambda: model.fit(X[:n], rng.random(n) < truth[:n]).predict_proba(X[n:])[:, 1])
+    else:
+        model = gp.GPRegressor(kernel_choice="RBF + Periodic" if kind == "series" else None, device=device)
+        seconds, (found, _) = once(lambda: model.fit(X[:n], y).predict(X[n:], return_std=True))
+    error, peak = np.sqrt(np.mean((found - truth[n:]) ** 2)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return [str(model.solver_), f"{seconds:.1f}", f"{peak / 2**20:.2f}", f"{error:.4f}"]
+
+
+def exact_memory(columns: int, device: str, n: int = 10_000) -> list[str]:
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, columns))
+    model = gp.GPRegressor(solver="exact", device=device)
+    seconds, _ = once(lambda: model.fit(X, np.sin(X[:, :3].sum(1)) + 0.1 * rng.normal(size=n)))
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return [f"{seconds:.0f}", f"{peak / 2**30:.2f}", f"{peak / (8 * n * n):.2f}"]
+
+
+def alone(job: Callable[..., list[str]], *args: object) -> list[str]:
+    """In a fresh process, whose peak memory is the job's own plus Python's and torch's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(job, *args).result()
+
+
+def growth(args: argparse.Namespace) -> None:
+    row("Job", "Rows", "Solver", "Seconds", "Peak GiB", "RMSE")
+    for kind, n in [("detail", 100_000), ("detail", 1_000_000), ("series", 200_000), ("classes", 100_000)]:
+        row(kind, f"{n:,}", *alone(synthetic, kind, n, args.device))
+
+
+def memory(args: argparse.Namespace) -> None:
+    row("Columns", "Seconds", "Peak GiB", "Peak in n² doubles")
+    row(50, *alone(exact_memory, 50, args.device))
+
+
+if __name__ == "__main__":
+    parts = {"growth": growth, "memory": memory, "features": features, "auto": auto}
+    args = arguments(__doc__, list(parts))
+    announce(["torch", "xgpr", "gpytorch", "gpboost"])
+    for part in args.only:
+        parts[part](args)

@@ -1,0 +1,157 @@
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+from sklearn.gaussian_process import GaussianProcessClassifier
+from sklearn.gaussian_process import kernels as sk
+from support import GRID, METHODS, SOLVERS, build, differences, rmse, table, wave
+
+import gpframe as gp
+from gpframe.likelihoods import Logistic
+from gpframe.solvers.base import Need, Spread
+
+X, Y = table(80, 2)
+RNG = np.random.default_rng(0)
+OBSERVED = {
+    Logistic(): (Y + 0.5 * RNG.normal(size=80) > 0).astype(float),
+    Logistic(3): np.digitize(Y, [-0.4, 0.4]).astype(float),
+    gp.Poisson(): RNG.poisson(np.exp(1 + Y)).astype(float),
+    gp.StudentT(): Y + 3 * (np.arange(80) % 16 == 0),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
+
+
+def test_the_evidence_and_its_gradient_agree_with_scikit_learn():
+    y = OBSERVED[Logistic()]
+    peer = GaussianProcessClassifier(sk.RBF([1.5, 0.8]) * 3.0, optimizer=None).fit(X, y)
+    value, gradient = peer.log_marginal_likelihood(peer.kernel_.theta, eval_gradient=True)
+    ours = gp.GPClassifier(gp.RBF([1.5, 0.8], 3.0), mean="zero", inference=None).fit(X, y)
+    assert ours.log_marginal_likelihood() == pytest.approx(value, abs=1e-5)
+    np.testing.assert_allclose(ours.predict_proba(X + 0.3), peer.predict_proba(X + 0.3), atol=1e-3)
+    model = build(ours.kernel_, X, y, likelihood=Logistic(), mean="zero")
+    found = model.at(x := model.space.given, Need.GRADIENT).slope().gradient - model.space.prior_gradient(x)
+    np.testing.assert_allclose(found, gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", SOLVERS[:3], ids=str)
+@pytest.mark.parametrize("likelihood", OBSERVED, ids=repr)
+def test_gradients_match_finite_differences(likelihood, solver):
+    model = build(gp.Matern(ard=True), X, OBSERVED[likelihood], solver, likelihood=likelihood)
+    expected = differences(lambda x: model.at(x).value, x := model.space.typical, 2e-3)
+    np.testing.assert_allclose(model.at(x, Need.CURVATURE).slope().gradient, expected, atol=0.01, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "observe"),
+    [
+        (Logistic(), lambda f: dist.Bernoulli(logits=f)),
+        (gp.Poisson(), lambda f: dist.Poisson(f.exp())),
+        (gp.StudentT(), lambda f: dist.StudentT(4.0, f, 0.4)),
+    ],
+    ids=["logistic", "poisson", "student_t"],
+)
+def test_the_latent_posterior_agrees_with_nuts_over_the_latent_values(likelihood, observe):
+    rows, y, kernel = X[:20], OBSERVED[likelihood][:20], gp.RBF(2.0)
+    root = torch.tensor(np.linalg.cholesky(kernel.compute(rows) + 1e-9 * np.eye(20)))
+
+    def potential(state):
+        return 0.5 * state["z"].square().sum() - observe(root @ state["z"]).log_prob(torch.tensor(y)).sum()
+
+    pyro.set_rng_seed(0)
+    start = {"z": torch.zeros(20).double()}
+    mcmc = pyro.infer.MCMC(
+        pyro.infer.NUTS(potential_fn=potential, max_tree_depth=4), 400, 100, start, disable_progbar=True
+    )
+    mcmc.run()
+    draws = mcmc.get_samples()["z"] @ root.T
+    noise = 0.16 if likelihood.has_noise else None
+    model = build(kernel, rows, y, likelihood=likelihood, mean="zero", noise_var=noise, learn=False)
+    found = model.at(np.empty(0)).posteriors()[0].moments(torch.tensor(rows), Spread.VARIANCE)
+    assert ((found.mean - draws.mean(0)) / draws.std(0)).abs().max() < 0.35
+    np.testing.assert_allclose(found.std, draws.std(0), rtol=0.25)
+
+
+@pytest.mark.parametrize("solver", ["exact", "sparse"])
+@pytest.mark.parametrize("size", [5, 1e4])
+def test_student_t_ignores_gross_outliers(solver, size, rng):
+    x, y = wave(200)
+    y[:10] += size * rng.choice([-1, 1], 10)
+    robust, plain = (gp.GPRegressor(likelihood=name, solver=solver).fit(x, y) for name in ("student_t", "gaussian"))
+    assert rmse(robust.predict(GRID), np.sin(2 * GRID)) < min(0.05, 0.5 * rmse(plain.predict(GRID), np.sin(2 * GRID)))
+
+
+@pytest.mark.parametrize("level", [0.3, 20, 1e6])
+def test_counts_are_predicted_on_their_own_scale(level, rng):
+    x = wave(300)[0]
+    model = gp.GPRegressor(likelihood="poisson").fit(x + 1.7e9, rng.poisson(level * np.exp(np.sin(2 * x[:, 0]))))
+    rate, error = level * np.exp(np.sin(2 * GRID)), 0.005 + 0.35 / level**0.5
+    assert rmse(model.predict(GRID + 1.7e9) / rate, 1) < error
+    assert rmse(model.predict(GRID + 1.7e9, latent=True), np.log(rate)) < error
+    assert model.loo().coverage > 0.9
+
+
+@pytest.mark.parametrize("name", ["poisson", "student_t"])
+def test_moments_and_intervals_match_simulated_observations(name, rng):
+    model = gp.GPRegressor(likelihood=name, inference=METHODS[2]).fit(X[:30], OBSERVED[gp.Poisson()][:30] * 5)
+    f = model.sample(X[40:43], 60_000)
+    noise = rng.choice(model.samples_["noise_var"][0], (60_000, 1)) if name == "student_t" else None
+    y = rng.poisson(np.exp(f)) if noise is None else f + noise**0.5 * stats.t.rvs(4, size=f.shape, random_state=rng)
+    np.testing.assert_allclose(model.predict(X[40:43], True), [y.mean(0), y.std(0)], rtol=0.06, atol=0.2)
+    np.testing.assert_allclose(
+        model.predict_interval(X[40:43], 0.9), np.quantile(y, [0.05, 0.95], 0), atol=1, rtol=0.04
+    )
+
+
+@pytest.mark.parametrize("solver", ["exact", gp.Sparse(60), gp.Features(128)], ids=str)
+def test_probabilities_are_near_the_true_ones(solver, rng):
+    def truth(rows):
+        odds = np.exp(2 * np.column_stack([np.sin(2 * rows[:, 0]), rows[:, 1], -rows[:, 1]]))
+        return odds / odds.sum(1, keepdims=True)
+
+    rows, names = table(500, 2)[0], np.array(["ant", "bee", "cat"])
+    labels = names[(truth(rows).cumsum(1) < rng.uniform(size=(500, 1))).sum(1)]
+    model = gp.GPClassifier(solver=solver).fit(rows, labels)
+    assert np.abs(model.predict_proba(X) - truth(X)).mean() < 0.06
+    assert np.mean(model.predict(X) == names[truth(X).argmax(1)]) > 0.85
+    assert model.loo().log_loss == pytest.approx(stats.entropy(truth(rows).T).mean(), abs=0.08)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.parametrize("mean", ["constant", "linear"])
+def test_separable_classes_give_finite_confident_probabilities(method, mean, device):
+    x = np.r_[np.linspace(-3, -1, 15), np.linspace(1, 3, 15)][:, None]
+    with torch.device("meta"):
+        model = gp.GPClassifier(inference=method, mean=mean, device=device).fit(x, x[:, 0] > 0)
+        low, high = model.predict_proba([[-2], [2]])[:, 1]
+    assert 0 < low < 0.15 < 0.85 < high < 1
+    assert "logistic" in model.summary()
+
+
+def test_a_classifier_takes_updates_and_draws_itself():
+    labels = np.where(Y > 0, "up", "down")
+    model = gp.GPClassifier().fit(X[:15], labels[:15])
+    before = model.score(X, labels)
+    assert model.update(X[15:], labels[15:]).score(X, labels) > before
+    assert len(model.plot().axes[0].lines) == len(model.plot("calibration", X, labels).axes[0].lines) == 2
+    with pytest.raises(gp.InputError, match="'sideways'"):
+        model.update(X[:1], ["sideways"])
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y", "message"),
+    [
+        (gp.GPClassifier(), ["a"] * 80, "only one class, 'a'"),
+        (gp.GPClassifier(), Y, "continuous"),
+        (gp.GPClassifier(), ["a", None] * 40, "row 1"),
+        (gp.GPClassifier(solver="neighbors"), Y > 0, "'sparse'"),
+        (gp.GPRegressor(likelihood="poisson"), [1, -1] * 40, "-1 in row 1"),
+        (gp.GPRegressor(likelihood="poisson"), [1, 0.5] * 40, "0.5 in row 1"),
+        (gp.GPRegressor(likelihood="poisson", noise_var=1.0), [1] * 80, "no noise_var"),
+        (gp.GPRegressor(likelihood="student"), Y, "Did you mean 'student_t'"),
+    ],
+)
+def test_impossible_observations_are_named(estimator, y, message):
+    with pytest.raises(gp.InputError, match=message):
+        estimator.fit(X, y)

@@ -1,0 +1,147 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.base import clone
+from support import METHODS, SOLVERS, Gneiting, run_python, table
+
+import gpframe as gp
+from gpframe import data
+from gpframe.estimators import container
+from gpframe.registry import registry
+
+STORED = Path(__file__).parent / "stored"
+X, Y = table(100, 2)
+pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
+
+RELOAD = """
+import sys, pathlib, numpy as np, gpframe as gp
+folder = pathlib.Path(sys.argv[1])
+for path in folder.glob("*.gpf"):
+    np.save(path, gp.load(path).predict(np.load(folder / "X.npy"), return_std=True))
+"""
+
+
+def test_a_new_process_predicts_the_same_for_each_solver_and_method(tmp_path):
+    models = [gp.GPRegressor(solver=solver, inference=method).fit(X, Y) for solver in SOLVERS for method in METHODS]
+    models += [
+        gp.GPRegressor(solver=s, likelihood="poisson", inference=METHODS[1]).fit(X, (3 * Y**2).round())
+        for s in SOLVERS[:3]
+    ]
+    models += [gp.GPRegressor(solver=gp.Features(300)).fit(X, Y), gp.GPRegressor(dtype="float32").fit(X, Y)]
+    np.save(tmp_path / "X", queries := 3 * X[:9])
+    for index, model in enumerate(models):
+        model.save(tmp_path / f"{index}.gpf")
+    run_python(RELOAD, tmp_path)
+    for index, model in enumerate(models):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{index}.gpf.npy"), model.predict(queries, return_std=True))
+
+
+def test_a_file_holds_everything(tmp_path, device):
+    rows = pd.DataFrame(
+        {"x": X[:, 0], "day": pd.date_range("2020", periods=100), "kind": np.where(X[:, 1] > 0, "a", "b")}
+    )
+    priors = {
+        "near.length_scale": dist.Gamma(torch.tensor([2.0, 3.0]), 1.0).to_event(1),
+        "noise_var": torch.distributions.TransformedDistribution(
+            dist.StudentT(4.0, -2.0), [dist.transforms.ExpTransform()]
+        ),
+    }
+    kernel = gp.Matern(1.5, ard=True, columns=["x", "kind"], label="near") + gp.RBF(30, columns="day")
+    model = gp.GPRegressor(kernel, priors=priors, fixed=["rbf.length_scale"], inference=METHODS[3], device=device).fit(
+        rows, Y
+    )
+    model.save(tmp_path / "model.gpf")
+    loaded = gp.load(tmp_path / "model.gpf", device)
+    assert loaded.summary() == model.summary()
+    np.testing.assert_equal(loaded.samples_, model.samples_)
+    np.testing.assert_array_equal(loaded.loo().mean, model.loo().mean)
+    np.testing.assert_equal(clone(loaded).fit(rows, Y).hyperparameters_, model.hyperparameters_)
+    np.testing.assert_allclose(gp.load(tmp_path / "model.gpf").predict(rows), model.predict(rows))
+
+
+@pytest.mark.parametrize(
+    "labels", [np.array(["no", "yes", "maybe"]), np.array([7, -1, 3]), np.array([True, False, True])]
+)
+def test_a_classifier_keeps_its_labels(labels, tmp_path):
+    model = gp.GPClassifier(gp.RBF()).fit(X[:40], labels[np.digitize(Y[:40], [-0.5, 0.5])])
+    model.save(tmp_path / "model.gpf")
+    loaded = gp.load(tmp_path / "model.gpf")
+    np.testing.assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X), strict=True)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("solver", SOLVERS, ids=str)
+def test_updated_and_streamed_models_reload(solver, streamed, tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "_SAMPLE_ROWS", 50)
+    np.save(tmp_path / "X", X[:90])
+    model = gp.GPRegressor(solver=solver, inference=METHODS[2]).fit(tmp_path / "X.npy" if streamed else X[:90], Y[:90])
+    model.update(X[90:], Y[90:]).save(tmp_path / "model.gpf")
+    (tmp_path / "X.npy").unlink()
+    loaded = gp.load(tmp_path / "model.gpf")
+    np.testing.assert_allclose(loaded.predict(X, True), model.predict(X, True), atol=1e-9)
+    assert loaded.log_marginal_likelihood() == pytest.approx(model.log_marginal_likelihood())
+
+
+@pytest.mark.parametrize("name", ["exact", "features", "sparse", "neighbors", "classifier"])
+def test_format_1_files_keep_opening(name):
+    """These files are never regenerated. A new format adds its own beside them."""
+    expected = json.loads((STORED / "format-1.json").read_text())
+    model, rows = gp.load(STORED / f"format-1-{name}.gpf"), pd.DataFrame(expected["rows"])
+    found = model.predict_proba(rows) if name == "classifier" else model.predict(rows, return_std=True)
+    np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
+
+
+@given(st.floats(0, 1, exclude_max=True), st.integers(1, 255), st.sampled_from(["flip", "cut", "insert"]))
+def test_a_damaged_file_gives_our_own_error(tmp_path_factory, where, byte, damage):
+    whole = (STORED / "format-1-exact.gpf").read_bytes()
+    at = int(where * len(whole))
+    tails = {"flip": bytes([whole[at] ^ byte]) + whole[at + 1 :], "cut": b"", "insert": bytes([byte]) + whole[at:]}
+    (path := tmp_path_factory.mktemp("damage") / "broken.gpf").write_bytes(whole[:at] + tails[damage])
+    with pytest.raises(gp.ModelFileError, match="broken.gpf.*(damaged|newer)"):
+        gp.load(path)
+
+
+def test_a_newer_format_and_a_missing_file_are_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "FORMAT", 99)
+        gp.GPRegressor().fit(X, Y).save(tmp_path / "new.gpf")
+    with pytest.raises(gp.ModelFileError, match="new.gpf.*99, is newer"):
+        gp.load(tmp_path / "new.gpf")
+    with pytest.raises(gp.ModelFileError, match="none.gpf.*no such file"):
+        gp.load(tmp_path / "none.gpf")
+
+
+def test_a_missing_or_changed_plugin_is_named(tmp_path):
+    mine = type("Mine", (Gneiting,), {})
+    gp.GPRegressor(mine()).fit(X, Y).save(tmp_path / "model.gpf")
+    with pytest.raises(gp.ModelFileError, match="model.gpf.*'Mine'.*Install the plugin"):
+        gp.load(tmp_path / "model.gpf")
+    changed = type("Mine", (Gneiting,), {"profile": lambda self, r2: 1 / (1 + r2)})
+    with registry.knowing([changed]), pytest.raises(gp.ModelFileError, match="no longer gives"):
+        gp.load(tmp_path / "model.gpf")
+
+
+KILLED = """
+import os, sys, gpframe as gp
+model = gp.load(sys.argv[1])
+os.fsync = lambda descriptor: os.kill(os.getpid(), 9)
+model.save(sys.argv[2])
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_a_killed_save_leaves_the_old_file_whole(tmp_path):
+    (path := tmp_path / "model.gpf").write_bytes(before := (STORED / "format-1-sparse.gpf").read_bytes())
+    assert subprocess.run([sys.executable, "-c", KILLED, STORED / "format-1-exact.gpf", path]).returncode == -9
+    assert path.read_bytes() == before
