@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-MAUNA_LOA = Path(__file__).parents[1] / "examples" / "data" / "mauna_loa.csv"
-
 
 @dataclass(frozen=True)
 class Split:
@@ -54,7 +52,9 @@ def uci(folder: Path, name: str, rows: int | None = None, split: int = 0) -> Spl
 
 def arguments(description: str | None, parts: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="the folder that holds uci/NAME/data.csv.gz")
+    parser.add_argument(
+        "data", type=Path, nargs="?", default=Path("data"), help="the folder that holds uci/NAME/data.csv.gz"
+    )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--split", type=int, default=0, help="which of the ten train and test splits")
     parser.add_argument("--device", default="cpu")
@@ -67,7 +67,7 @@ def announce(packages: Iterable[str]) -> None:
 
 
 def once(job: Callable[[], Any]) -> tuple[float, Any]:
-    time.sleep(0.3)  # Lets the last library's threads stop spinning.
+    time.sleep(0.15)  # Lets the last library's threads stop spinning.
     start = time.perf_counter()
     result = job()
     return time.perf_counter() - start, result
@@ -80,7 +80,7 @@ def race(jobs: Sequence[Callable[[], Any]], rounds: int = 3, seconds: float = 0.
         for job, taken in zip(jobs, times, strict=True):
             once(job)
             deadline = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < deadline:
+            while (start := time.perf_counter()) < deadline or not taken:
                 job()
                 taken.append(time.perf_counter() - start)
     return [float(np.median(taken)) for taken in times]

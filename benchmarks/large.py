@@ -20,7 +20,9 @@ def xgpr_style(library: object, split: Split, tuning_features: int, device: str)
     """xGPR's quickest route is its crude tuning on half the features, and then a direct solve."""
     dataset = library.build_regression_dataset(split.X, split.y)
     options = {} if library is gp else {"variance_rffs": 512}
-    model = library.xGPRegression(num_rffs=tuning_features, kernel_choice="RBF", device=device, verbose=False, **options)
+    model = library.xGPRegression(
+        num_rffs=tuning_features, kernel_choice="RBF", device=device, verbose=False, **options
+    )
     model.tune_hyperparams_crude(dataset)
     model.num_rffs = 2048
     model.fit(dataset, mode="exact")

@@ -101,7 +101,7 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
 
 def _require_finite(matrix: Tensor, what: str, names: Any, first: int) -> None:
     low, high = matrix.detach().aminmax()  # NaN fails both comparisons, and no mask is allocated.
-    if low >= -LARGEST_VALUE and high <= LARGEST_VALUE:
+    if low.item() >= -LARGEST_VALUE and high.item() <= LARGEST_VALUE:
         return
     bad = ~(matrix.detach().abs() <= LARGEST_VALUE)
     rows = bad.any(1).nonzero()[:, 0].tolist()

@@ -47,6 +47,8 @@ def chunk_rows(width: int, device: torch.device, fewest: int = 256) -> int:
 def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Rows and columns of tiles that cover a matrix."""
     area = _TILE_ROWS * _TILE_COLUMNS * device_factor(device) ** 2
+    if height * width <= area:
+        return iter([(slice(0, height), slice(0, width))])
     wide = min(width, max(_TILE_COLUMNS * device_factor(device), area // height))
     return ((rows, columns) for rows in spans(height, area // wide) for columns in spans(width, wide))
 
@@ -67,7 +69,7 @@ def cholesky(matrix: Tensor) -> Tensor:
         # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
         factor, info = matrix, matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
-    if not math.isfinite(factor.detach().diagonal(0, -2, -1).sum() / (info == 0).all()):
+    if info.any() or not math.isfinite(factor.detach().diagonal(0, -2, -1).sum()):
         raise FactorizationError(
             "The covariance matrix is not finite and positive definite. Check the kernel's formula "
             "and its hyperparameters, or raise noise_var"
@@ -117,7 +119,8 @@ class Triangle:
 
     def solve(self, B: Tensor) -> Tensor:
         """L⁻¹B."""
-        done = torch.linalg.solve_triangular(self.bands[0], B[: len(self.bands[0])].to(self.bands[0]), upper=False)
+        head = self.bands[0]
+        done = torch.linalg.solve_triangular(head, B[: head.shape[0]].to(head.dtype), upper=False)
         for band in self.bands[1:]:
             rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
             done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])

@@ -37,9 +37,9 @@ class Regression:
     residual: Tensor
 
     def correction(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
-        """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀK⁻¹[H r]."""
-        mixed = (explained - torch.nn.functional.pad(basis, (0, 1))) @ self.transform
-        return mixed[..., -1], mixed[..., :-1]
+        """Predicted means less the prior's, and a root of the covariance that β adds, from h* and k*ᵀK⁻¹[H r]."""
+        mixed = torch.addmm(explained @ self.transform, basis, self.transform[:-1], alpha=-1)
+        return mixed[:, -1], mixed[:, :-1]
 
 
 @dataclass(frozen=True)

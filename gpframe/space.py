@@ -73,6 +73,8 @@ class Space:
 
     def full(self, x: np.ndarray) -> np.ndarray:
         """All the logs, from the free ones. Leading axes are kept."""
+        if len(self.free) == len(self.given):
+            return x.copy()
         logs = np.broadcast_to(self.given, x.shape[:-1] + self.given.shape).copy()
         logs[..., self.free] = x
         return logs

@@ -1,9 +1,16 @@
+import os
+
 import matplotlib
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from hypothesis import settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads share cores would wait on each other.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    threadpoolctl.threadpool_limits(1)
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

@@ -195,7 +195,11 @@ class Brittle(gp.RBF):
         return super().covariance(X1, X2) * (1 if self.length_scale < 1.1 else torch.nan)
 
     def spectrum(self, rng, count, d):
-        return super().spectrum(rng, count, d) if self.length_scale < 1.1 else gp.Spectrum(torch.zeros(count, d).double(), self.signal_var * torch.nan)
+        return (
+            super().spectrum(rng, count, d)
+            if self.length_scale < 1.1
+            else gp.Spectrum(torch.zeros(count, d).double(), self.signal_var * torch.nan)
+        )
 
 
 @pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")

@@ -49,12 +49,16 @@ def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part =
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
         return Moments(found.mean.to(X.device), covariance.to(X.device))
-    mean, variance = X.new_empty(len(X)), X.new_empty(len(X) * (spread is Spread.VARIANCE))
-    for rows in linalg.spans(len(X), linalg.chunk_rows(posterior.row_cost(), device)):
-        found = posterior.moments(X[rows].to(device), spread, part)
+    count, most = X.shape[0], linalg.chunk_rows(posterior.row_cost(), device)
+    if count <= most:
+        found = posterior.moments(X.to(device), spread, part)
+        return Moments(found.mean.to(X.device), None if spread is Spread.NONE else found.variance.relu().to(X.device))
+    mean, variance = X.new_empty(count), X.new_empty(count * (spread is Spread.VARIANCE))
+    for rows in linalg.spans(count, most):
+        found = latent_moments(posterior, X[rows], spread, part)
         mean[rows] = found.mean
         if found.spread is not None:
-            variance[rows] = found.spread.clamp_min(0)
+            variance[rows] = found.spread
     return Moments(mean, None if spread is Spread.NONE else variance)
 
 
@@ -101,24 +105,25 @@ class Ensemble:
             logs, plan = self.model.kernel_logs(member.x), self.model.plan
             return replace(member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets])
 
-    def noise(self, member: Member, like: Tensor, y_var: Tensor | float = 0.0) -> Tensor:
-        return like.new_tensor(self.model.noise_var(member.x)) + y_var
-
-    def moments(self, X: Tensor, spread: Spread, latent: bool, y_var: Tensor | float = 0.0) -> Moments:
+    def moments(self, X: Tensor, spread: Spread, latent: bool, y_var: Tensor | None = None) -> Moments:
         likelihood = self.model.likelihood
         # Where the link bends, even the mean of an observation depends on the latent variance.
         needed = Spread.VARIANCE if spread is Spread.NONE and not (latent or likelihood.has_noise) else spread
 
         def predict(member: Member) -> Moments:
             found = latent_moments(member.posteriors[0], X, needed)
-            return found if latent else likelihood.observe(found, self.noise(member, X, y_var))
+            if latent or needed is Spread.NONE:
+                return found
+            noise = X.new_full((), self.model.noise_var(member.x))
+            return likelihood.observe(found, noise if y_var is None else noise + y_var)
 
         return mix(map(predict, self))
 
-    def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor) -> Tensor:
+    def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor | None = None) -> Tensor:
         """The mixture's quantiles, one row for each level."""
         found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
         noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
+        y_var = X.new_zeros(len(X)) if y_var is None else y_var
         for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(self), 1 if likelihood.conjugate else 1024)):
             parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self]
             both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))

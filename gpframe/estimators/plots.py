@@ -125,9 +125,7 @@ def _fit(request: _Request) -> Any:
         )
         axes.set(ylabel="Probability", ylim=(-0.02, 1.02))
         return figure
-    low, inner_low, inner_high, high = ensemble.quantiles(
-        sweep.rows, [0.025, 0.25, 0.75, 0.975], False, sweep.rows.new_zeros(_GRID)
-    )
+    low, inner_low, inner_high, high = ensemble.quantiles(sweep.rows, [0.025, 0.25, 0.75, 0.975], False)
     axes.fill_between(x, low, high, color=BLUE, alpha=0.18, linewidth=0, label="95% interval")
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
     axes.plot(x, ensemble.moments(sweep.rows, Spread.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
@@ -187,7 +185,7 @@ def _calibration(request: _Request) -> Any:
             ("Stated probability of the interval", "Share of rows inside it"),
         )
         if X is not None and held_out:
-            ends = fit.ensemble.quantiles(X, levels, False, X.new_zeros(len(X)))
+            ends = fit.ensemble.quantiles(X, levels, False)
         else:
             left_out = loo.held_out(fit)
             ends = torch.stack([left_out.quantile(fit.model, level) for level in levels]).cpu()

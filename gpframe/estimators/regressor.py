@@ -125,12 +125,12 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """The central interval that holds a new observation, or the latent function, with this probability."""
         require_share(level, "level")
         rows, levels = self._read(X), [(1 - level) / 2, (1 + level) / 2]
-        low, high = self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows).expand(len(rows)))
+        low, high = self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows))
         return like(low, X), like(high, X)
 
-    def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor:
+    def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor | None:
         if y_var is None:
-            return rows.new_zeros(())
+            return None
         if not self._fit.model.likelihood.conjugate:
             raise InputError("y_var needs likelihood='gaussian'")
         return as_variances(y_var, "y_var", len(rows)).to(rows.device)

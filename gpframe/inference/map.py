@@ -86,12 +86,12 @@ class ModeFinder:
         ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
         ladder += [model] * (not self.stages)
 
-        self.best = self._best_of_starts(Search(ladder[0], model))
+        self.best = self._best_of_starts(search := Search(ladder[0], model))
         for rung in ladder[1:]:
             x = _reopened(model, self.best.x) if len(rung.data) <= _SECOND_CHANCE_ROWS else self.best.x
             self.best = self._climb(rung, x, last=rung is model)
         self._pilot_rows = n
-        self._look_closer(ladder[0])
+        self._look_closer(search)
 
     def _best_of_starts(self, search: Search) -> Optimum:
         results, failure = [], None
@@ -105,17 +105,19 @@ class ModeFinder:
             raise failure
         return max(results, key=lambda result: result[0].value - result[1])[0]
 
-    def _look_closer(self, smallest: Model) -> None:
+    def _look_closer(self, first: Search) -> None:
         """A random subset takes structure finer than its own spacing for noise. A block of neighbours does not."""
-        model, size = self.model, len(smallest.data)
+        model, smallest, size = self.model, first.model, len(first.model.data)
         block = smallest if size == len(model.data) else model.on(_neighbourhood(model, self.order[0], size))
-        search, logs = Search(block, model), model.space.full(self.best.x)
+        search, logs = first if block is smallest else Search(block, model), model.space.full(self.best.x)
         finer, margin = search.finer(logs), 3 + len(model.space.free)  # About what a climb gains.
         if finer is None or search.score(finer) < search.score(logs) - margin:
             return
         rival = self._climb(block, finer[model.space.free], last=block is model)
         if block is not smallest:
-            shrinkage = (logs - model.space.full(rival.x))[[i for s in search.lengths for i in range(s.start, s.span.stop)]]
+            shrinkage = (logs - model.space.full(rival.x))[
+                [i for s in search.lengths for i in range(s.start, s.span.stop)]
+            ]
             if rival.value < search.score(logs) + margin or shrinkage.max() < 1:
                 return
             if self.stages:

@@ -1,4 +1,4 @@
-"""Weighted distances between rows, exactly zero for equal rows, with no n×m×d array."""
+"""Weighted distances between rows, exactly zero for equal rows."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Up to here, subtracting column by column is as quick as a matrix product.
 _FEW_COLUMNS = 3
+# Up to this many differences in all, the number of calls matters and the arithmetic does not.
+_FEW_NUMBERS = 2**14
 # The product's rounding error is eps·|z|². A column that spans more length scales than this is subtracted.
 _FARTHEST = 40.0
 
@@ -15,6 +17,9 @@ _FARTHEST = 40.0
 def squared_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
     """Σ ((x - x') / ℓ)² for each pair of rows. Rounding may leave it a hair below zero, never above."""
     d = X1.shape[-1]
+    if X1.numel() * X2.shape[-2] <= _FEW_NUMBERS:
+        gaps = X1.unsqueeze(-2) - X2.unsqueeze(-3)
+        return (gaps * gaps) @ (length_scale**-2).expand(d)
     if d <= _FEW_COLUMNS:
         return _by_column(X1, X2, length_scale, 2)
     centre = X2.detach().mean(-2, keepdim=True)

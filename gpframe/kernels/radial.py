@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,14 @@ from gpframe.kernels.tangents import Linearization, Tangent
 _NEAREST, _FARTHEST = 1e-140, 1e60
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """The profile at r = 0. A very rough one has already fallen at the edge of the clamp: it has a ``cusp``."""
+
+    is_one: bool
+    cusp: float | None
+
+
 class Radial(Kernel):
     """k = signal_var · profile(r²), where r is the distance in length scales.
 
@@ -30,7 +39,7 @@ class Radial(Kernel):
     length_scale = Hyper(1.0, "length", per_column=True)
     signal_var = Hyper(1.0, "variance")
 
-    _cusp: float | None = None
+    _origin: _Origin
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self).profile is Radial.profile:
@@ -63,21 +72,26 @@ class Radial(Kernel):
         return self.signal_var * self._correlation(squared_distance(X1, X2, self.length_scale))
 
     def diagonal(self, X: Tensor) -> Tensor:
-        return (self.signal_var * self._correlation(X.new_zeros(1))).expand(X.shape[:-1])
+        variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
+        return variance.expand(X.shape[:-1])
 
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         clamped = hardtanh(r2, _NEAREST, _FARTHEST)
         with powers.QuickPowers() if r2.is_cpu and r2.numel() >= powers.WORTHWHILE else contextlib.nullcontext():
             value = self.profile(clamped)
-        return value if self._cusp is None else torch.where(r2 > 0, value, self._cusp)
+        return value if self._origin.cusp is None else torch.where(r2 > 0, value, self._origin.cusp)
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(logs, values, start)
-        # A very rough profile has already fallen at the edge of the clamp, so it does need the mask.
-        with torch.no_grad():
-            peak, edge = twin.profile(logs.new_tensor([0.0, _NEAREST])).tolist()
-        twin._cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
+        constant = len(self.hypers) == len(Radial.hypers)  # Then the profile is the same at every bind.
+        if not (constant and "_origin" in vars(self)):
+            with torch.no_grad():
+                peak, edge = twin.profile(logs.new_tensor([0.0, _NEAREST])).tolist()
+            cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
+            twin._origin = _Origin(edge == 1 or cusp == 1, cusp)
+            if constant:
+                self._origin = twin._origin
         return twin, stop
 
     def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:

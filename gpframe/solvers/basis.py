@@ -97,14 +97,14 @@ class BasisPlan(Plan):
         Phi, prior = basis(X).to(self.problem.dtype), basis.prior(X)
         return Phi, X.new_zeros(len(X)) if prior is None else prior - torch.linalg.vecdot(Phi, Phi)
 
-    def own_features(self, basis: Basis, logs: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def own_features(self, basis: Basis, logs: Tensor, keep: bool = False) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """The problem's rows by chunks. A Newton iteration comes back for the same ones many times."""
         X, key = self.problem.X, logs.tolist()
         spans = list(linalg.spans(len(X), self.chunk))
         chunks: Iterator | list = (self.features(basis, X[rows]) for rows in spans)
         if (known := self._features) and known[0] == key:
             chunks = known[1]
-        elif not self.problem.mean.flat and len(X) * basis.size <= _KEPT_NUMBERS:
+        elif keep and len(X) * basis.size <= _KEPT_NUMBERS:
             self._features = key, (chunks := list(chunks))
         return ((rows, *chunk) for rows, chunk in zip(spans, chunks, strict=True))
 
@@ -131,7 +131,7 @@ class BasisPlan(Plan):
             return last[2].with_noise_times(after / before)
         if stream is None:
             noise = targets.noise
-            own = self.own_features(basis, logs)
+            own = self.own_features(basis, logs, keep=not self.problem.mean.flat)
             sums = self.total(basis.size, ((X[rows], targets.y[rows], noise[rows], *rest) for rows, *rest in own))
         elif stream.total and not (stream.blocks or stream.shared):
             raise InputError("This needs all the rows again, and a model that streamed them does not keep them")

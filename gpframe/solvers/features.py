@@ -32,6 +32,7 @@ class Features(Solver):
     Args:
         num_rffs: The number of features. Linear terms take one for each column, and the rest are random.
         variance_rffs: A cap on the rank used for variances. It may widen intervals, and never narrows them.
+        tuning_rows: How many rows to learn the hyperparameters from. More find shorter length scales in rough data.
     """
 
     name = "features"
@@ -39,11 +40,13 @@ class Features(Solver):
     streams = True
     num_rffs: int = 2048
     variance_rffs: int | None = None
+    tuning_rows: int | None = None
 
     def __post_init__(self) -> None:
         require_count(self.num_rffs, "num_rffs", 2)
-        if self.variance_rffs is not None:
-            require_count(self.variance_rffs, "variance_rffs")
+        for name in ("variance_rffs", "tuning_rows"):
+            if getattr(self, name) is not None:
+                require_count(getattr(self, name), name)
 
     def check(self, problem: Problem) -> None:
         if any(feature_counts(problem.bound_kernel(), problem.X[:1], self.num_rffs)):
@@ -52,11 +55,13 @@ class Features(Solver):
     def stages(self, problem: Problem) -> list[Stage]:
         n, m = problem.rows, self.num_rffs
         if n * m * min(n, m) <= _TUNING_WORK:
-            return [Stage(self, n)]
+            return [Stage(self, self.tuning_rows or n)]
         # A linear term keeps its columns, so only the random features are halved.
         random = sum(feature_counts(problem.bound_kernel(), problem.X[:1], m))
         fewer = m - random + max(min(random, _TUNING_FEATURES), random // 2) if random else m
-        return [Stage(Features(fewer), max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))]
+        return [
+            Stage(Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))
+        ]
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return FeaturesPlan(problem, self, state["origin"] if state else problem.X.mean(0, keepdim=True))

@@ -1,0 +1,244 @@
+"""Every public job, through every interface, beside the fastest peer that offers it. The data is synthetic."""
+
+import argparse
+import copy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.contrib.gp as contrib
+import torch
+from common import announce, arguments, once, race, row
+from exact import KERNELS
+from exact_peers import PEERS
+
+import gpframe as gp
+
+Jobs = dict[str, Callable[[], object]]
+SCRATCH = tempfile.TemporaryDirectory()
+FILE = Path(SCRATCH.name, "model")
+
+
+def problem(n: int, d: int = 4, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng([seed, n])
+    X = rng.uniform(-2, 2, (n, d))
+    return X, np.sin(2 * np.pi * X[:, 0] / d) + np.cos(X.sum(1)) * X[:, -1] / 2 + 0.1 * rng.normal(size=n)
+
+
+def compare(cells: list[object], ours: Callable[[], object], peers: Jobs, seconds: float = 0.15) -> None:
+    mine, *theirs = race([ours, *peers.values()], 1 if seconds < 0.2 else 3, seconds)
+    best, name = min(zip(theirs, peers, strict=True), default=(None, None))
+    row(*cells, f"{1e3 * mine:.3g}", *([name, f"{1e3 * best:.3g}", f"{best / mine:.1f}"] if name else [""] * 3))
+
+
+def lightgp_jobs(args: argparse.Namespace) -> None:
+    """Condition at fixed hyperparameters in float32, and predict 512 rows with their variances."""
+    import lightgp
+
+    row("Solver", "Rows", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    queries = problem(512, seed=1)[0].astype(np.float32)
+    for solver, n in [(gp.Exact(), 2048), (gp.Sparse(200), 36_000)]:
+        X, y = (a.astype(np.float32) for a in problem(n))
+        model = gp.GPRegressor(gp.RBF(), solver=solver, inference=None, noise_var=0.1, mean="zero", dtype="float32")
+
+        def ours(model: gp.GPRegressor = model.set_params(device=args.device), X: object = X, y: object = y) -> object:  # noqa: B008
+            return model.fit(X, y).predict(queries, return_std=True)[0]
+
+        def theirs(exact: bool = solver == "exact", X: object = X, y: object = y) -> object:
+            peer = lightgp.GPExact(lightgp.RBF(), noise_var=0.1) if exact else lightgp.GPSparse(1.0, 1.0, 0.1)
+            peer.fit(X, y) if exact else peer.fit(X, y, 200)
+            return peer.predict(queries)["mean"]
+
+        compare([solver, n], ours, {"LightGP": theirs}, 0.4)
+        exact = copy.copy(model).set_params(solver=gp.Sparse(1000), dtype="float64").fit(X, y).predict(queries)
+        print("RMS distance from a float64 answer:", *(f"{np.std(job() - exact):.1e}" for job in (ours, theirs)))
+
+
+def fit_peer(peer: type, kernel: str, X: np.ndarray, y: np.ndarray) -> object:
+    model = peer(kernel, X, y)
+    model.fit()
+    return model
+
+
+def small(args: argparse.Namespace) -> None:
+    row("Job", "Rows", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    for n in (50, 200):
+        X, y = problem(n)
+        model, warm = (gp.GPRegressor(device=args.device, warm_start=flag) for flag in (False, True))
+        fits = {peer.name: partial(fit_peer, peer, "default", X, y) for peer in PEERS}
+        compare(["fit", n], partial(model.fit, X, y), fits, 0.3)
+        compare(["two warm fits, a row apart", n], lambda w=warm, X=X, y=y: w.fit(X[1:], y[1:]).fit(X, y), {})
+        rivals = {name: partial(fit().predict, X[:1]) for name, fit in fits.items()}
+        compare(["predict one row", n], partial(model.predict, X[:1], return_std=True), rivals, 0.2)
+
+
+def our_jobs(model: gp.GPRegressor, X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> Jobs:
+    fixed = copy.copy(model).set_params(kernel=model.kernel_, inference=None, solver=model.solver_)
+    fixed.set_params(noise_var=model.hyperparameters_["noise_var"])
+    model.save(FILE)
+    return {
+        "condition": partial(fixed.fit, X, y),
+        "predict one row": partial(model.predict, queries[:1], return_std=True),
+        "predict 3,000 rows": partial(model.predict, queries, return_std=True),
+        "components": partial(model.components, queries[:200]),
+        "sample": partial(model.sample, queries[:200], 10),
+        "loo": model.loo,
+        "update": lambda: copy.copy(model).update(queries[:1], y[:1]).predict(queries[1:2]),
+        "save": partial(model.save, FILE),
+        "load": partial(gp.load, FILE),
+    }
+
+
+def peer_jobs(kernel: str, X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> dict[str, Jobs]:
+    """By job, and then by peer. Hyperparameters stay at their starting values, which costs the same."""
+    torch_peer, gpy, sk = (peer(kernel, X, y) for peer in PEERS)
+    sk.model.set_params(optimizer=None).fit(X, y)
+    torch_peer.predict(queries[:1])
+    joblib.dump(sk.model, path := FILE.with_suffix(".joblib"))
+    inside, new = gpy.model, (torch.tensor(queries[:1]), torch.tensor(y[:1]))
+    return {
+        "condition": {
+            sk.name: partial(sk.model.fit, X, y),
+            torch_peer.name: lambda: PEERS[0](kernel, X, y).predict(X[:1]),
+        },
+        "predict one row": {p.name: partial(p.predict, queries[:1]) for p in (torch_peer, gpy, sk)},
+        "predict 3,000 rows": {p.name: partial(p.predict, queries) for p in (torch_peer, gpy, sk)},
+        "sample": {
+            sk.name: partial(sk.model.sample_y, queries[:200], 10),
+            gpy.name: partial(inside.posterior_samples_f, queries[:200], 10),
+        },
+        "loo": {
+            gpy.name: partial(
+                inside.inference_method.LOO, inside.kern, X, y[:, None], inside.likelihood, inside.posterior
+            )
+        },
+        "update": {torch_peer.name: partial(torch_peer.model.get_fantasy_model, *new)},
+        "save": {"joblib": partial(joblib.dump, sk.model, path)},
+        "load": {"joblib": partial(joblib.load, path)},
+    }
+
+
+def estimator(args: argparse.Namespace) -> None:
+    row("Solver", "Kernel", "Rows", "Job", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    cases = [
+        ("exact", "default", 300),
+        ("exact", "default", 3000),
+        ("exact", "composite", 1000),
+        ("exact", "plugin", 1000),
+    ]
+    cases += [("features", "default", 20_000), ("sparse", "composite", 20_000), ("neighbors", "plugin", 20_000)]
+    for solver, kernel, n in cases:
+        d = 1 if kernel == "composite" else 4
+        (X, y), queries = problem(n, d), problem(3000, d, seed=1)[0]
+        model = gp.GPRegressor(KERNELS[kernel], solver=solver, device=args.device)
+        row(solver, kernel, n, "fit", f"{1e3 * once(partial(model.fit, X, y))[0]:.3g}", "", "", "")
+        peers = peer_jobs(kernel, X, y, queries) if solver == "exact" else {}
+        for job, ours in our_jobs(model, X, y, queries).items():
+            compare([solver, kernel, n, job], ours, peers.get(job, {}))
+
+
+class PluginRBF(gp.Radial):
+    def profile(self, r2: torch.Tensor) -> torch.Tensor:
+        return torch.exp(-0.5 * r2)
+
+
+def within(args: argparse.Namespace) -> None:
+    """gpframe against itself: a plugin beside the built-in, and an update beside conditioning again."""
+    row("Job", "Rows", "Milliseconds", "Beside", "Milliseconds", "Ratio")
+    for n in (200, 1500):
+        plugin, built_in = (partial(gp.GPRegressor(k(ard=True)).fit, *problem(n)) for k in (PluginRBF, gp.RBF))
+        compare(["fit RBF as a plugin", n], plugin, {"the built-in": built_in}, 1.0)
+    X, y = problem(3001)
+    model, again = (gp.GPRegressor(inference=None, device=args.device).fit(X[1:], y[1:]) for _ in range(2))
+    compare(
+        ["add a row", 3000],
+        lambda: copy.copy(model).update(X[:1], y[:1]),
+        {"conditioning": partial(again.fit, X, y)},
+        0.4,
+    )
+
+
+def python(*words: object) -> Callable[[], object]:
+    return partial(subprocess.run, [sys.executable, *map(str, words)], check=True, capture_output=True)
+
+
+def gradient(model: Callable[[], object]) -> None:
+    trace = pyro.poutine.trace(model).get_trace()
+    values = [trace.nodes[name]["value"] for name in trace.stochastic_nodes + trace.param_nodes]
+    torch.autograd.grad(trace.log_prob_sum(), values)
+
+
+def interfaces(args: argparse.Namespace) -> None:
+    import xGPR
+
+    row("Interface", "Job", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    for n in (200, 2000):
+        X, y = map(torch.tensor, problem(n))
+        start = {
+            f"log_{name}": X.new_zeros(shape, requires_grad=True)
+            for name, shape in [("length_scale", 4), ("signal_var", ()), ("noise_var", ())]
+        }
+        ours = pyro.poutine.substitute(gp.pyro_model(gp.Matern(ard=True), X, y), start)
+        theirs = contrib.models.GPRegression(
+            X, y, contrib.kernels.Matern52(4, X.new_ones(()), X.new_ones(4)), X.new_ones(())
+        )
+        compare(
+            ["Pyro script", f"gradient, {n} rows"],
+            partial(gradient, ours),
+            {"pyro.contrib.gp": partial(gradient, theirs.model)},
+        )
+
+    (X, y), queries = problem(20_000), problem(3000, seed=1)[0]
+    fits, predictions = [], []
+    for library in (gp, xGPR):
+        dataset, model = library.build_regression_dataset(X, y), library.xGPRegression(1024, 512, verbose=False)
+        model.set_hyperparams(np.array([-2.0, 0.0]), dataset)
+        fits.append(partial(model.fit, dataset, mode="exact"))
+        predictions.append(partial(model.predict, queries, get_var=True))
+    compare(["xGPRegression", "fit, 20,000 rows"], fits[0], {"xGPR": fits[1]})
+    compare(["xGPRegression", "predict 3,000 rows"], predictions[0], {"xGPR": predictions[1]})
+
+    pd.DataFrame(X[:1000]).assign(y=y[:1000]).to_csv(table := FILE.with_suffix(".csv"), index=False)
+    for words in (["--help"], ["fit", table, "--target", "y", "--out", FILE], ["predict", FILE, table]):
+        compare(["command line", words[0]], python("-m", "gpframe", *words), {})
+    imports = {name: python("-c", f"import {name}") for name in ("sklearn.gaussian_process", "gpytorch")}
+    compare(["Python", "import GPRegressor"], python("-c", "from gpframe import GPRegressor"), imports)
+
+
+def rates(args: argparse.Namespace) -> None:
+    """Conditioning, in useful floating-point operations a second, beside a plain matrix product."""
+    row("Job", "Seconds", "GFLOP/s")
+    A = torch.rand(2000, 2000, dtype=torch.float64, device=args.device)
+    jobs = {"matrix product": (lambda: float((A @ A)[0, 0]), 2 * 2000**3)}
+    for solver, n, work in [
+        (gp.Exact(), 6000, 6000**3 / 3),
+        (gp.Features(2048), 30_000, 30_000 * 2048**2),
+        (gp.Sparse(512), 100_000, 2e5 * 512**2),
+    ]:
+        model = gp.GPRegressor(gp.RBF(0.5), solver=solver, inference=None, device=args.device)
+        jobs[f"{solver}, {n:,} rows"] = (partial(model.fit, *problem(n)), work)
+    for name, (job, work) in jobs.items():
+        (seconds,) = race([job], 1, 0.3)
+        row(name, f"{seconds:.2f}", f"{work / seconds / 1e9:.0f}")
+
+
+if __name__ == "__main__":
+    parts = {
+        "lightgp": lightgp_jobs,
+        "small": small,
+        "estimator": estimator,
+        "interfaces": interfaces,
+        "within": within,
+        "rates": rates,
+    }
+    args = arguments(__doc__, list(parts))
+    announce(["torch", "gpytorch", "gpy", "scikit-learn", "lightgp", "xgpr"])
+    for part in args.only:
+        parts[part](args)

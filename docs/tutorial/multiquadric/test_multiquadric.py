@@ -1,0 +1,3 @@
+import gpframe as gp
+
+test_conformance = gp.testing.kernel_tests("Multiquadric", "Multiquadric(ard=True)")
