@@ -35,15 +35,9 @@ def fit(kernel: str, rows: pd.DataFrame, inference: str = "map") -> gp.GPRegress
     return gp.GPRegressor(kernel_choice=kernel, inference=inference).fit(rows[["year"]], rows.co2)
 
 
-def backtest(kernel: str) -> float:
-    """Leave-one-out scores reward interpolation. A forecast is judged by earlier ten-year forecasts."""
-    splits = [(train[train.year < cut], train[train.year.between(cut, cut + 10)]) for cut in (1974, 1978, 1982)]
-    return np.mean([scores(fit(kernel, before), after)["NLPD"] for before, after in splits])
-
-
-backtests = pd.Series({title: backtest(kernel) for title, kernel in CANDIDATES.items()}, name="NLPD before 1992")
-print(backtests.round(2).to_string(), end="\n\n")
-chosen = backtests.idxmin()
+evidence = pd.Series({title: fit(kernel, train).log_marginal_likelihood() for title, kernel in CANDIDATES.items()})
+print("Log marginal likelihood of the years before 1992:", evidence.round(1).to_string(), sep="\n", end="\n\n")
+chosen = evidence.idxmax()
 model = fit(CANDIDATES[chosen], train, "svi")
 print(model.summary(), end="\n\n")
 results = {

@@ -69,7 +69,7 @@ def _as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor) and not values.is_complex():
         return values.double()
     if np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
     except ValueError:

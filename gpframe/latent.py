@@ -21,7 +21,9 @@ from gpframe.solvers.base import Derivatives, Linked, Need, Plan, Targets
 # The mode is found when a Newton step promises less than this many nats a row. The log determinant
 # moves with the root of that.
 _TOLERANCE = 1e-13
-_MOST_FACTORIZATIONS, _STEPS_PER_FACTORIZATION = 100, 6
+# An optimiser that asks for curvature is still under way, and needs only two decimals of the value.
+_LOOSE_TOLERANCE = 1e-7
+_MOST_FACTORIZATIONS, _STEPS_PER_FACTORIZATION = 100, 4
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
 
@@ -50,19 +52,25 @@ class LatentFit:
         start: Targets,
     ) -> None:
         self.likelihood, self.y, self.noise, self.targets = likelihood, y, noise, start
+        self._tolerance = len(y) * (_LOOSE_TOLERANCE if need is Need.CURVATURE else _TOLERANCE)
         self._least = _LEAST_PRECISION / plan.problem.mean.variance
         self._offset = plan.problem.mean.offset(plan.problem.X)
         self.gaussian = self._factorize(plan, logs, Need.VALUE)
         self.a = self.gaussian.solve()
         self.f = start.y - start.known * self.a
+        self._height = self._objective(self.f, self.a)
+        # Large counts make the objective a small difference of terms of about this size.
+        self._magnitude = 0.0 if likelihood.has_noise else float(y @ likelihood.proxy(y).abs())
         for _ in range(_MOST_FACTORIZATIONS):
             # A factorisation costs as much as dozens of solves, so a stale one takes several steps first.
-            settled = any(self._step(self._local(self.f).slope) for _ in range(_STEPS_PER_FACTORIZATION))
+            for _ in range(_STEPS_PER_FACTORIZATION):
+                if self._step(self._slope()):
+                    break
             local = self._local(self.f)
             self.targets = Targets(self.f + local.slope / local.precision, 1 / local.precision)
             del self.gaussian
-            self.gaussian = self._factorize(plan, logs, need if settled else Need.VALUE)
-            if settled and self._step(local.slope, move=False):
+            self.gaussian = self._factorize(plan, logs, need)
+            if self._step(local.slope, move=False):
                 break
         else:
             raise FactorizationError("The latent function's mode was not found at these hyperparameters")
@@ -73,6 +81,11 @@ class LatentFit:
         evaluation = plan.evaluate(logs, self.targets, need)
         assert isinstance(evaluation, Linked)
         return evaluation
+
+    @torch.enable_grad()
+    def _slope(self) -> Tensor:
+        f = self.f.detach().requires_grad_()
+        return torch.autograd.grad(self.likelihood.log_prob(self.y, f, self.noise).sum(), f)[0]
 
     def _local(self, f: Tensor, noise: Tensor | None = None) -> _Local:
         """With ``noise``, the results stay differentiable in it and in f."""
@@ -97,17 +110,17 @@ class LatentFit:
 
     def _step(self, slope: Tensor, move: bool = True) -> bool:
         """One step towards the mode, halved until it climbs. True if there is nothing left to gain."""
-        df, da = self._spread(slope - self.a)
-        promised, now = float(df @ (slope - self.a)), self._objective(self.f, self.a)
-        rounding = 1e-14 * float((slope.abs() * self.f.abs()).sum() + abs(now) + self.y.abs() @ self.f.abs())
-        if promised < (_TOLERANCE * len(df) + rounding) * (1 if move else 100):
+        force = slope - self.a
+        df, da = self._spread(force)
+        promised, rounding = float(df @ force), 1e-14 * (abs(self._height) + self._magnitude)
+        if promised < (self._tolerance + rounding) * (1 if move else 100):
             return True
         for halvings in range(40 * move):
-            f, a = self.f + df / 2**halvings, self.a + da / 2**halvings
-            if self._objective(f, a) - now > 0.2 * promised / 2**halvings - rounding:
-                self.f, self.a = f, a
+            f, a = self.f.add(df, alpha=0.5**halvings), self.a.add(da, alpha=0.5**halvings)
+            if (height := self._objective(f, a)) - self._height > 0.2 * promised / 2**halvings - rounding:
+                self.f, self.a, self._height = f, a, height
                 return False
-        return move or promised < 1e-4
+        return move
 
     def derivatives(self) -> Derivatives:
         """``noise`` is here a single number: the derivative in the likelihood's own noise variance."""

@@ -21,6 +21,8 @@ _GPU_FACTOR = 4
 _PANEL = 128
 # Matrix products are a tenth quicker on sizes that are multiples of this.
 _ALIGNMENT = 16
+# Rows of these lengths all fall on the same cache sets, which makes LAPACK twice as slow.
+_ALIASED_SIZES = range(512, 4097, 512)
 
 # glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
 # temporaries would fault their pages in anew, at up to three times the cost of the arithmetic.
@@ -65,6 +67,11 @@ def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor, from the lower triangle. It overwrites a matrix that needs no gradient."""
     if matrix.requires_grad:
         factor, info = torch.linalg.cholesky_ex(matrix)
+    elif matrix.ndim == 2 and matrix.is_cpu and len(matrix) in _ALIASED_SIZES:
+        n = len(matrix)
+        padded = torch.nn.functional.pad(matrix, (0, _ALIGNMENT, 0, _ALIGNMENT))
+        padded.diagonal()[n:] = 1
+        return matrix.copy_(cholesky(padded)[:n, :n])
     else:
         # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
         factor, info = matrix, matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)

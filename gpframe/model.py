@@ -17,10 +17,10 @@ from gpframe.hyperparameters import Hyper, positive
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
 from gpframe.latent import LatentFit
-from gpframe.likelihoods import Gaussian, Likelihood
+from gpframe.likelihoods import Gaussian, Likelihood, Logistic
 from gpframe.means import Mean
 from gpframe.priors import DEFAULT_WIDTHS, read_priors
-from gpframe.solvers.base import Derivatives, Need, Plan, Posterior, Problem, Solver, Targets
+from gpframe.solvers.base import Derivatives, Moments, Need, Plan, Posterior, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 from gpframe.space import Space, read_fixed
 
@@ -113,7 +113,7 @@ class Model:
             logs = scales.typical_logs(Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned)
             typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
             scales.warn_of_uneven_columns(kernel, data.X)
-        widths = {slot.name: DEFAULT_WIDTHS[slot.hyper.unit if slot.owner else "noise"] for slot in slots}
+        widths = {slot.name: _widths(slot, likelihood) for slot in slots}
         space = Space(slots, given, typical, widths, own, fixed, data.X.device)
         chosen = frozenset(
             s.name for s in slots if (s.hyper.name in s.owner.given if s.owner else noise_var is not None)
@@ -173,6 +173,9 @@ class Model:
     def kernel_logs(self, x: np.ndarray) -> Tensor:
         return self.data.y.new_tensor(self.space.full(x)[: len(self.anchor)])
 
+    def held_out(self, x: np.ndarray) -> Moments | None:
+        return self.plan.held_out(self.kernel_logs(x), self.targets(x)) if self.likelihood.conjugate else None
+
     def targets(self, x: np.ndarray) -> Targets:
         return Targets(self.data.y, self.data.y_var, self.noise_var(x))
 
@@ -213,7 +216,7 @@ class Point:
         information = None
         if curvatures := [part.information.cpu().numpy() for part in parts if part.information is not None]:
             information = (sum(curvatures) * chain * chain[:, None])[np.ix_(space.free, space.free)]
-            information += np.diag(space.prior_precision(self.x))
+            information += space.prior_precision(self.x)
         return Slope(gradient[space.free] + space.prior_gradient(self.x), information, parts[0].rough)
 
 
@@ -253,6 +256,14 @@ class LatentPoint(Point):
 
     def posteriors(self) -> list[Posterior]:
         return self._posteriors or LatentPoint(self.model, self.x, Need.VALUE)._posteriors
+
+
+def _widths(slot: Slot, likelihood: Likelihood) -> tuple[float, float]:
+    usual = DEFAULT_WIDTHS[slot.hyper.unit if slot.owner else "noise"]
+    if isinstance(likelihood, Logistic) and slot.hyper.per_column and slot.size > 2:
+        # A label says too little to set many length scales apart, so they move mostly together.
+        return max(2 / math.sqrt(slot.size), 0.35), usual
+    return usual, 0.0
 
 
 def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> Mean:

@@ -102,9 +102,9 @@ class LogPrior(dist.TorchDistribution):
             for offsets in (_SEARCH, _SEARCH / 500):
                 trials = np.tile(best, (len(offsets), 1))
                 trials[:, entries] = np.clip(trials + offsets[:, None], low, high)[:, entries]
-                density = self.log_prob(self._tensor(trials.reshape(-1, *self.event_shape)))
+                found = self.log_prob(self._tensor(trials.reshape(-1, *self.event_shape)))
                 # Of equally good points, as under a uniform prior, take the middle one.
-                density = density.detach().nan_to_num(-math.inf).cpu().numpy()
+                density = found.detach().nan_to_num(-math.inf).cpu().numpy()
                 best = np.median(np.unique(trials[density >= density.max()], axis=0), axis=0)
         return best
 
@@ -146,7 +146,7 @@ def _fault(prior: Any, slot: Slot, natural: bool, batched: bool) -> str | None:
     if (batch and not batched) or not (spread or entries in ((), slot.shape)):
         return f"has shape {batch + entries}, but must be scalar" + f" or have shape {slot.shape}" * bool(slot.shape)
     low, _ = _limits(prior.support)
-    if prior.support.is_discrete or low.isnan().any():
+    if getattr(prior.support, "is_discrete", False) or low.isnan().any():
         return f"has support {prior.support}, but must be continuous on an interval"
     if natural and (low < 0).any():
         return (

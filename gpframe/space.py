@@ -34,7 +34,7 @@ class Space:
     Args:
         given: Every log as the user gave it or left it.
         typical: Every log at the centre of its prior.
-        widths: The standard deviation of the default prior, by name.
+        widths: The default prior's standard deviations by name: each entry's own, and that of a shift they share.
         priors: The user's own priors, which replace the defaults.
     """
 
@@ -43,7 +43,7 @@ class Space:
         slots: Sequence[Slot],
         given: np.ndarray,
         typical: np.ndarray,
-        widths: Mapping[str, float],
+        widths: Mapping[str, tuple[float, float]],
         priors: Mapping[str, LogPrior],
         fixed: frozenset[str],
         device: torch.device,
@@ -59,7 +59,7 @@ class Space:
         )
         for slot in self.free_slots:
             if (prior := priors.get(slot.name)) is None:
-                precision[slot.span] = widths[slot.name] ** -2
+                precision[slot.span] = widths[slot.name][0] ** -2
             elif normal := prior.as_normal():
                 precision[slot.span] = normal[1] ** -2.0
             else:
@@ -68,8 +68,14 @@ class Space:
         self._general = [slot for slot in self.free_slots if not precision[slot.start]]
         #: The prior's support.
         self.lower, self.upper = lower[self.free], upper[self.free]
-        self._centre, self._precision = typical[self.free], precision[self.free]
-        self._constant = 0.5 * np.log(self._precision[self._precision > 0] / (2 * math.pi)).sum()
+        matrix = np.diag(precision)
+        for slot in self.free_slots:
+            own, shared = (width**2 for width in widths[slot.name])
+            if shared and slot.name not in priors:
+                matrix[slot.span, slot.span] -= shared / own / (own + slot.size * shared)
+        self._centre, self._precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
+        normal = np.flatnonzero(precision)
+        self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(normal, normal)] / (2 * math.pi))[1]
 
     def full(self, x: np.ndarray) -> np.ndarray:
         """All the logs, from the free ones. Leading axes are kept."""
@@ -98,17 +104,17 @@ class Space:
 
     def prior(self, slot: Slot) -> LogPrior:
         own = self.own_priors.get(slot.name)
-        return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name], self.device)
+        return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name][0], self.device)
 
     def log_prior(self, x: np.ndarray) -> float:
-        value = self._constant - 0.5 * self._precision @ (x - self._centre) ** 2
+        value = self._constant - 0.5 * (x - self._centre) @ self._precision @ (x - self._centre)
         if not self._general:
             return value
         inside = (self.lower <= x).all() and (x <= self.upper).all()
         return value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
 
     def prior_gradient(self, x: np.ndarray) -> np.ndarray:
-        gradient = self._precision * (self._centre - x)
+        gradient = self._precision @ (self._centre - x)
         if self._general:
             logs = torch.tensor(self.full(x), device=self.device, requires_grad=True)
             if (density := self._own(logs)).requires_grad:
@@ -116,11 +122,13 @@ class Space:
         return gradient
 
     def prior_precision(self, x: np.ndarray) -> np.ndarray:
-        """A positive estimate of the diagonal of minus the log prior's Hessian."""
+        """A positive estimate of minus the log prior's Hessian."""
         if not self._general:
             return self._precision
         step = np.where(x + 1e-5 < self.upper, 1e-5, -1e-5)
-        return np.fmax((self.prior_gradient(x) - self.prior_gradient(x + step)) / step, 0.01)
+        step[self._precision.diagonal() > 0] = 0
+        bend = np.divide(self.prior_gradient(x) - self.prior_gradient(x + step), step, out=0 * x, where=step != 0)
+        return self._precision + np.diag(np.fmax(bend, 0.01) * (step != 0))
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
         return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()

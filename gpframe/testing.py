@@ -96,7 +96,7 @@ def _positive_semidefinite(case: _Case) -> None:
         values = torch.linalg.eigvalsh(kernel(case.X, case.X))
         _require(
             values[0] >= -1e-9 * values.abs().max(),
-            f"it is not positive semi-definite {case.where}: its eigenvalues run from {values[0]:.3g} to {values[-1]:.3g}",
+            f"it is not positive semi-definite {case.where}: it has the eigenvalue {values[0]:.3g}",
         )
 
 

@@ -85,9 +85,7 @@ def test_curvature_is_the_average_information():
     moved = np.einsum("ijk,j->ik", dK[..., [1, 2, 3, 4, 5, 0, 6]], np.linalg.solve(K, y))
     kernel, data = gp.Matern(2.5, [1, 2, 3, 2, 1], 0.7), Data.read(X, y, None, CPU)
     model = Model.build(kernel, data, gp.Exact(), mean="zero", noise_var=0.1)
-    found = model.at(x := model.space.given, Need.CURVATURE).slope().information - np.diag(
-        model.space.prior_precision(x)
-    )
+    found = model.at(x := model.space.given, Need.CURVATURE).slope().information - model.space.prior_precision(x)
     np.testing.assert_allclose(found, 0.5 * moved.T @ np.linalg.solve(K, moved), rtol=1e-7, atol=1e-7)
 
 

@@ -15,7 +15,7 @@ SIZES = {"features": (gp.Features, 16, 8192), "sparse": (gp.Sparse, 3, 80), "nei
 
 
 def sized(kind, size):
-    return kind(size, size) if kind is gp.Neighbors else kind(size)
+    return kind(size, size + 2) if kind is gp.Neighbors else kind(size)
 
 
 @pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")

@@ -193,7 +193,8 @@ def test_dates_count_in_days_and_a_category_has_one_length_scale():
     assert model.hyperparameters_["periodic.period"] == pytest.approx(7, rel=0.01)
     assert model.hyperparameters_["rbf.length_scale"].shape == (2,)
     assert list(model.feature_names_in_) == list(rows)
-    assert rmse(mean := model.predict(new), truth) < 0.1
+    mean = model.predict(new)
+    assert rmse(mean, truth) < 0.1
     same_instants = new.assign(when=new["when"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
     for spelling in (same_instants, new.astype(str), new.astype({"shop": "category"}), new.to_numpy()):
         np.testing.assert_allclose(model.predict(spelling), mean, atol=1e-8)

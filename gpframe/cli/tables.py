@@ -29,13 +29,15 @@ class Table:
                 lines = file.readlines()[args.skip_rows :]
             header = next((line for line in lines if line.strip(",;|\t\r\n ")), "")
             reader = csv.reader(lines, delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True)
-            rows = {args.skip_rows + reader.line_num: row for row in reader if any(map(str.strip, row))}
+            numbered = [(args.skip_rows + reader.line_num, row) for row in reader]
         except UnicodeError:
             raise InputError(
-                f"{args.data} is not {args.encoding.removesuffix('-sig')} text. Name its encoding, as in --encoding cp1252 or utf-16"
+                f"{args.data} is not {args.encoding.removesuffix('-sig')} text. "
+                "Name its encoding, as in --encoding cp1252 or --encoding utf-16"
             ) from None
         except csv.Error as error:
             raise InputError(f"{args.data}, line {args.skip_rows + reader.line_num}: {error}") from None
+        rows = {line: row for line, row in numbered if any(map(str.strip, row))}
         if len(rows) < 2:
             raise InputError(f"{args.data} needs a header and at least one row below it")
         first = next(iter(rows))

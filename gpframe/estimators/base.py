@@ -97,7 +97,7 @@ class GPEstimator(BaseEstimator):
         )
         self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
         self.n_features_in_ = len(layout.columns)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if layout.names and all(isinstance(name, str) for name in layout.names):
             self.feature_names_in_ = np.array(layout.names, dtype=object)
         return self

@@ -18,16 +18,8 @@ from gpframe.kernels.base import Kernel
 from gpframe.layout import Column
 from gpframe.likelihoods import Logistic
 
-_RECORDS: dict[str, Any] = {
-    cls.__name__: cls
-    for cls in (
-        *options.SOLVERS.values(),
-        *options.METHODS.values(),
-        *options.LIKELIHOODS.values(),
-        Logistic,
-        Column,
-    )
-}
+_CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]
+_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*_CHOICES, Logistic, Column]}
 _PRIOR_MODULES = {"pyro": pyro.distributions, "torch": torch.distributions}
 # Constructor arguments that a distribution keeps under another name.
 _KEPT_AS = {"base_distribution": "base_dist"}

@@ -145,7 +145,7 @@ class Ensemble:
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
         """The same hyperparameters, conditioned on further rows too."""
         old, model = self.model, self.model.joined(more)
-        members = []
+        members: list[Member] = []
         for member in self.members if model.likelihood.conjugate else ():
             targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
             grown = [posterior.extended(model.problem, targets, more.X, added) for posterior in member.posteriors]

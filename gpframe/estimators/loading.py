@@ -10,7 +10,7 @@ from gpframe.estimators import storage
 from gpframe.estimators.classifier import GPClassifier
 from gpframe.estimators.regressor import GPRegressor
 
-ESTIMATORS = {cls.__name__: cls for cls in (GPRegressor, GPClassifier)}
+ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (GPRegressor, GPClassifier)}
 
 
 @torch.inference_mode(False)

@@ -20,7 +20,7 @@ from gpframe.likelihoods import Likelihood
 from gpframe.solvers.base import Moments, Spread
 
 # The factor's log has a normal prior of this width, which holds it finite for separable classes.
-_PRIOR_WIDTH = 0.5
+_PRIOR_WIDTH = 0.25
 _CALIBRATION_ROWS, _QUADRATURE_ROWS = 20_000, 2048
 
 

@@ -152,7 +152,8 @@ class xGPRegression:
             y = read_data(dataset, None, None, self._solver(), devices.as_device(self.device), False).y
             guess = self._noise_var or (float(y.var(correction=0)) or 1.0) / (1 + math.exp(-2 * self._log_ratio))
             first = self._conditioned(dataset, guess)
-            factor = first._fitted.ensemble.members[0].posteriors[0].misfit()
+            posterior: Any = first._fitted.ensemble.members[0].posteriors[0]
+            factor = posterior.misfit()
             self.model_, self._tuned_on = self._conditioned(dataset, guess * max(factor, 1e-12)), None
 
     def _conditioned(self, dataset: Dataset, noise_var: float) -> GPRegressor:

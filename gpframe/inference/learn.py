@@ -48,7 +48,9 @@ def learn(
     if stream:
         choices = model.solver.prepare(model.problem, model.state).state()
         model = replace(model, state={name: stream.agreed_rows(rows) for name, rows in choices.items()})
-    return Learnt(model, result) if complete else _retune_noise(model, result, tick)
+    if complete:
+        return Learnt(model, result)
+    return _retune_noise(model, result, tick) if model.solver.streams else _retune_amplitude(Learnt(model, result))
 
 
 def _moved(model: Model, result: Result, x: np.ndarray) -> Result:
@@ -60,10 +62,11 @@ def _retune_amplitude(learnt: Learnt) -> Learnt:
     """Scale signal and noise together, if the solver's predictions call for other variances than its likelihood."""
     model, x = learnt.model, learnt.result.x
     space = model.space
-    if not model.likelihood.conjugate or "noise_var" in space.fixed or model.data.y_var.any():
+    if "noise_var" in space.fixed or model.data.y_var.any() or (errors := model.held_out(x)) is None:
         return learnt
-    factor = model.plan.calibration(model.kernel_logs(x), model.targets(x))
-    if factor == 1 or (amplitudes := scales.amplitude_entries(model.kernel, space.free_slots)) is None:
+    squares = errors.mean**2 / errors.variance
+    factor, amplitudes = max(float(squares.mean()), 0.1), scales.amplitude_entries(model.kernel, space.free_slots)
+    if amplitudes is None or not abs(factor - 1) > 3 * float(squares.std()) / math.sqrt(len(squares)):
         return learnt
     logs = space.full(x)
     logs[[*amplitudes, -1]] += math.log(factor)
@@ -81,7 +84,7 @@ def _retune_noise(model: Model, result: Result, tick: Tick) -> Learnt:
     x = result.x
     tick(f"{model.solver} on {model.data.rows:,} rows")
     point = model.at(x)
-    for _ in range(6 * model.solver.streams):
+    for _ in range(6):
         if not low[-1] + _STEP < x[-1] < high[-1] - _STEP:
             break
         # In t = log noise the log joint is nearly -a t - b exp(-t), whose peak three values give.

@@ -29,6 +29,8 @@ _TOLERANCE = 2e-8
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
 _PILOT_ROWS = 750
+# Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
+_LATENT_TOLERANCE = 0.03
 # A basis on a sample of rows has a rippled likelihood, whose optimum is this many nats off anyway.
 _BASIS_TOLERANCE = 3.0
 # Up to this many rows, an approximation is tuned as precisely as the exact solver is.
@@ -75,6 +77,8 @@ class ModeFinder:
         tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + 1e-4 if last else newton.ROUGH_GAIN
         if not last and model.solver.streams:
             tolerance = _BASIS_TOLERANCE
+        if not model.likelihood.conjugate:
+            tolerance = max(tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.latest_targets)))
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
         return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh)
 
@@ -88,7 +92,8 @@ class ModeFinder:
 
         self.best = self._best_of_starts(search := Search(ladder[0], model))
         for rung in ladder[1:]:
-            x = _reopened(model, self.best.x) if len(rung.data) <= _SECOND_CHANCE_ROWS else self.best.x
+            second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
+            x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self._climb(rung, x, last=rung is model)
         self._pilot_rows = n
         self._look_closer(search)
@@ -140,8 +145,19 @@ class ModeFinder:
 
     def _tune(self) -> Model:
         """Carry the pilot fit through an approximate solver's stages, and return the last of them."""
-        self.model = self.model.settled(self.best.x)
-        stages = self.model.solver.stages(self.model.problem)
+        self.model, pilot = self.model.settled(self.best.x), self.best
+        solver, problem = self.model.solver, self.model.problem
+        tuned = self._run_stages(solver.stages(problem))
+        if (rivals := solver.rival_stages(problem)) and (errors := tuned.held_out(self.best.x)) is not None:
+            first, self.best = self.best, pilot
+            rival = self._run_stages(rivals)
+            rival_errors = self.model.settled(self.best.x).held_out(self.best.x)
+            if rival_errors is not None and rival_errors.mean.norm() < errors.mean.norm():
+                return rival
+            self.best = first
+        return tuned
+
+    def _run_stages(self, stages: list[Stage]) -> Model:
         shapes = [slot.span for slot in self.model.space.slots if slot.owner and slot.hyper.unit != "variance"]
         tuned, previous = self.model, None
         information = self.best.information * min(stages[0].rows, len(self.model.data)) / self._pilot_rows

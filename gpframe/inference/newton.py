@@ -21,7 +21,8 @@ _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
 
 class Evaluated(Protocol):
-    value: float
+    @property
+    def value(self) -> float: ...
 
     def slope(self, rough: bool) -> Slope: ...
 
@@ -70,7 +71,7 @@ def maximize(
     B = np.eye(len(x)) if information is None else information
     value, radius, rough = point.value, _FIRST_RADIUS, True
     secants: list[tuple[np.ndarray, np.ndarray]] = []
-    before = None
+    before: tuple[np.ndarray, Slope] | None = None
     for count in range(1, max_steps + 1):
         slope = point.slope(rough)
         point = None  # Frees its n×n buffer before the next one is made.

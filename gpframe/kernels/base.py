@@ -304,7 +304,10 @@ class Kernel:
                 f"{self.name()} gives no spectrum, so it has no random features. "
                 "Use solver='sparse', 'neighbors' or 'exact', which take any kernel"
             )
-        factors = [(spectral, Wave(self.spectrum, columns)), (finite, Finite(self.features, columns))]
+        factors: list[tuple[bool, Wave | Finite]] = [
+            (spectral, Wave(self.spectrum, columns)),
+            (finite, Finite(self.features, columns)),
+        ]
         return [(factor,) for present, factor in factors if present]
 
     def coordinates(self, X: Tensor) -> Tensor | None:

@@ -94,7 +94,9 @@ def _table(nu: float) -> np.ndarray:
     nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)) / 2
     log_r2 = np.arange(_LOW, _HIGH + _WIDTH, _WIDTH) + _WIDTH * nodes[:, None]
     # Interpolating k - 1 keeps the slope accurate near r = 0, where k itself rounds to 1.
-    drop = sum(w * np.expm1(-np.exp(log_r2 - t) / 2) for w, t in zip(weights / weights.sum(), log_u, strict=True))
+    drop = np.zeros_like(log_r2) + sum(
+        w * np.expm1(-np.exp(log_r2 - t) / 2) for w, t in zip(weights / weights.sum(), log_u, strict=True)
+    )
     table = np.linalg.solve(np.vander(nodes), drop - drop[0])
     table[-1] += 1 + drop[0]
     table[:, -1] = 0

@@ -203,9 +203,9 @@ class Plan(ABC):
     def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
         """Factorise at these kernel logs, or raise FactorizationError."""
 
-    def calibration(self, logs: Tensor, targets: Targets) -> float:
-        """The factor on signal and noise that predictions need, where they see more than the likelihood does."""
-        return 1.0
+    def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
+        """Errors and variances in predicting some rows from the others, where the likelihood is a poor guide to them."""
+        return None
 
     def tidy(self) -> None:  # noqa: B027
         """Drop what was kept to speed up further evaluations."""
@@ -256,6 +256,10 @@ class Solver(ABC):
 
     def stages(self, problem: Problem) -> list[Stage]:
         """How to tune, after a pilot fit. None at all means on the solver's own objective."""
+        return []
+
+    def rival_stages(self, problem: Problem) -> list[Stage]:
+        """Another way to tune, whose result is used if this solver predicts held-out rows better with it."""
         return []
 
     @abstractmethod

@@ -106,7 +106,7 @@ class BasisPlan(Plan):
             chunks = known[1]
         elif keep and len(X) * basis.size <= _KEPT_NUMBERS:
             self._features = key, (chunks := list(chunks))
-        return ((rows, *chunk) for rows, chunk in zip(spans, chunks, strict=True))
+        return ((rows, Phi, leftover) for rows, (Phi, leftover) in zip(spans, chunks, strict=True))
 
     def total(self, size: int, chunks: Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]) -> Sums:
         """Add up chunks of X, y, noise, Φ and leftover variance."""
@@ -132,7 +132,9 @@ class BasisPlan(Plan):
         if stream is None:
             noise = targets.noise
             own = self.own_features(basis, logs, keep=not self.problem.mean.flat)
-            sums = self.total(basis.size, ((X[rows], targets.y[rows], noise[rows], *rest) for rows, *rest in own))
+            sums = self.total(
+                basis.size, ((X[rows], targets.y[rows], noise[rows], Phi, left) for rows, Phi, left in own)
+            )
         elif stream.total and not (stream.blocks or stream.shared):
             raise InputError("This needs all the rows again, and a model that streamed them does not keep them")
         else:

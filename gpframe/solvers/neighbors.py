@@ -36,7 +36,9 @@ _BATCH_NUMBERS = 2**18
 _PER_COLUMN, _COLUMNS = 25, (4, 8)
 # Just past the exact solver's reach it uses more, this over n, so that the hand-over does not show.
 _NEAR_SWITCH = 5e6
-_FIRST_CONDITIONALS, _CALIBRATION_ROWS = 1500, 600
+_FIRST_CONDITIONALS, _HELD_OUT_ROWS = 1500, 600
+# There too, in many columns, an exact fit of this many rows may tune better than the conditionals do.
+_RIVAL_ROWS, _RIVAL_UP_TO = 4000, 25_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +78,15 @@ class Neighbors(Solver):
         first = [rough] * (problem.rows > _FIRST_CONDITIONALS)
         return [Stage(solver, problem.rows) for solver in (*first, self, self)]
 
+    def rival_stages(self, problem: Problem) -> list[Stage]:
+        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0]:
+            return []
+        return [Stage(Exact(), _RIVAL_ROWS // 2), Stage(Exact(), _RIVAL_ROWS)]
+
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         if len(problem.X) <= self.num_neighbors + 1:
             return Exact().prepare(problem)
-        return NeighborsPlan(problem, self, state and state["blocks"])
+        return NeighborsPlan(problem, self, state["blocks"] if state else None)
 
 
 class NeighborsPlan(Plan):
@@ -100,6 +107,7 @@ class NeighborsPlan(Plan):
             found = Search(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
             blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
         self.blocks = blocks
+        self._held_out: tuple[list[float], Moments] | None = None
 
     @functools.cached_property
     def search(self) -> Search:
@@ -115,16 +123,17 @@ class NeighborsPlan(Plan):
     def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
         return NeighborsEvaluation(self, logs, targets, need)
 
-    def calibration(self, logs: Tensor, targets: Targets) -> float:
-        """The mean squared standardised error of held-out rows, if it clearly differs from 1."""
+    def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
+        """Predictions use several times the likelihood's neighbours, so its best values need not be theirs."""
         n = len(targets.y)
-        if n < 2 * _CALIBRATION_ROWS + self.options.predict_count(self.problem):
-            return 1.0
-        rows = torch.arange(_CALIBRATION_ROWS, device=targets.y.device) * n // _CALIBRATION_ROWS
-        found = NeighborsEvaluation(self, logs, targets, Need.VALUE).posterior().held_out(rows)
-        squares = (targets.y[rows] - found.mean) ** 2 / (found.variance.clamp_min(0) + targets.noise_var)
-        factor, error = float(squares.mean()), float(squares.std()) / math.sqrt(len(rows))
-        return max(factor, 0.1) if abs(factor - 1) > 3 * error else 1.0
+        if n < _HELD_OUT_ROWS + self.options.predict_count(self.problem) // 4:
+            return None
+        if self._held_out is None or self._held_out[0] != [*logs.tolist(), targets.noise_var]:
+            rows = torch.arange(_HELD_OUT_ROWS, device=targets.y.device) * n // _HELD_OUT_ROWS
+            found = NeighborsEvaluation(self, logs, targets, Need.VALUE).posterior().held_out(rows)
+            errors = Moments(targets.y[rows] - found.mean, found.variance.relu() + targets.noise[rows])
+            self._held_out = [*logs.tolist(), targets.noise_var], errors
+        return self._held_out[1]
 
     def state(self) -> dict[str, Tensor]:
         return {"blocks": self.blocks}

@@ -90,7 +90,7 @@ def pivots(problem: Problem, most: int, enough: float = 0.0) -> Pivots:
 
 def _thin(among: np.ndarray, thresholds: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
     """Accept proposals in turn while enough of their variance is left. Also gives their Cholesky factor."""
-    kept, columns = [], []
+    kept, columns = list[int](), list[np.ndarray]()
     for i, threshold in enumerate(thresholds):
         if among[i, i] > threshold and len(kept) < most:
             kept.append(i)
