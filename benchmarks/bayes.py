@@ -22,7 +22,6 @@ from gpframe.inference.laplace import normal_draws
 from gpframe.model import Model
 
 NAMES = ("concrete", "airfoil", "energy")
-SEEDS = range(3)
 CHAINS, DRAWS = 4, 500
 # The same priors for every library, on standardised data: the median and the log's standard deviation.
 PRIORS = {"length_scale": (2.5, 1.5), "signal_var": (1.0, 2.0), "noise_var": (0.03, 2.5)}
@@ -87,7 +86,7 @@ def nuts(args: argparse.Namespace) -> None:
         rates = []
         for library, job in {"gpframe": our_nuts, "NumPyro": numpyro_nuts}.items():
             seconds, sizes = [], []
-            for seed in SEEDS:
+            for seed in range(args.seeds):
                 # A process of its own, so that the two libraries' threads never meet.
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     taken, draws = pool.submit(job, subset(args, name, 200, seed).standardized(), seed).result()

@@ -57,6 +57,7 @@ def arguments(description: str | None, parts: Sequence[str]) -> argparse.Namespa
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--split", type=int, default=0, help="which of the ten train and test splits")
+    parser.add_argument("--seeds", type=int, default=3, help="how many runs of each sampler")
     parser.add_argument("--device", default="cpu")
     return parser.parse_args()
 

@@ -9,15 +9,15 @@ import pyro.distributions as dist
 import torch
 from sklearn.exceptions import NotFittedError
 
-from gpframe import devices
 from gpframe.errors import InputError, InputTypeError, unknown
-from gpframe.estimators.datasets import Dataset, read_data
+from gpframe.estimators.datasets import Dataset
 from gpframe.estimators.regressor import GPRegressor
 from gpframe.expressions import get_kernel
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
 from gpframe.layout import Layout
 from gpframe.solvers.features import Features
+from gpframe.streams import Block
 
 # xGPR's controls of its own optimisers and iterative solvers, which have nothing to steer here.
 _WITHOUT_EFFECT = (
@@ -32,6 +32,8 @@ _WITHOUT_EFFECT = (
         "run_diagnostics",
     ),
 )
+# The amplitude is first estimated on about this many rows, and kept if all of them agree to this share.
+_PILOT_ROWS, _CLOSE_ENOUGH = 4000, 0.1
 
 
 class xGPRegression:
@@ -63,7 +65,6 @@ class xGPRegression:
         self._solver()  # A mistake in these shows at once. The device is looked for only when it is needed.
         self._kernel: Kernel = get_kernel(kernel_choice, kernel_settings)
         self._log_ratio: float | None = None
-        self._noise_var: float | None = None
         self._tuned_on: Dataset | None = None
 
     def _solver(self) -> Features:
@@ -102,8 +103,8 @@ class xGPRegression:
             high, low = torch.from_numpy(-limits[place : place + slot.size]).reshape(*slot.shape, 2).unbind(-1)
             priors[f"log_{slot.name}"], place = dist.Uniform(low, high), place + slot.size
         self.model_ = self._regressor(self._kernel, priors=priors).fit(dataset)
-        self._kernel, self._noise_var = self.model_.kernel_.copy(), self.model_.hyperparameters_["noise_var"]
-        self._log_ratio = 0.5 * (math.log(self._noise_var) - self._log_amplitude(self._kernel))
+        self._kernel, noise_var = self.model_.kernel_.copy(), self.model_.hyperparameters_["noise_var"]
+        self._log_ratio = 0.5 * (math.log(noise_var) - self._log_amplitude(self._kernel))
         self._tuned_on = dataset
         if limits is not None and not limits[0, 0] <= self._log_ratio <= limits[0, 1]:
             self.set_hyperparams(np.clip(self.get_hyperparams(), *limits.T), dataset)
@@ -138,7 +139,7 @@ class xGPRegression:
         logs = np.array(self._kernel.get_params())
         logs[[i for slot in self._slots("length") for i in range(slot.start, slot.span.stop)]] = -values[1:]
         self._kernel.set_params(logs)
-        self._log_ratio, self._noise_var, self._tuned_on = float(values[0]), None, None
+        self._log_ratio, self._tuned_on = float(values[0]), None
 
     def fit(self, dataset: Dataset, **controls: Any) -> None:
         """Condition on the data, at the tuned or set hyperparameters. Without any, tune first."""
@@ -148,13 +149,22 @@ class xGPRegression:
         elif (
             self._tuned_on is not dataset or self.model_.solver_ != self._solver() or self.model_.device != self.device
         ):
-            # The mean depends on λ alone. So a first pass may guess the amplitude, and its residuals tell it.
-            y = read_data(dataset, None, None, self._solver(), devices.as_device(self.device), False).y
-            guess = self._noise_var or (float(y.var(correction=0)) or 1.0) / (1 + math.exp(-2 * self._log_ratio))
-            first = self._conditioned(dataset, guess)
-            posterior: Any = first._fitted.ensemble.members[0].posteriors[0]
-            factor = posterior.misfit()
-            self.model_, self._tuned_on = self._conditioned(dataset, guess * max(factor, 1e-12)), None
+            self.model_, self._tuned_on = self._with_amplitude(dataset), None
+
+    def _with_amplitude(self, dataset: Dataset) -> GPRegressor:
+        """The mean depends on λ alone. So a pass may guess the amplitude, and its residuals then tell it."""
+        assert self._log_ratio is not None
+        block = dataset.blocks[0]
+        step = max(len(block.X) // max(2 * self.num_rffs, _PILOT_ROWS), 1)
+        pilot = Dataset((Block(block.X[::step], block.y[::step]),))
+        noise_var = (float(np.var(np.asarray(pilot.blocks[0].y))) or 1.0) / (1 + math.exp(-2 * self._log_ratio))
+        for rows in (pilot, dataset, dataset):
+            model = self._conditioned(rows, noise_var)
+            posterior: Any = model._fitted.ensemble.members[0].posteriors[0]
+            if abs((factor := posterior.misfit()) - 1) < _CLOSE_ENOUGH and rows is dataset:
+                break
+            noise_var *= max(factor, 1e-12)
+        return model
 
     def _conditioned(self, dataset: Dataset, noise_var: float) -> GPRegressor:
         assert self._log_ratio is not None

@@ -24,7 +24,7 @@ _GROWTH = 3
 _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of
 # one. Small problems can afford the last digits, and in large ones they change nothing.
-_TOLERANCE = 2e-8
+_TOLERANCE = 5e-8
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
@@ -116,19 +116,23 @@ class ModeFinder:
         block = smallest if size == len(model.data) else model.on(_neighbourhood(model, self.order[0], size))
         search, logs = first if block is smallest else Search(block, model), model.space.full(self.best.x)
         finer, margin = search.finer(logs), 3 + len(model.space.free)  # About what a climb gains.
-        if finer is None or search.score(finer) < search.score(logs) - margin:
+        if finer is None or search.score(finer) < search.score(logs) - margin * (block is smallest):
             return
         rival = self._climb(block, finer[model.space.free], last=block is model)
         if block is not smallest:
-            shrinkage = (logs - model.space.full(rival.x))[
-                [i for s in search.lengths for i in range(s.start, s.span.stop)]
-            ]
-            if rival.value < search.score(logs) + margin or shrinkage.max() < 1:
+            shrinkage = max((logs - model.space.full(rival.x))[slot.span].max() for slot in search.lengths)
+            if rival.value < search.score(logs) + margin or shrinkage < 1:
                 return
             if self.stages:
                 self.best = max(self.best, rival, key=self._first_stage_value)
                 return
-            self.best.point = None
+            if len(model.data) > _PRECISE_ROWS:
+                self.best.point = None  # Two large factors at once would double the memory.
+            # Structure that is really there shows on all the rows at once, before any climb.
+            trial = newton.attempt(model.at, rival.x, Need.VALUE)
+            if trial is None or trial.value < self.best.value - margin:
+                return
+            trial = self.best.point = None
             rival = self._climb(model, rival.x, last=True)
         self.best = max(self.best, rival, key=lambda optimum: optimum.value)
 

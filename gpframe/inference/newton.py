@@ -14,7 +14,7 @@ from gpframe.solvers.base import Need
 # Limits on the largest change of any one log in a step.
 _FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
 # How many recent steps correct a fresh curvature estimate.
-_SECANTS = 4
+_SECANTS = 2
 #: With less than this many nats left to gain, only an exact gradient can find them.
 ROUGH_GAIN = 0.5
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
@@ -104,7 +104,7 @@ def maximize(
             gain = -math.inf if point is None else point.value - value
             if slope.rough and promised < ROUGH_GAIN and gain > -ROUGH_GAIN:
                 # As near as a rough gradient can bring us, so the gain says nothing of the step.
-                rough = rough and gain > 0
+                rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
