@@ -15,9 +15,9 @@ from gpframe.inputs import as_matrix
 
 # More distinct values than this make an identifier, not a category.
 MAX_CATEGORIES = 1000
-# Text such as 1,5 or 3/4/2020 or 4 Mar 2020, which would be badly served as categories.
+# Text such as 1,5 or 12 kg or 3/4/2020 or 4 Mar 2020, which would be badly served as categories.
 _QUANTITY = re.compile(
-    r"[\s\-+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
+    r"[\s\-+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|-?\d+([.,]\d+\s*|\s+)\S{1,8}|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
     re.I,
 )
 

@@ -45,7 +45,7 @@ class SampledKernel:
         return {slot.name: slot for slot in self.kernel.slots()}[name].take(self.logs).exp()
 
     def compute(self, X1: Any, X2: Any = None) -> Tensor:
-        """Covariance matrices, shaped (*batch, n, m) and differentiable in everything."""
+        """Covariance matrices, shaped (..., n, m) and differentiable in everything."""
         layout = self.kernel.input_layout
         A, B = (layout.read(X, "X", "the kernel").to(self.logs.device) for X in (X1, X1 if X2 is None else X2))
         flat = self.logs.reshape(self.logs.shape[:-1].numel(), -1)
@@ -179,6 +179,8 @@ class Marginal(dist.TorchDistribution):
         return results.reshape(batch + results.shape[1:])
 
     def log_prob(self, value: Any) -> Tensor:
+        if torch.jit.is_tracing():
+            raise InputError("torch.jit cannot trace a GP's marginal likelihood. Use jit_compile=False and Trace_ELBO")
         value = torch.as_tensor(value).to(self.X)
         if value.shape[-1:] != self.event_shape:
             raise InputError(f"y has shape {tuple(value.shape)}, but its last axis must be X's {len(self.X)} rows")

@@ -107,3 +107,15 @@ def test_help_does_not_import_torch():
     output = run_python(code + "print('torch' in sys.modules)")
     assert "predict" in output
     assert output.endswith("False\n")
+
+
+@pytest.mark.filterwarnings("default::gpframe.GPFrameWarning")
+def test_a_category_in_another_case_is_the_same_category(run):
+    _, summary, message = run(FIT, CLEAN.replace("a, b", "A, B", 1))
+    assert summary == run(FIT)[1]
+    assert "'A, B' is read as 'a, b'" in message
+
+
+def test_a_forecast_of_dates_is_drawn(run, tmp_path):
+    assert run(f"{FIT} --columns day --plot fit.svg --forecast 30")[0] == 0
+    assert "2021-03" in (tmp_path / "fit.svg").read_text()

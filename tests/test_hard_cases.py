@@ -214,3 +214,12 @@ def test_ties_that_rounding_explains_are_not_taken_for_copies(rng):
     np.testing.assert_allclose(
         gp.GPRegressor().fit(x[:, None], y).predict([0, 1, 2]), y.reshape(3, -1).mean(1), atol=0.05
     )
+
+
+def test_a_lone_periodic_kernel_keeps_its_period_on_a_trend():
+    assert gp.GPRegressor(gp.Periodic(period=1.0)).fit(*mauna_loa()).kernel_.period == pytest.approx(1, rel=0.005)
+
+
+def test_a_small_season_on_a_large_trend_is_not_taken_for_noise():
+    # The season's standard deviation is 2 ppm, and the measurements' about 0.3.
+    assert gp.GPRegressor().fit(*mauna_loa()).loo().rmse < 0.5

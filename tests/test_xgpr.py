@@ -22,7 +22,7 @@ def test_the_specifications_constructor_call_works_as_written():
 @pytest.mark.parametrize(
     ("choice", "settings", "count"),
     [
-        ("RBF", {}, 2),
+        ("RBF", {"matern_nu": 2.5, "intercept": True}, 2),
         ("Matern", {"matern_nu": 1.5}, 2),
         ("Cauchy", {}, 2),
         ("RBFLinear", {}, 2),

@@ -3,13 +3,14 @@
 import argparse
 import csv
 import sys
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from gpframe.errors import InputError, unknown
+from gpframe.errors import InputError, unknown, warn
 from gpframe.layout import Column, describe_column
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
@@ -67,7 +68,7 @@ class Table:
             raise InputError(f"{self.args.data}: {error}. If the header is further down, use --skip-rows")
         return matches[0]
 
-    def column(self, name: str, kind: str | None = None) -> pd.Series:
+    def column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
         """As numbers, dates or categories: the given kind, or the one that most cells suggest."""
         text, args = self.cells[self.find(name)], self.args
         self._require(
@@ -96,17 +97,31 @@ class Table:
             except InputError as error:
                 raise InputError(f"{str(error).partition('. Convert')[0]}. {fix}") from None
         if kind == "category":
-            return text.astype("category")
+            return _one_spelling(name, text, known).astype("category")
         self._require(name, text, ~np.isfinite(numbers), f"is not a finite number such as 1234{args.decimal}5. {fix}")
         return plain.astype(float)  # to_numeric is quick, but may be off in the last digit.
 
     def frame(self, columns: Sequence[Column]) -> pd.DataFrame:
-        return pd.DataFrame({column.name: self.column(str(column.name), column.kind) for column in columns})
+        return pd.DataFrame(
+            {column.name: self.column(str(column.name), column.kind, column.categories) for column in columns}
+        )
 
     def _require(self, name: str, text: pd.Series, bad: pd.Series, problem: str) -> None:
         if bad.any():
             line = bad.idxmax()
             raise InputError(f"{self.args.data}, line {line}, column {name!r}: {text[line]!r} {problem}")
+
+
+def _one_spelling(name: str, text: pd.Series, known: Sequence[str]) -> pd.Series:
+    """Categories that differ only in case, Unicode form or a full stop take the known or commonest spelling."""
+    spellings: dict[str, str] = {}
+    meant = {}
+    for value in [*known, *text.value_counts().index]:
+        usual = spellings.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
+        meant[value] = value if value in known else usual
+        if meant[value] != value:
+            warn(f"In column {name!r}, {value!r} is read as {usual!r}. Rename it if it is another category")
+    return text.map(meant)
 
 
 def write(inputs: pd.DataFrame, results: pd.DataFrame) -> None:

@@ -63,7 +63,10 @@ class xGPRegression:
         self.kernel_choice, self.kernel_settings = kernel_choice, kernel_settings
         self.verbose, self.random_seed = verbose, random_seed
         self._solver()  # A mistake in these shows at once. The device is looked for only when it is needed.
-        self._kernel: Kernel = get_kernel(kernel_choice, kernel_settings)
+        # xGPR's users pass its default settings whatever the kernel.
+        unused = {"averaging"} if "matern" in kernel_choice.lower() else {"averaging", "matern_nu"}
+        settings = {name: value for name, value in (kernel_settings or {}).items() if name not in unused}
+        self._kernel: Kernel = get_kernel(kernel_choice, settings)
         self._log_ratio: float | None = None
         self._tuned_on: Dataset | None = None
 

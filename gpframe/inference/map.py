@@ -80,7 +80,7 @@ class ModeFinder:
         if not model.likelihood.conjugate:
             tolerance = max(tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.latest_targets)))
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
-        return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh)
+        return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh, _step_units(model, x))
 
     def _search(self) -> None:
         model = self.model
@@ -176,6 +176,17 @@ class ModeFinder:
             self.best = self._climb(tuned, self.best.x, complete, information)
             information = self.best.information
         return tuned
+
+
+def _step_units(model: Model, x: np.ndarray) -> np.ndarray:
+    """A period's likelihood has a peak for each extra cycle across the data. A step must not hop between them."""
+    space = model.space
+    logs, units = space.full(x), np.ones(len(space.given))
+    for slot in space.free_slots:
+        if slot.hyper.unit == "period":
+            # The typical value is the data's standard deviation, so this is about a tenth of a cycle.
+            units[slot.span] = np.minimum(np.exp((logs - space.typical)[slot.span]) / 35, 1)
+    return units[space.free]
 
 
 def _reopened(model: Model, x: np.ndarray) -> np.ndarray:

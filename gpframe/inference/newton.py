@@ -57,14 +57,17 @@ def maximize(
     tolerance: float,
     information: np.ndarray | None = None,
     refresh: int = 1,
+    units: np.ndarray | None = None,
     max_steps: int = 200,
 ) -> Optimum[P]:
     """Climb from x until a Newton step promises less than ``tolerance``, and take that step too.
 
     Curvature is asked for at every ``refresh``-th step and corrected by BFGS updates. Where none is
     offered, this is BFGS from the given ``information``. Far from the top, rough gradients will do.
+    Steps are limited in ``units``, which are 1 by default.
     """
     low, high = box
+    units = np.ones(len(x)) if units is None else units
     x = np.clip(x, low, high)
     point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
@@ -89,17 +92,17 @@ def maximize(
 
         # A log stays on its bound if the gradient, or else the step of all the others, would take it outside.
         moving = ~((x <= low) & (g < 0) | (x >= high) & (g > 0))
-        steps = _damped_steps(B, g, moving)
+        steps = _damped_steps(B, g, moving, units)
         if (blocked := (x <= low) & (steps[0] < 0) | (x >= high) & (steps[0] > 0)).any():
-            steps = _damped_steps(B, g, moving & ~blocked)
-        sizes, remaining = np.abs(steps).max(1, initial=0), 0.5 * g @ steps[0]
+            steps = _damped_steps(B, g, moving & ~blocked, units)
+        sizes, remaining = np.abs(steps / units).max(1, initial=0), 0.5 * g @ steps[0]
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
         while point is None:
             trial = np.clip(x + steps[np.argmax(sizes <= radius)], low, high)
             s = trial - x
-            promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s).max(initial=0)
+            promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s / units).max(initial=0)
             point = attempt(evaluate, trial, need)
             gain = -math.inf if point is None else point.value - value
             if slope.rough and promised < ROUGH_GAIN and gain > -ROUGH_GAIN:
@@ -132,9 +135,10 @@ def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
     return B - np.outer(Bs, Bs) / expected + np.outer(change, change) / (s @ change)
 
 
-def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray) -> np.ndarray:
+def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
+    B, g = B * units * units[:, None], g * units
     curvatures, axes = np.linalg.eigh(B[np.ix_(moving, moving)])
     steps = np.zeros((len(_DAMPINGS), len(g)))
     steps[:, moving] = (g[moving] @ axes / (np.maximum(np.abs(curvatures), 1e-3) + _DAMPINGS)) @ axes.T
-    return steps
+    return steps * units

@@ -17,8 +17,11 @@ from gpframe.solvers.base import Need
 _LENGTH_STEP, _MOST_LENGTHS = 3.0, 7
 # Trial noise levels, as multiples of the typical one.
 _NOISE_FACTORS = (1.0, 12.0)
+_LOG_LEFTOVER = math.log(0.03)
 # Peaks of the periodogram to try, and how many periods are then climbed from.
 _PEAKS, _PERIODS_CLIMBED = 4, 3
+# A peak within this share of a given period is that period.
+_NEAR = 0.02
 # By how many nats a start without the user's period must beat those with it.
 _CLEARLY_BETTER = 10.0
 # Within this many nats the user's start wins, so that like summands keep the roles they were given.
@@ -66,7 +69,8 @@ class Search:
         """The best trial with a length scale well short of its value in ``logs``."""
         trials = []
         for slot in self.lengths:
-            for trial in self._length_trials(self._without_fit(logs, slot), slot):
+            # What the fit calls noise is all that is left to explain, so trial noise is a share of that.
+            for trial in self._length_trials(self._without_fit(logs, slot), slot, noise=logs[-1] + _LOG_LEFTOVER):
                 if (trial[slot.span] - logs[slot.span]).min() < -math.log(2 * _LENGTH_STEP):
                     trials.append(trial)
         return self._best(trials) if trials else None
@@ -128,17 +132,19 @@ class Search:
         gaps = torch.cdist(Z[:: math.ceil(len(Z) / 32)], Z, compute_mode="donot_use_mm_for_euclid_dist")
         return -math.log(min(float(gaps.masked_fill(gaps == 0, math.inf).amin(1).median()), 1.0))
 
-    def _length_trials(self, logs: np.ndarray, slot: Slot, kept: Sequence[Slot] = ()) -> list[np.ndarray]:
+    def _length_trials(
+        self, logs: np.ndarray, slot: Slot, kept: Sequence[Slot] = (), noise: float | None = None
+    ) -> list[np.ndarray]:
         """From the typical length down to the spacing of the rows, each with little noise and with much."""
         count = 1 + math.floor(self._depth(slot) / math.log(_LENGTH_STEP))
-        noise = [other for other in self.free if other.name == "noise_var" and other not in kept]
+        learnt = [other for other in self.free if other.name == "noise_var" and other not in kept]
         trials = []
         for shrink in np.linspace(0, (count - 1) * math.log(_LENGTH_STEP), min(count, _MOST_LENGTHS)):
-            for factor in _NOISE_FACTORS if noise else (1.0,):
+            for factor in _NOISE_FACTORS if learnt else (1.0,):
                 trial = logs.copy()
                 trial[slot.span] -= shrink
-                for other in noise:
-                    trial[other.span] = self.space.typical[other.span] + math.log(factor)
+                for other in learnt:
+                    trial[other.span] = (self.space.typical[-1] if noise is None else noise) + math.log(factor)
                 trials.append(trial)
         return trials
 
@@ -149,6 +155,10 @@ class Search:
             # The strongest peak may be a harmonic of the period.
             peaks = find_periods(column, y, _PEAKS)
             candidates += peaks + [multiple * peak for peak in peaks[:1] for multiple in (2, 3)]
+        if slot.name in self.model.chosen:
+            # If the data shows the user's period, only refine it. A far one could win by aliasing a trend.
+            given = math.exp(self.space.given[slot.start])
+            candidates = [period for period in candidates if abs(period / given - 1) < _NEAR] or candidates
         trials = []
         for period in candidates:
             trials.append(logs.copy())

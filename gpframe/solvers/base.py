@@ -204,7 +204,7 @@ class Plan(ABC):
         """Factorise at these kernel logs, or raise FactorizationError."""
 
     def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
-        """Errors and variances in predicting some rows from the others, where the likelihood is a poor guide to them."""
+        """Errors and variances in predicting some rows from the others, if the likelihood is a poor guide."""
         return None
 
     def tidy(self) -> None:  # noqa: B027
