@@ -50,7 +50,6 @@ def our_nuts(split: Split, seed: int) -> tuple[float, np.ndarray]:
 
 def numpyro_nuts(split: Split, seed: int, dense: bool = True, warmup: int = 300) -> tuple[float, np.ndarray]:
     """Its best of the settings tried: a dense mass, a short warm-up, and chains in parallel."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import jax
     import jax.numpy as jnp
     import numpyro
@@ -81,6 +80,8 @@ def numpyro_nuts(split: Split, seed: int, dense: bool = True, warmup: int = 300)
 
 
 def nuts(args: argparse.Namespace) -> None:
+    # It must be set before a process starts. Otherwise NumPyro's parallel chains fight, and run 7 times slower.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     row("Data", "Library", "Seconds", "Worst effective draws", "Per second")
     for name in NAMES:
         rates = []

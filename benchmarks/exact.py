@@ -17,6 +17,7 @@ from gpframe.solvers.base import Need
 DATA = {"concrete": None, "airfoil": None, "energy": None, "kin40k": 2000}
 
 
+@gp.register
 class Gneiting(gp.Radial):
     tail = gp.Hyper(1.0)
 

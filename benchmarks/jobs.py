@@ -169,10 +169,8 @@ def python(*words: object) -> Callable[[], object]:
     return partial(subprocess.run, [sys.executable, *map(str, words)], check=True, capture_output=True)
 
 
-def gradient(model: Callable[[], object]) -> None:
-    trace = pyro.poutine.trace(model).get_trace()
-    values = [trace.nodes[name]["value"] for name in trace.stochastic_nodes + trace.param_nodes]
-    torch.autograd.grad(trace.log_prob_sum(), values)
+def gradient(model: Callable[[], object], inputs: list[torch.Tensor]) -> None:
+    torch.autograd.grad(pyro.poutine.trace(model).get_trace().log_prob_sum(), inputs, allow_unused=True)
 
 
 def interfaces(args: argparse.Namespace) -> None:
@@ -185,14 +183,14 @@ def interfaces(args: argparse.Namespace) -> None:
             f"log_{name}": X.new_zeros(shape, requires_grad=True)
             for name, shape in [("length_scale", 4), ("signal_var", ()), ("noise_var", ())]
         }
-        ours = pyro.poutine.substitute(gp.pyro_model(gp.Matern(ard=True), X, y), start)
+        ours = pyro.poutine.condition(gp.pyro_model(gp.Matern(ard=True), X, y), start)
         theirs = contrib.models.GPRegression(
             X, y, contrib.kernels.Matern52(4, X.new_ones(()), X.new_ones(4)), X.new_ones(())
         )
         compare(
             ["Pyro script", f"gradient, {n} rows"],
-            partial(gradient, ours),
-            {"pyro.contrib.gp": partial(gradient, theirs.model)},
+            partial(gradient, ours, list(start.values())),
+            {"pyro.contrib.gp": partial(gradient, theirs.model, list(theirs.parameters()))},
         )
 
     (X, y), queries = problem(20_000), problem(3000, seed=1)[0]

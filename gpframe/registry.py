@@ -26,10 +26,11 @@ COMBINERS: dict[str, type[Kernel]] = {cls.__name__.lower(): cls for cls in (Scal
 
 @dataclass(frozen=True)
 class Entry:
-    """A kernel class, and the module that offered it."""
+    """A kernel class, the module that offered it, and whether the user registered it by hand."""
 
     kernel: type[Kernel]
     provider: str
+    by_hand: bool = False
 
 
 class Registry:
@@ -44,7 +45,7 @@ class Registry:
         self._lock = threading.RLock()  # Re-entrant, since a plugin may look a kernel up as it is imported.
         self._load(builtin, BUILT_IN)
 
-    def add(self, kernel: Any, provider: str) -> None:
+    def add(self, kernel: Any, provider: str, by_hand: bool = False) -> None:
         if not (isinstance(kernel, type) and issubclass(kernel, Kernel)):
             raise PluginError(f"A kernel must be a subclass of gp.Kernel, not an instance; got {kernel!r:.80}")
         name = kernel.registry_name()
@@ -54,8 +55,8 @@ class Registry:
             if name.lower() in COMBINERS or self._is_built_in(name):
                 raise PluginError(f"{name!r} is the name of a built-in kernel; choose another")
             offers = self._entries.setdefault(name.lower(), {})
-            if provider in offers or all(entry.kernel is not kernel for entry in offers.values()):
-                offers[provider] = Entry(kernel, provider)
+            if by_hand or all(entry.kernel is not kernel for entry in offers.values()):
+                offers[provider] = Entry(kernel, provider, by_hand)
 
     @contextlib.contextmanager
     def knowing(self, kernels: Iterable[type[Kernel]]) -> Iterator[None]:
@@ -85,6 +86,7 @@ class Registry:
             for entry in pool
             if entry.kernel.registry_name().lower() == short and provider in ("", entry.provider.lower())
         ]
+        found = [entry for entry in found if entry.by_hand] or found
         if len(found) > 1:
             choices = " or ".join(repr(f"{e.provider}.{e.kernel.registry_name()}") for e in found)
             raise PluginError(
@@ -140,8 +142,9 @@ def register(kernel: KernelClass) -> KernelClass:
     """Make a kernel class known by name without packaging it, as in a notebook.
 
     It also works as a class decorator. Registering a name again from the same module replaces the class.
+    A class that is registered here takes precedence over an installed plugin's of the same name.
     """
-    registry.add(kernel, getattr(kernel, "__module__", ""))
+    registry.add(kernel, getattr(kernel, "__module__", ""), by_hand=True)
     return kernel
 
 

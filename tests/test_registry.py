@@ -104,8 +104,8 @@ def test_an_installed_plugin_fits_through_kernel_choice(install):
     assert model.predict([0.5]) == pytest.approx(np.sin(1), abs=0.1)
 
 
-def test_a_notebook_kernel_registers_and_can_be_defined_again(install, monkeypatch):
-    monkeypatch.setenv("GPFRAME_PLUGINS", "")
+def test_a_notebook_kernel_registers_and_can_be_defined_again(install):
+    install("first", PLUGIN.format(name="Gneiting", power=1))
     gp.register(Gneiting)
     assert gp.get_kernel("Gneiting", {"power": 1.0}).settings.power == 1.0
     again = gp.register(type("Gneiting", (Gneiting,), {"__module__": Gneiting.__module__}))

@@ -25,6 +25,8 @@ _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of
 # one. Small problems can afford the last digits, and in large ones they change nothing.
 _TOLERANCE = 5e-8
+# A warm start is for speed, and stops this many nats sooner.
+_WARM_TOLERANCE = 0.01
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
@@ -65,16 +67,23 @@ class ModeFinder:
         elif self.stages:
             self.best = self._climb(self._staged(self.stages[0], start), start)
         else:
-            self.best = self._climb(self.model, start, last=True)
+            self.best = self._climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
         tuned = self._tune() if self.stages else self.model
         return Mode(tuned, self.best.x, self.best.information, self.best.converged)
 
-    def _climb(self, model: Model, x: np.ndarray, last: bool = False, information: np.ndarray | None = None) -> Optimum:
+    def _climb(
+        self,
+        model: Model,
+        x: np.ndarray,
+        last: bool = False,
+        information: np.ndarray | None = None,
+        enough: float = 1e-4,
+    ) -> Optimum:
         def evaluate(x: np.ndarray, need: Need) -> Point:
             self.tick(f"{model.solver} on {len(model.data):,} rows")
             return model.at(x, need)
 
-        tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + 1e-4 if last else newton.ROUGH_GAIN
+        tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough if last else newton.ROUGH_GAIN
         if not last and model.solver.streams:
             tolerance = _BASIS_TOLERANCE
         if not model.likelihood.conjugate:
