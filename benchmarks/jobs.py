@@ -170,7 +170,7 @@ def python(*words: object) -> Callable[[], object]:
 
 
 def gradient(model: Callable[[], object], inputs: list[torch.Tensor]) -> None:
-    torch.autograd.grad(pyro.poutine.trace(model).get_trace().log_prob_sum(), inputs, allow_unused=True)
+    torch.autograd.grad(pyro.poutine.trace(model).get_trace().log_prob_sum(), inputs)
 
 
 def interfaces(args: argparse.Namespace) -> None:
@@ -178,6 +178,7 @@ def interfaces(args: argparse.Namespace) -> None:
 
     row("Interface", "Job", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
     for n in (200, 2000):
+        pyro.clear_param_store()
         X, y = map(torch.tensor, problem(n))
         start = {
             f"log_{name}": X.new_zeros(shape, requires_grad=True)

@@ -74,8 +74,8 @@ class Space:
             if shared and slot.name not in priors:
                 matrix[slot.span, slot.span] -= shared / own / (own + slot.size * shared)
         self._centre, self._precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
-        normal = np.flatnonzero(precision)
-        self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(normal, normal)] / (2 * math.pi))[1]
+        closed = np.flatnonzero(precision)
+        self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
 
     def full(self, x: np.ndarray) -> np.ndarray:
         """All the logs, from the free ones. Leading axes are kept."""
