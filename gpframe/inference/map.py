@@ -5,7 +5,7 @@ through subsets three times as large, and the full data needs only the last few 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -133,7 +133,7 @@ class ModeFinder:
             if rival.value < search.score(logs) + margin or shrinkage < 1:
                 return
             if self.stages:
-                self.best = max(self.best, rival, key=self._first_stage_value)
+                self.best = max(map(self._judged, (self.best, rival)), key=lambda optimum: optimum.value)
                 return
             if len(model.data) > _PRECISE_ROWS:
                 self.best.point = None  # Two large factors at once would double the memory.
@@ -145,12 +145,14 @@ class ModeFinder:
             rival = self._climb(model, rival.x, last=True)
         self.best = max(self.best, rival, key=lambda optimum: optimum.value)
 
-    def _first_stage_value(self, optimum: Optimum) -> float:
+    def _judged(self, optimum: Optimum) -> Optimum:
+        """With its value on the solver's first stage."""
         model, x = self._staged(self.stages[0], optimum.x), optimum.x
         if not model.solver.streams:  # Neighbours are cheap enough to be judged after a climb.
-            return self._climb(model, x).value
+            climbed = self._climb(model, x)
+            return replace(optimum, x=climbed.x, value=climbed.value, point=None)
         point = newton.attempt(model.at, x, Need.VALUE)
-        return -math.inf if point is None else point.value
+        return replace(optimum, value=-math.inf if point is None else point.value, point=None)
 
     def _staged(self, stage: Stage, x: np.ndarray) -> Model:
         rows = self.order[: stage.rows] if stage.rows < len(self.model.data) else slice(None)
