@@ -142,16 +142,24 @@ class Model:
         vars(twin)["problem"] = self.problem
         return twin
 
+    def fresh(self) -> "Model":
+        """A copy with the same plan's choices, whose evaluations leave this model's caches and warm starts alone."""
+        return replace(self, state=self.plan.state() or None)
+
+    def kernel_part(self, x: np.ndarray) -> np.ndarray:
+        """All the kernel's logs, fixed ones included, from the free logs."""
+        return self.space.full(x)[: len(self.anchor)]
+
     def on(self, rows: Any, solver: Solver | None = None, x: np.ndarray | None = None) -> "Model":
         """The same priors on some of the rows, solved exactly or else by a solver prepared at x."""
         data = self.data.take(rows)
-        anchor = self.anchor if x is None else self.space.full(x)[: len(self.anchor)]
+        anchor = self.anchor if x is None else self.kernel_part(x)
         mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
         return replace(self, data=data, mean=mean, solver=solver or Exact(), anchor=anchor, state=None)
 
     def settled(self, x: np.ndarray) -> "Model":
         """Prepared at x, with any choice of solver now made."""
-        anchor = self.space.full(x)[: len(self.anchor)]
+        anchor = self.kernel_part(x)
         model = self if np.array_equal(anchor, self.anchor) else replace(self, anchor=anchor)
         noise = self.noise_var(x) + float(self.data.y_var.median()) if self.likelihood.has_noise else 1.0
         choice = model.solver.choose(model.problem, noise)
@@ -171,7 +179,7 @@ class Model:
         return math.exp(self.space.full(x)[-1]) if self.likelihood.has_noise else 0.0
 
     def kernel_logs(self, x: np.ndarray) -> Tensor:
-        return self.data.y.new_tensor(self.space.full(x)[: len(self.anchor)])
+        return self.data.y.new_tensor(self.kernel_part(x))
 
     def held_out(self, x: np.ndarray) -> Moments | None:
         return self.plan.held_out(self.kernel_logs(x), self.targets(x)) if self.likelihood.conjugate else None

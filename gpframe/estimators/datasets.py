@@ -27,9 +27,6 @@ class Dataset:
     blocks: tuple[Block, ...]
     chunk_size: int | None = None
 
-    def get_ndatapoints(self) -> int:
-        return sum(len(block.X) for block in self.blocks)
-
 
 def build_regression_dataset(xdata: Any, ydata: Any, chunk_size: int = 2000) -> Dataset:
     """Training data for :class:`xGPRegression`, or for :meth:`GPRegressor.fit` in place of X and y.

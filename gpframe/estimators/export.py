@@ -1,6 +1,5 @@
 """A fit as xarray data, in the groups and dimensions that ArviZ reads."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ def _log_densities(fit: Fitted) -> np.ndarray:
         return loo.held_out(fit).log_density.cpu().numpy()
     if fit.model.data.stream:
         raise InputError("Pointwise values need all the rows for every draw, and a streamed fit does not keep them")
-    model = replace(fit.model, state=fit.model.plan.state() or None)
+    model = fit.model.fresh()
     distinct, which = np.unique(fit.result.draws.reshape(-1, len(fit.result.x)), axis=0, return_inverse=True)
     found = np.full((len(distinct), len(model.data)), -np.inf)
     for row, x in zip(found, distinct, strict=True):

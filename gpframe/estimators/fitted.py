@@ -1,7 +1,7 @@
 """The state of a fitted model, which an estimator swaps in whole or not at all."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Fitted:
     def log_marginal_likelihood(self) -> float:
         first = self.ensemble.members[0]
         if not self.model.likelihood.conjugate:
-            return replace(self.model, state=self.model.plan.state() or None).at(self.result.x).log_marginal_likelihood
+            return self.model.fresh().at(self.result.x).log_marginal_likelihood
         posteriors = (
             first.posteriors if np.array_equal(first.x, self.result.x) else self.model.at(self.result.x).posteriors()
         )
@@ -47,7 +47,7 @@ class Fitted:
 
     def kernel(self) -> Kernel:
         kernel = self.model.kernel.copy()
-        kernel.set_params(self.model.space.full(self.result.x)[: len(self.model.anchor)])
+        kernel.set_params(self.model.kernel_part(self.result.x))
         return kernel
 
     def hyperparameters(self) -> dict[str, Any]:

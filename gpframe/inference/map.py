@@ -178,7 +178,7 @@ class ModeFinder:
         information = self.best.information * min(stages[0].rows, len(self.model.data)) / self._pilot_rows
         for stage in stages:
             if stage == previous:
-                moved = self.model.space.full(self.best.x)[: len(tuned.anchor)] - tuned.anchor
+                moved = self.model.kernel_part(self.best.x) - tuned.anchor
                 if all(np.abs(moved[span]).max() < _SETTLED for span in shapes):
                     break
             tuned, previous = self._staged(stage, self.best.x), stage

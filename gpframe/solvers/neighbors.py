@@ -34,7 +34,7 @@ from gpframe.solvers.search import Search
 _BATCH_NUMBERS = 2**18
 # A prediction uses this many neighbours for each column, counting between these numbers of columns.
 _PER_COLUMN, _COLUMNS = 25, (4, 8)
-# Just past the exact solver's reach it uses more, this over n, so that the hand-over does not show.
+# Just past the exact solver's reach it uses more, this over n, to soften the hand-over.
 _NEAR_SWITCH = 5e6
 _FIRST_CONDITIONALS, _HELD_OUT_ROWS = 1500, 600
 # There too, in many columns, an exact fit of this many rows may tune better than the conditionals do.
