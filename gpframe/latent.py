@@ -26,6 +26,8 @@ _LOOSE_TOLERANCE = 1e-7
 _MOST_FACTORIZATIONS, _STEPS_PER_FACTORIZATION = 100, 4
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
+# The likelihood's noise stays above this share of that variance, and so clear of the solvers' own floor.
+_LEAST_NOISE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class LatentFit:
         need: Need,
         start: Targets,
     ) -> None:
-        self.likelihood, self.y, self.noise, self.targets = likelihood, y, noise, start
+        self.likelihood, self.y, self.targets = likelihood, y, start
+        self.noise = torch.hypot(noise, noise.new_tensor(_LEAST_NOISE * plan.problem.mean.variance))
+        self._felt = noise / self.noise
         self._tolerance = len(y) * (_LOOSE_TOLERANCE if need is Need.CURVATURE else _TOLERANCE)
         self._least = _LEAST_PRECISION / plan.problem.mean.variance
         self._offset = plan.problem.mean.offset(plan.problem.X)
@@ -137,8 +141,8 @@ class LatentFit:
         if information is not None:
             # The pseudo-observations' noise is not the likelihood's, whose curvature is about a normal's.
             information[-1], information[:, -1] = 0, 0
-            information[-1, -1] = 0.3 * len(x) / self.noise**2 if self.likelihood.has_noise else 0
-        return Derivatives(found.kernel, by_noise[None], information)
+            information[-1, -1] = 0.3 * len(x) * (self._felt / self.noise) ** 2 if self.likelihood.has_noise else 0
+        return Derivatives(found.kernel, (by_noise * self._felt)[None], information)
 
     def _solve_exactly(self, force: Tensor, W: Tensor) -> tuple[Tensor, Tensor]:
         """x = (K⁻¹ + W)⁻¹ force and K⁻¹x, by conjugate gradients. If W̃ is W, the first step is the answer."""

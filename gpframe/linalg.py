@@ -46,13 +46,13 @@ def chunk_rows(width: int, device: torch.device, fewest: int = 256) -> int:
     return max(fewest, _CHUNK_NUMBERS * device_factor(device) ** 2 // max(width, 1))
 
 
-def tiles(height: int, width: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
+def tiles(height: int, width: int, device: torch.device) -> list[tuple[slice, slice]]:
     """Rows and columns of tiles that cover a matrix."""
     area = _TILE_ROWS * _TILE_COLUMNS * device_factor(device) ** 2
     if height * width <= area:
-        return iter([(slice(0, height), slice(0, width))])
+        return [(slice(0, height), slice(0, width))]
     wide = min(width, max(_TILE_COLUMNS * device_factor(device), area // height))
-    return ((rows, columns) for rows in spans(height, area // wide) for columns in spans(width, wide))
+    return [(rows, columns) for rows in spans(height, area // wide) for columns in spans(width, wide)]
 
 
 def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
@@ -63,24 +63,41 @@ def lower_tiles(n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
             yield rows, slice(start, stop)
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    """The lower factor, from the lower triangle. It overwrites a matrix that needs no gradient."""
+def try_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower factor, from the lower triangle, and LAPACK's code for :func:`require_factor`.
+
+    It overwrites a matrix that needs no gradient, and does not wait for a GPU.
+    """
     if matrix.requires_grad:
-        factor, info = torch.linalg.cholesky_ex(matrix)
-    elif matrix.ndim == 2 and matrix.is_cpu and len(matrix) in _ALIASED_SIZES:
-        n = len(matrix)
+        return torch.linalg.cholesky_ex(matrix)
+    if (n := matrix.shape[-1]) in _ALIASED_SIZES and matrix.ndim == 2 and matrix.is_cpu:
         padded = torch.nn.functional.pad(matrix, (0, _ALIGNMENT, 0, _ALIGNMENT))
         padded.diagonal()[n:] = 1
-        return matrix.copy_(cholesky(padded)[:n, :n])
-    else:
-        # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
-        factor, info = matrix, matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
-        torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
-    if info.any() or not math.isfinite(factor.detach().diagonal(0, -2, -1).sum()):
+        factor, code = try_cholesky(padded)
+        return matrix.copy_(factor[:n, :n]), code
+    # To LAPACK our rows are columns, so the transposed view is factorised where it lies.
+    view, code = matrix.mT, matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
+    torch.linalg.cholesky_ex(view, upper=True, out=(view, code))
+    return matrix, code
+
+
+def require_factor(failed: Any) -> None:
+    if failed:
         raise FactorizationError(
             "The covariance matrix is not finite and positive definite. Check the kernel's formula "
             "and its hyperparameters, or raise noise_var"
         )
+
+
+def failures(factor: Tensor, code: Tensor) -> Tensor:
+    """Whether any of these factorisations failed. LAPACK lets infinities through."""
+    return code.any() | ~factor.detach().diagonal(0, -2, -1).sum().isfinite()
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """The same factor, or FactorizationError."""
+    factor, code = try_cholesky(matrix)
+    require_factor(failures(factor, code))
     return factor
 
 
@@ -90,17 +107,18 @@ def invert_(L: Tensor) -> Tensor:
     Takahashi's recurrence, from the last panel to the first. It has LAPACK's operation count, but
     nearly all of it in large matrix products, and needs no second matrix.
     """
-    for panel in reversed(list(spans(len(L), _PANEL * device_factor(L.device)))):
-        rest = slice(panel.stop, None)
+    n = L.shape[0]
+    for panel in reversed(list(spans(n, _PANEL * device_factor(L.device)))):
+        rest, block = slice(panel.stop, None), L[panel, panel]
         identity = torch.eye(panel.stop - panel.start, dtype=L.dtype, device=L.device)
-        corner = torch.linalg.solve_triangular(L[panel, panel], identity, upper=False)
-        block = corner.mT @ corner
-        if panel.stop < len(L):
-            U = -corner.mT @ L[rest, panel].mT
-            beside = torch.mm(U, L[rest, rest], out=L[panel, rest])
-            block.addmm_(U, beside.mT)
-            L[rest, panel] = beside.mT
-        L[panel, panel] = block
+        corner = torch.linalg.solve_triangular(block, identity, upper=False)
+        torch.mm(corner.mT, corner, out=block)
+        if panel.stop < n:
+            below = L[rest, panel]
+            U = (below @ corner).neg_().mT
+            beside = torch.mm(U, L[rest, rest], out=L[panel, rest]).mT
+            block.addmm_(U, beside)
+            below.copy_(beside)
     return L
 
 
@@ -126,24 +144,27 @@ class Triangle:
 
     def solve(self, B: Tensor) -> Tensor:
         """L⁻¹B."""
-        head = self.bands[0]
-        done = torch.linalg.solve_triangular(head, B[: head.shape[0]].to(head.dtype), upper=False)
-        for band in self.bands[1:]:
+        head, *others = self.bands
+        done = torch.linalg.solve_triangular(head, (B[: len(head)] if others else B).to(head.dtype), upper=False)
+        for band in others:
             rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
             done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])
         return done.double()
 
     def solve_transposed(self, B: Tensor) -> Tensor:
         """L⁻ᵀB."""
-        rest, done = B.to(self.bands[0]), list[Tensor]()
-        for band in reversed(self.bands):
+        head, *others = self.bands
+        rest, done = B.to(head.dtype), list[Tensor]()
+        for band in reversed(others):
             start = band.shape[1] - len(band)
             done.insert(0, torch.linalg.solve_triangular(band[:, start:].mT, rest[start:], upper=True))
             rest = rest[:start] - band[:, :start].mT @ done[0]
-        return torch.cat(done).double()
+        first = torch.linalg.solve_triangular(head.mT, rest, upper=True)
+        return (torch.cat([first, *done]) if done else first).double()
 
     def half_log_det(self) -> Tensor:
-        return torch.cat([band.diagonal(band.shape[1] - len(band)) for band in self.bands]).double().log().sum()
+        logs = [band.diagonal(band.shape[1] - band.shape[0]).double().log().sum() for band in self.bands]
+        return sum(logs[1:], logs[0])
 
     def with_band(self, band: Tensor) -> "Triangle":
         """Bands of like height are merged, so there are O(log n) and each row is copied O(log n) times."""

@@ -3,9 +3,12 @@
 The symbols are Rasmussen and Williams' (section 2.7): the mean is h(x)ᵀβ, and H stacks the rows h(x).
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,23 +26,50 @@ def read_kind(kind: object) -> str:
     return kind.lower()
 
 
-@dataclass(frozen=True)
 class Regression:
     """The coefficients' posterior under a covariance K, and its share of the log marginal likelihood.
 
-    With T = ``transform``, K⁻¹[H r]T = [U α]: α is K⁻¹ times the residual of the best fit, and
-    K⁻¹ - UUᵀ is the precision of y once β is integrated out.
+    It is generalised least squares from ``gram``, which is [H r]ᵀK⁻¹[H r]. That is so small that numpy
+    is the quicker, unless the value must be differentiable.
     """
 
-    value: Tensor
-    transform: Tensor
-    #: rᵀα, the residual sum of squares in the metric of K.
-    residual: Tensor
+    def __init__(self, mean: "Mean", gram: Tensor) -> None:
+        self.mean, q = mean, mean.size
+        library: Any = torch if gram.requires_grad else np
+        G: Any = gram if gram.requires_grad else gram.cpu().numpy()
+        linalg.require_factor(not library.isfinite(G).all())
+        precision = G[:q, :q]
+        if not mean.flat:
+            precision = precision + library.diag(0 * precision.diagonal() + 1 / mean.variance)
+        try:
+            self._root = library.linalg.inv(library.linalg.cholesky(precision))
+        except library.linalg.LinAlgError:
+            linalg.require_factor(True)
+        self._score = self._root @ G[q, :q]
+        #: rᵀα, the residual sum of squares in the metric of K.
+        self.residual = G[q, q] - self._score @ self._score
+        self.value = library.log(self._root.diagonal()).sum() - 0.5 * (self.residual + q * math.log(mean.variance))
 
-    def correction(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
-        """Predicted means less the prior's, and a root of the covariance that β adds, from h* and k*ᵀK⁻¹[H r]."""
-        mixed = torch.addmm(explained @ self.transform, basis, self.transform[:-1], alpha=-1)
-        return mixed[:, -1], mixed[:, :-1]
+    @functools.cached_property
+    def transform(self) -> Tensor:
+        """T such that K⁻¹[H r]T = [U α].
+
+        α is K⁻¹ times the residual of the best fit, and K⁻¹ - UUᵀ is y's precision once β is integrated out.
+        """
+        T = np.eye(len(self._score) + 1)
+        T[:-1, :-1], T[:-1, -1] = self._root.T, -self._score @ self._root
+        with torch.inference_mode(False):
+            return torch.from_numpy(T).to(self.mean.centre.device)
+
+    @functools.cached_property
+    def _from_basis(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.nn.functional.pad(self.mean.coefficients[:, None], (self.mean.size, 0)) - self.transform[:-1]
+
+    def predict(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
+        """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀ[U α]."""
+        mixed = torch.addmm(explained, basis, self._from_basis)
+        return mixed.select(1, -1), mixed.narrow(1, 0, basis.shape[1])
 
 
 @dataclass(frozen=True)
@@ -74,7 +104,7 @@ class Mean:
 
     @property
     def size(self) -> int:
-        return len(self.coefficients)
+        return self.coefficients.shape[0]
 
     def basis(self, X: Tensor) -> Tensor:
         ones = X.new_ones(*X.shape[:-1], int(self.intercept))
@@ -93,18 +123,3 @@ class Mean:
         """[H r], where r is y less the prior mean."""
         H = self.basis(X)
         return torch.cat([H, (y - H @ self.coefficients)[..., None]], -1)
-
-    def regress(self, gram: Tensor) -> Regression:
-        """Generalised least squares, from [H r]ᵀK⁻¹[H r]."""
-        q = self.size
-        if q == 0:
-            return Regression(-0.5 * gram[0, 0], gram.new_ones(1, 1), gram[0, 0])
-        identity = torch.eye(q + 1, dtype=gram.dtype, device=gram.device)
-        C = linalg.cholesky(gram[:q, :q] + identity[:q, :q] * (0 if self.flat else 1 / self.variance))
-        root = torch.linalg.solve_triangular(C, identity[:q, :q], upper=False).mT
-        score = gram[q:, :q] @ root
-        transform = torch.cat([torch.cat([root, -root @ score.mT], 1), identity[q:]])
-        residual = gram[q, q] - score.square().sum()
-        return Regression(
-            -0.5 * (residual + q * math.log(self.variance)) - C.diagonal().log().sum(), transform, residual
-        )

@@ -179,7 +179,7 @@ class Model:
         return math.exp(self.space.full(x)[-1]) if self.likelihood.has_noise else 0.0
 
     def kernel_logs(self, x: np.ndarray) -> Tensor:
-        return self.data.y.new_tensor(self.kernel_part(x))
+        return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
     def held_out(self, x: np.ndarray) -> Moments | None:
         return self.plan.held_out(self.kernel_logs(x), self.targets(x)) if self.likelihood.conjugate else None
@@ -219,13 +219,14 @@ class Point:
 
     def slope(self, rough: bool = False) -> Slope:
         space, parts = self.model.space, self._derivatives(rough)
-        chain = np.append(np.ones(len(parts[0].kernel)), self.model.noise_var(self.x))
-        gradient = sum(torch.cat([part.kernel, part.noise.sum()[None]]).cpu().numpy() for part in parts) * chain
+        gradient = np.add.reduce([[*part.kernel.tolist(), part.noise.sum().item()] for part in parts])
+        chain = np.ones(len(gradient))
+        chain[-1] = self.model.noise_var(self.x)
         information = None
         if curvatures := [part.information.cpu().numpy() for part in parts if part.information is not None]:
-            information = (sum(curvatures) * chain * chain[:, None])[np.ix_(space.free, space.free)]
+            information = (sum(curvatures) * chain * chain[:, None])[space.free[:, None], space.free]
             information += space.prior_precision(self.x)
-        return Slope(gradient[space.free] + space.prior_gradient(self.x), information, parts[0].rough)
+        return Slope((gradient * chain)[space.free] + space.prior_gradient(self.x), information, parts[0].rough)
 
 
 class GaussianPoint(Point):

@@ -227,7 +227,7 @@ class _LogDensity(torch.autograd.Function):
             parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
         else:
             found = ctx.derivatives()
-            parts = found.kernel, found.y, found.noise, found.X
+            parts = found.kernel, -found.alpha[:, 0], found.noise, found.X
         return *(None if part is None else grad * part for part in parts), None
 
 

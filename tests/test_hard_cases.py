@@ -107,6 +107,22 @@ def test_noise_free_data_is_interpolated(regressor, kernel):
     assert (std >= 0).all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"likelihood": "student_t"},
+        {"dtype": "float32"},
+        {"dtype": "float32", "solver": "sparse"},
+        {"dtype": "float32", "solver": gp.Features(512)},
+    ],
+    ids=str,
+)
+def test_rounding_on_noise_free_data_is_neither_an_error_nor_a_warning(options, seed):
+    x = np.random.default_rng(seed).uniform(-3, 3, (200, 1))
+    assert rmse(gp.GPRegressor(gp.RBF(), **options).fit(x, np.sin(2 * x[:, 0])).predict(GRID), np.sin(2 * GRID)) < 0.01
+
+
 def test_a_fast_wave_is_not_taken_for_noise(regressor):
     model = regressor().fit(*wave(200, frequency=12))
     assert_fits(*model.predict(GRID, return_std=True, latent=True), np.sin(12 * GRID))

@@ -13,6 +13,7 @@ from sklearn.gaussian_process import kernels as sk
 from support import Gneiting, Quadratic, any_kernel, kernels, table
 
 import gpframe as gp
+from gpframe.kernels.distances import Pairs
 from gpframe.layout import Layout
 
 X, _ = table(12)
@@ -106,12 +107,33 @@ def test_first_and_second_derivatives_are_right_with_repeated_rows(kernel):
 
 
 @pytest.mark.parametrize("kernel", kernels(), ids=repr)
-def test_tangents_match_the_jacobian(kernel):
-    kernel, A, B = kernel.resolved(Layout.parse(X)[0]), torch.tensor(X), torch.tensor(X[:8])
-    logs, v = torch.tensor(kernel.get_params(), dtype=torch.float64), torch.tensor(OTHER[:8, :1])
-    expected = torch.autograd.functional.jacobian(lambda t: (kernel.bind(t)(A, B) @ v)[:, 0], logs)
-    tangents = kernel.bind(logs).linearize(kernel.select(A), kernel.select(B)).tangents
-    torch.testing.assert_close(torch.cat([t.apply(v) for t in tangents], 1), expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("copies", [1, 30])
+def test_tangents_and_gradients_match_autograd(kernel, copies):
+    """Many rows take another route to their distances than few."""
+    A = torch.tensor(np.concatenate([X + 0.01 * i for i in range(copies)]))
+    kernel, B = kernel.resolved(Layout.parse(X)[0]), A[: 8 * copies]
+    logs, rng = torch.tensor(kernel.get_params(), dtype=torch.float64), np.random.default_rng(0)
+    v, W = torch.tensor(rng.normal(size=(len(B), 1))), torch.tensor(rng.normal(size=(len(A), len(B))))
+    linear = kernel.bind(logs).linearize(Pairs(A, B))
+    torch.testing.assert_close(linear.value, kernel.bind(logs)(A, B))
+    expected = torch.autograd.functional.jacobian(lambda t: (kernel.bind(t)(A, B) * W).sum(), logs)
+    torch.testing.assert_close(linear.pull(W), expected)
+    along = torch.tensor(rng.normal(size=len(logs)))
+    expected = torch.autograd.functional.jvp(lambda t: (kernel.bind(t)(A, B) @ v)[:, 0], logs, along)[1]
+    moved = torch.cat([t.apply(v) for t in linear.tangents()], 1)
+    torch.testing.assert_close(moved @ along, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("nu", [0.5, 2.5])
+def test_the_gradient_keeps_its_digits_beside_a_column_of_timestamps(nu):
+    rng = np.random.default_rng(0)
+    A = np.column_stack([1.7e9 + 1e7 * rng.integers(0, 5, 150) + rng.normal(size=150), rng.normal(size=(150, 4))])
+    kernel, W = gp.Matern(nu, ard=True).resolved(Layout.parse(A)[0]), rng.normal(size=(150, 150))
+    squares = (A[:, None] - A) ** 2
+    r = np.sqrt(2 * nu * squares.sum(-1))
+    rate = np.exp(-r) * (5 / 3 * (1 + r) if nu == 2.5 else np.divide(1, r, out=0 * r, where=r > 0))
+    linear = kernel.bind(torch.zeros(6, dtype=torch.float64)).linearize(Pairs(torch.tensor(A), torch.tensor(A)))
+    np.testing.assert_allclose(linear.pull(torch.tensor(W))[:5], np.einsum("ij,ijk->k", W * rate, squares), rtol=1e-9)
 
 
 @given(any_kernel, st.integers(1, 6), st.integers(0, 99))

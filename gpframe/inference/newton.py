@@ -13,6 +13,8 @@ from gpframe.solvers.base import Need
 
 # Limits on the largest change of any one log in a step.
 _FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
+# A step this short that loses several times what it promised has met rounding, as on noise-free data.
+_TINY = 1e-3
 # How many recent steps correct a fresh curvature estimate.
 _SECANTS = 2
 #: With less than this many nats left to gain, only an exact gradient can find them.
@@ -72,7 +74,7 @@ def maximize(
     point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
     B = np.eye(len(x)) if information is None else information
-    value, radius, rough = point.value, _FIRST_RADIUS, True
+    value, radius, rough, jagged = point.value, _FIRST_RADIUS, True, False
     secants: list[tuple[np.ndarray, np.ndarray]] = []
     before: tuple[np.ndarray, Slope] | None = None
     for count in range(1, max_steps + 1):
@@ -110,9 +112,10 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
+                jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
-                    return Optimum(x, value, remaining < max(1.0, tolerance), B)
+                    return Optimum(x, value, jagged or remaining < max(1.0, tolerance), B)
             elif gain < 0.25 * promised:
                 radius = size / 2
             elif gain > 0.7 * promised:

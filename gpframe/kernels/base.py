@@ -15,13 +15,11 @@ from gpframe import hyperparameters, linalg
 from gpframe.errors import InputError, InputTypeError, PluginError
 from gpframe.hyperparameters import Hyper, positive
 from gpframe.inputs import like
-from gpframe.kernels import arguments, naming
+from gpframe.kernels import arguments, naming, tangents
+from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Spectrum, Term, Wave
-from gpframe.kernels.tangents import Linearization, Tangent
 from gpframe.layout import Layout
 
-# In a log-hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
-_DIFFERENCE_STEP = 2e-6
 # The default diagonal is read off square blocks of this many rows.
 _DIAGONAL_BLOCK = 128
 
@@ -93,7 +91,8 @@ class Kernel:
         #: Once resolved, the columns that the kernel sees, and those that it is given.
         self.layout = self.input_layout = Layout(())
         self._selected: list[int] | None = None
-        self._logs: Tensor | None = None
+        #: Once bound, the logs of the whole kernel, and which are this part's.
+        self._logs: tuple[Tensor, slice] | None = None
         if self.ard and self.columns:
             self._spread(self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns))
 
@@ -164,7 +163,7 @@ class Kernel:
 
     def num_params(self) -> int:
         """The number of log-hyperparameters."""
-        return sum(slot.size for slot in self.slots())
+        return sum(max(self._length(name), 1) for name in self.hypers) + sum(p.num_params() for p in self.parts)
 
     def param_names(self) -> list[str]:
         """A name for each entry of :meth:`get_params`. A vector's read ``length_scale[0]`` and so on."""
@@ -346,12 +345,9 @@ class Kernel:
 
     def bind(self, logs: Tensor) -> Self:
         """A copy whose hyperparameters are ``exp(logs)``, so that its values are differentiable in ``logs``."""
-        if logs.shape != (count := self._count(),):
+        if logs.shape != (count := self.num_params(),):
             raise InputError(f"bind needs {count} logs, of {self.param_names()}; got shape {tuple(logs.shape)}")
         return self._bind(logs, logs.exp(), 0)[0]
-
-    def _count(self) -> int:
-        return sum(max(self._length(name), 1) for name in self.hypers) + sum(p._count() for p in self.parts)
 
     def _length(self, name: str) -> int:
         """How many logs a vector hyperparameter has, or 0 for a scalar."""
@@ -372,7 +368,7 @@ class Kernel:
         for part in self.parts:
             bound, at = part._bind(logs, values, at)
             parts.append(bound)
-        twin.parts, twin._logs = tuple(parts), logs.detach()[start:at]
+        twin.parts, twin._logs = tuple(parts), (logs, slice(start, at))
         return twin, at
 
     def select(self, X: Tensor) -> Tensor:
@@ -399,7 +395,7 @@ class Kernel:
 
     def matrix(self, X1: Tensor, X2: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The same as calling the kernel, but tile by tile, so that temporaries stay small."""
-        tiles = list(linalg.tiles(len(X1), len(X2), X1.device))
+        tiles = linalg.tiles(X1.shape[0], X2.shape[0], X1.device)
         if len(tiles) == 1:
             return self(X1, X2).to(dtype).contiguous()
         K = X1.new_empty(len(X1), len(X2), dtype=dtype)
@@ -407,25 +403,18 @@ class Kernel:
             K[rows, columns] = self(X1[rows], X2[columns])
         return K
 
-    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
-        """A bound kernel's covariances and their tangents, from the columns that it sees.
+    def linearize(self, pairs: Pairs) -> tangents.Linearization:
+        """A bound kernel's covariances and their derivatives, from all the columns. Its logs must have no graph."""
+        return self._linearize(pairs.select(self._selected))
 
-        The covariances can be differentiated once.
-        """
-        value = self.covariance(X1, X2)
-        return Linearization(value, self.differences(X1, X2, value, range(self._count())))
+    def _linearize(self, pairs: Pairs) -> tangents.Linearization:
+        return tangents.by_autograd(self, self._bound_logs(), pairs)
 
-    @torch.no_grad()
-    def differences(self, X1: Tensor, X2: Tensor, value: Tensor, indices: range) -> list[Tangent]:
-        """Tangents by finite differences, which ask nothing of the formula."""
+    def _bound_logs(self) -> Tensor:
         assert self._logs is not None, "the kernel must be bound"
-        tangents = []
-        for index in indices:
-            logs = self._logs.clone()
-            logs[index] += _DIFFERENCE_STEP
-            tangents.append(Tangent((self.bind(logs).covariance(X1, X2) - value).div_(_DIFFERENCE_STEP)))
-        return tangents
+        logs, span = self._logs
+        return logs.detach()[span]
 
     def linearization_cost(self) -> int:
-        """Roughly how many evaluations of the formula :meth:`linearize` takes."""
-        return max(part.linearization_cost() for part in self.parts) if self.parts else 1 + self._count()
+        """Roughly how many evaluations of the formula its tangents take."""
+        return max(part.linearization_cost() for part in self.parts) if self.parts else 1 + self.num_params()

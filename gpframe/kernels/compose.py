@@ -11,8 +11,9 @@ from torch import Tensor
 from gpframe.errors import InputError, InputTypeError
 from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Term
-from gpframe.kernels.tangents import Linearization, Tangent
+from gpframe.kernels.tangents import Linearization, Tangent, contract
 
 # Far more than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200
@@ -27,9 +28,6 @@ class _Composite(Kernel):
         self.parts = tuple(part.copy() for part in parts)
         if sum(1 for _ in self.walk()) > MAX_PARTS:
             raise InputError(f"A kernel may have at most {MAX_PARTS} parts, counting each +, * and Scale")
-
-    def _linearize_parts(self, X1: Tensor, X2: Tensor) -> list[Linearization]:
-        return [part.linearize(part.select(X1), part.select(X2)) for part in self.parts]
 
     @property
     def _additive(self) -> bool:
@@ -92,10 +90,14 @@ class Scale(_Composite):
     def diagonal(self, X: Tensor) -> Tensor:
         return self.scale * self.base.diag(X)
 
-    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
-        (base,) = self._linearize_parts(X1, X2)
+    def _linearize(self, pairs: Pairs) -> Linearization:
+        base = self.base.linearize(pairs)
         value = self.scale * base.value
-        return Linearization(value, [Tangent(value), *(t.times(self.scale) for t in base.tangents)])
+        return Linearization(
+            value,
+            lambda W: torch.cat([contract(W, value), self.scale * base.pull(W)]),
+            lambda: [Tangent(value), *(t.times(self.scale) for t in base.tangents())],
+        )
 
 
 class _Pair(_Composite):
@@ -131,9 +133,11 @@ class SumKernel(_Pair):
     def diagonal(self, X: Tensor) -> Tensor:
         return reduce(add, (part.diag(X) for part in self.parts))
 
-    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
-        a, b = self._linearize_parts(X1, X2)
-        return Linearization(a.value + b.value, a.tangents + b.tangents)
+    def _linearize(self, pairs: Pairs) -> Linearization:
+        a, b = (part.linearize(pairs) for part in self.parts)
+        return Linearization(
+            a.value + b.value, lambda W: torch.cat([a.pull(W), b.pull(W)]), lambda: a.tangents() + b.tangents()
+        )
 
 
 class ProductKernel(_Pair):
@@ -148,7 +152,10 @@ class ProductKernel(_Pair):
     def diagonal(self, X: Tensor) -> Tensor:
         return self.a.diag(X) * self.b.diag(X)
 
-    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
-        a, b = self._linearize_parts(X1, X2)
-        tangents = [t.times(b.value) for t in a.tangents] + [t.times(a.value) for t in b.tangents]
-        return Linearization(a.value * b.value, tangents)
+    def _linearize(self, pairs: Pairs) -> Linearization:
+        a, b = (part.linearize(pairs) for part in self.parts)
+        return Linearization(
+            a.value * b.value,
+            lambda W: torch.cat([a.pull(W * b.value), b.pull(W * a.value)]),
+            lambda: [t.times(b.value) for t in a.tangents()] + [t.times(a.value) for t in b.tangents()],
+        )

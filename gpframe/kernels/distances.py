@@ -1,35 +1,110 @@
 """Weighted distances between rows, exactly zero for equal rows."""
 
+import functools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 # Up to here, subtracting column by column is as quick as a matrix product.
 _FEW_COLUMNS = 3
 # Up to this many differences in all, the number of calls matters and the arithmetic does not.
-_FEW_NUMBERS = 2**14
+_FEW_NUMBERS = 2**15
 # The product's rounding error is eps·|z|². A column that spans more length scales than this is subtracted.
 _FARTHEST = 40.0
 
 
-def squared_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
-    """Σ ((x - x') / ℓ)² for each pair of rows. Rounding may leave it a hair below zero, never above."""
-    d = X1.shape[-1]
-    if X1.numel() * X2.shape[-2] <= _FEW_NUMBERS:
-        gaps = X1.unsqueeze(-2) - X2.unsqueeze(-3)
-        return (gaps * gaps) @ (length_scale**-2).expand(d)
-    if d <= _FEW_COLUMNS:
-        return _by_column(X1, X2, length_scale, 2)
-    centre = X2.detach().mean(-2, keepdim=True)
-    Z = (torch.cat([X1, X2], -2) - centre) / length_scale
-    wide = [reach > _FARTHEST for reach in Z.detach().abs().flatten(0, -2).amax(0).tolist()]
-    if not any(wide):
-        return _by_product(Z, X1.shape[-2])
-    far, near = ([k for k in range(d) if wide[k] is side] for side in (True, False))
-    r2 = _by_column(X1[..., far], X2[..., far], length_scale.expand(d)[far], 2)
-    return r2 + _by_product(Z[..., near], X1.shape[-2]).clamp_min(0) if near else r2
+class Pairs:
+    """Every pair of a row of X1 and a row of X2, whose differences are called Δ.
+
+    It keeps what does not depend on the length scales, since a fit comes back with many. A tile of a
+    larger matrix shares the ``whole``'s centre and its choice of columns, so a GPU is not asked for each.
+    """
+
+    def __init__(self, X1: Tensor, X2: Tensor, whole: "Pairs | None" = None) -> None:
+        self.X1, self.X2, self._whole = X1, X2, whole
+        self._few = X1.numel() * X2.shape[-2] <= _FEW_NUMBERS
+        self._selections: dict[tuple[int, ...], Pairs] = {}
+
+    def tile(self, rows: slice, columns: slice) -> "Pairs":
+        return Pairs(self.X1[..., rows, :], self.X2[..., columns, :], self._whole or self)
+
+    def select(self, columns: Sequence[int] | None) -> "Pairs":
+        if columns is None:
+            return self
+        if (key := tuple(columns)) not in self._selections:
+            self._selections[key] = Pairs(self.X1[..., key], self.X2[..., key], self._whole and self._whole.select(key))
+        return self._selections[key]
+
+    def mirrored(self, count: int) -> "Pairs":
+        """The first ``count`` rows of X2, paired with X1."""
+        return Pairs(self.X2[..., :count, :], self.X1, self._whole)
+
+    def squared_distance(self, length_scale: Tensor) -> Tensor:
+        """Σ (Δ / ℓ)². Rounding may leave it a hair below zero, never above."""
+        d, rows = self.X1.shape[-1], self.X1.shape[-2]
+        if self._few:
+            return self._squares @ (length_scale**-2).expand(d)
+        if len(far := self._subtracted(length_scale)) == d:
+            return _by_column(self.X1, self.X2, length_scale, 2)
+        Z = self._centred / length_scale
+        if not far:
+            return _by_product(Z, rows)
+        r2 = _by_column(self.X1[..., far], self.X2[..., far], length_scale.expand(d)[far], 2)
+        return r2 + _by_product(Z[..., [k for k in range(d) if k not in far]], rows).clamp_min(0)
+
+    def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:
+        """Σⱼ Mᵢⱼ vⱼ Δ²ᵢⱼₖ for each row i and column k, by one thin matrix product."""
+        first, powers = self._powers
+        d = first.shape[-1]
+        total, linear, square = ((powers if v is None else powers * v).mT @ M.mT).mT.split_with_sizes([1, d, d], -1)
+        return torch.addcmul(square, first, torch.addcmul(linear, first, total))
+
+    def weighted_sum(self, M: Tensor, length_scale: Tensor) -> Tensor:
+        """Σᵢⱼ Mᵢⱼ Δ²ᵢⱼₖ for each column k, as precisely as the distance at these length scales."""
+        d = self.X1.shape[-1]
+        if self._few:
+            return M.flatten() @ self._squares.reshape(-1, d)
+        far = self._subtracted(length_scale)
+        total = M.new_empty(d) if len(far) == d else self.weighted_rows(M).flatten(0, -2).sum(0)
+        for k, squares in zip(far, _powers_of_gaps(self.X1, self.X2, far, 2), strict=True):
+            total[k] = M.flatten() @ squares.flatten()
+        return total
+
+    @functools.cached_property
+    def _squares(self) -> Tensor:
+        gaps = self.X1.unsqueeze(-2) - self.X2.unsqueeze(-3)
+        return gaps * gaps
+
+    @functools.cached_property
+    def _centre(self) -> Tensor:
+        return self._whole._centre if self._whole else self.X2.detach().mean(-2, keepdim=True)
+
+    @functools.cached_property
+    def _centred(self) -> Tensor:
+        return torch.cat([self.X1, self.X2], -2) - self._centre
+
+    @functools.cached_property
+    def _powers(self) -> tuple[Tensor, Tensor]:
+        first, second = self._centred.tensor_split([self.X1.shape[-2]], -2)
+        return first, torch.cat([torch.ones_like(second[..., :1]), -2 * second, second * second], -1)
+
+    @functools.cached_property
+    def _shortest(self) -> tuple[Tensor, WeakIdKeyDictionary]:
+        """The shortest length scales that the product can take, and the verdicts on those in use."""
+        return self._centred.detach().abs().flatten(0, -2).amax(0) / _FARTHEST, WeakIdKeyDictionary()
+
+    def _subtracted(self, length_scale: Tensor) -> list[int]:
+        """The columns whose differences are taken one by one."""
+        if (d := self.X1.shape[-1]) <= _FEW_COLUMNS:
+            return list(range(d))
+        shortest, verdicts = (self._whole or self)._shortest
+        if (far := verdicts.get(length_scale)) is None:
+            far = verdicts[length_scale] = [k for k, wide in enumerate((length_scale < shortest).tolist()) if wide]
+        return far
 
 
 def manhattan_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
@@ -48,8 +123,8 @@ def _by_product(Z: Tensor, rows: int) -> Tensor:
     shrink = 1 - (4 + 2 * math.sqrt(Z.shape[-1])) * torch.finfo(Z.dtype).eps
     norms = (Z * Z).sum(-1, keepdim=True) * shrink
     ones = torch.ones_like(norms)
-    left = torch.cat([Z, norms, ones], -1)[..., :rows, :]
-    right = torch.cat([-2 * Z, ones, norms], -1)[..., rows:, :]
+    left = torch.cat([Z, norms, ones], -1).narrow(-2, 0, rows)
+    right = torch.cat([Z * -2.0, ones, norms], -1).narrow(-2, rows, Z.shape[-2] - rows)
     return left @ right.mT
 
 
@@ -59,6 +134,10 @@ def _by_column(X1: Tensor, X2: Tensor, length_scale: Tensor, power: int) -> Tens
 
 def _gaps(X1: Tensor, X2: Tensor, k: int) -> Tensor:
     return X1[..., :, None, k] - X2[..., None, :, k].contiguous()
+
+
+def _powers_of_gaps(X1: Tensor, X2: Tensor, columns: Sequence[int], power: int) -> Iterator[Tensor]:
+    return (gaps.mul_(gaps) if power == 2 else gaps.abs_() for gaps in (_gaps(X1, X2, k) for k in columns))
 
 
 class _ColumnSum(torch.autograd.Function):
@@ -71,8 +150,7 @@ class _ColumnSum(torch.autograd.Function):
     def forward(ctx: Any, X1: Tensor, X2: Tensor, weights: Tensor, power: int) -> Tensor:
         ctx.save_for_backward(X1, X2, weights)
         ctx.power = power
-        terms = (_gaps(X1, X2, k) for k in range(len(weights)))
-        terms = (gaps.mul_(gaps) if power == 2 else gaps.abs_() for gaps in terms)
+        terms = _powers_of_gaps(X1, X2, range(len(weights)), power)
         total = next(terms).mul_(weights[0])
         for term, weight in zip(terms, weights[1:], strict=True):
             total.addcmul_(term, weight)

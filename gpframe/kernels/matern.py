@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,41 +44,22 @@ class Matern(Radial):
         return {0.5: "Matern12", 1.5: "Matern32", 2.5: "Matern52"}.get(self.nu, f"Matern(nu={self.nu:g})")
 
     def profile(self, r2: Tensor) -> Tensor:
-        if self.nu in (0.5, 1.5, 2.5):
-            return _ClosedForm.apply(r2, self.nu)
-        return _interpolate(r2, _table(self.nu))
+        if self.nu == 0.5:
+            return decay(r2.sqrt())
+        known = Matern.profile_and_slope(self, r2)
+        return known[0] if known else _interpolate(r2, _table(self.nu))
+
+    def profile_and_slope(self, r2: Tensor) -> tuple[Tensor, Tensor, float] | None:
+        # The slope in r² is a multiple of the correlation of the order below.
+        if (nu := self.nu) not in (1.5, 2.5):
+            return None
+        r, rate = r2.sqrt(), math.sqrt(2 * nu)
+        fall = decay(r, rate)
+        once = torch.addcmul(fall, r, fall, value=rate)
+        return (once, fall, -3 / 2) if nu == 1.5 else (torch.addcmul(once, r2, fall, value=5 / 3), once, -5 / 6)
 
     def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor:
         return (self.nu / gamma_draws(rng, self.nu, count)).sqrt()
-
-
-def _closed_form(r2: Tensor, nu: float) -> tuple[Tensor, Tensor]:
-    """The correlation, and that of the order below: its slope in r² is a multiple of the second."""
-    r, rate = r2.sqrt(), math.sqrt(2 * nu)
-    fall = decay(r, rate)
-    if nu == 0.5:
-        return fall, fall / r
-    once = torch.addcmul(fall, r, fall, value=rate)
-    return (once, fall) if nu == 1.5 else (torch.addcmul(once, r2, fall, value=5 / 3), once)
-
-
-class _ClosedForm(torch.autograd.Function):
-    """The slope falls out of the formula, so one pass over a tile replaces autograd's eleven."""
-
-    @staticmethod
-    def forward(ctx: Any, r2: Tensor, nu: float) -> Tensor:
-        value, below = _closed_form(r2, nu)
-        ctx.save_for_backward(r2, below)
-        ctx.nu = nu
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        r2, below = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A second derivative is on its way, and needs a graph.
-            below = _closed_form(r2, ctx.nu)[1]
-        factor = {0.5: -1 / 2, 1.5: -3 / 2, 2.5: -5 / 6}[ctx.nu]
-        return torch.addcmul(grad.new_zeros(()), grad, below, value=factor), None
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,8 +1,10 @@
 """The base class of kernels that depend on Euclidean distance alone."""
 
 import contextlib
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +15,9 @@ from torch.nn.functional import hardtanh
 from gpframe import linalg
 from gpframe.errors import InputTypeError
 from gpframe.hyperparameters import Hyper
-from gpframe.kernels import powers, spectra
+from gpframe.kernels import powers, spectra, tangents
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.distances import squared_distance
+from gpframe.kernels.distances import Pairs
 from gpframe.kernels.tangents import Linearization, Tangent
 
 # The range of r² that a profile sees. Within it, two derivatives of any root of r² are finite.
@@ -28,6 +30,8 @@ class _Origin:
 
     is_one: bool
     cusp: float | None
+    #: Whether its slope is given in closed form, and is finite.
+    has_slope: bool
 
 
 class Radial(Kernel):
@@ -50,6 +54,13 @@ class Radial(Kernel):
         """The correlation at each squared distance, entry by entry."""
         raise NotImplementedError
 
+    def profile_and_slope(self, r2: Tensor) -> tuple[Tensor, Tensor, float] | None:
+        """The profile, and its derivative in r² as a matrix and a constant factor. Optional: it spares autograd.
+
+        It is used where the derivative is finite at r = 0, and the kernel adds no hyperparameters.
+        """
+        return None
+
     def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor | np.ndarray:
         """Draws of s such that the profile is the mean of exp(-s² r²/2). Optional: it enables random features.
 
@@ -69,7 +80,7 @@ class Radial(Kernel):
         return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up("spectrum", "profile", Radial)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
-        return self.signal_var * self._correlation(squared_distance(X1, X2, self.length_scale))
+        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self.length_scale))
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
@@ -78,7 +89,9 @@ class Radial(Kernel):
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         clamped = hardtanh(r2, _NEAREST, _FARTHEST)
-        with powers.QuickPowers() if r2.is_cpu and r2.numel() >= powers.WORTHWHILE else contextlib.nullcontext():
+        if self._origin.has_slope and r2.requires_grad:
+            return _KnownSlope.apply(clamped, self.profile_and_slope)
+        with powers.QuickPowers() if r2.numel() >= powers.WORTHWHILE and r2.is_cpu else contextlib.nullcontext():
             value = self.profile(clamped)
         return value if self._origin.cusp is None else torch.where(r2 > 0, value, self._origin.cusp)
 
@@ -86,48 +99,94 @@ class Radial(Kernel):
         twin, stop = super()._bind(logs, values, start)
         constant = len(self.hypers) == len(Radial.hypers)  # Then the profile is the same at every bind.
         if not (constant and "_origin" in vars(self)):
-            with torch.no_grad():
-                peak, edge = twin.profile(logs.new_tensor([0.0, _NEAREST])).tolist()
-            cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
-            twin._origin = _Origin(edge == 1 or cusp == 1, cusp)
+            twin._origin = twin._probe(logs.new_tensor([0.0, _NEAREST]), constant)
             if constant:
                 self._origin = twin._origin
         return twin, stop
 
-    def linearize(self, X1: Tensor, X2: Tensor) -> Linearization:
-        # One backward pass through the profile serves both the gradient and the tangents.
-        r2, others = squared_distance(X1, X2, self.length_scale), self._other_indices()
+    @torch.no_grad()
+    def _probe(self, r2: Tensor, constant: bool) -> _Origin:
+        known = (
+            self.profile_and_slope(r2) if constant and self._keeps_up("profile_and_slope", "profile", Radial) else None
+        )
+        peak, edge = (known[0] if known else self.profile(r2)).tolist()
+        cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
+        return _Origin(edge == 1 or cusp == 1, cusp, known is not None and math.isfinite(known[1][0]))
+
+    def _linearize(self, pairs: Pairs) -> Linearization:
+        if type(self).covariance is Radial.covariance:
+            return self._linearize_profile(pairs)
+        whole = super()._linearize(pairs)
+        return replace(whole, tangents=lambda: self._linearize_profile(pairs, whole.value).tangents())
+
+    def _linearize_profile(self, pairs: Pairs, whole: Tensor | None = None) -> Linearization:
+        """Only the profile is differentiated. ``whole`` is the covariance, if a subclass adds to it."""
+        lengths, variance, others = self.length_scale, self.signal_var, self._other_indices()
+        r2 = pairs.squared_distance(lengths)
+        correlation, factor, back = self._differentiate(r2, others)
+        value = variance * correlation
+        # With r² = Σ (Δ/ℓ)², these turn a derivative in r², times Δ², into one in log ℓ.
+        factors = functools.cache(lambda: variance * (-2.0 * factor) / (lengths * lengths if lengths.ndim else 1.0))
+
+        def pull(W: Tensor) -> Tensor:
+            M, *rest = back(W)
+            if not lengths.ndim:
+                return torch.cat([tangents.contract(M, r2) * factors(), tangents.contract(W, value), *rest])
+            by_length = tangents.by_group(pairs.weighted_sum(M, lengths) * factors(), self.groups)
+            return torch.cat([by_length, tangents.contract(W, value), *rest])
+
+        def moves() -> list[Tangent]:
+            slope = back(None)[0]
+            first = Tangent(slope, pairs, factors(), self.groups) if lengths.ndim else Tangent(slope * r2 * factors())
+            logs, base = self._bound_logs() if others else r2, value if whole is None else whole
+            return [first, Tangent(value), *tangents.by_differences(self, logs, pairs, base, others)]
+
+        return Linearization(value, pull, moves)
+
+    def _differentiate(
+        self, r2: Tensor, others: range
+    ) -> tuple[Tensor, float, Callable[[Tensor | None], list[Tensor]]]:
+        """The correlation, and a function from weights to their derivatives in r² and in the other logs.
+
+        The first of those lacks the constant factor that is returned between the two.
+        """
+        if self._origin.has_slope and (known := self.profile_and_slope(r2.clamp_(0, _FARTHEST))):
+            return known[0], known[2], lambda W: [known[1] if W is None else W * known[1]]
         with torch.enable_grad():
-            correlation = self._correlation(flat := r2.detach().requires_grad_())
-            (slope,) = linalg.pullback(correlation, self.signal_var.detach().expand_as(r2), [flat], bool(others))
-        value = _WithSlope.apply(self.signal_var * (correlation if others else correlation.detach()), r2, slope)
-        with torch.no_grad():
-            if self.length_scale.ndim:
-                centre = X2.mean(-2, keepdim=True)
-                points = (X1 - centre) / self.length_scale, (X2 - centre) / self.length_scale
-                tangents = [Tangent(slope, points, self.groups), Tangent(value)]
-            else:
-                tangents = [Tangent((slope * r2).mul_(-2)), Tangent(value)]
-        if type(self).covariance is not Radial.covariance:
-            value = self.covariance(X1, X2)
-        return Linearization(value, tangents + self.differences(X1, X2, value, others))
+            inputs = [r2.detach().requires_grad_(), *([self._bound_logs().requires_grad_()] if others else [])]
+            tracked = (self.bind(inputs[1]) if others else self)._correlation(inputs[0])
+        # One backward pass then serves both the gradient and the tangents.
+        slope = functools.cache(lambda: linalg.pullback(tracked, r2.new_ones(()).expand_as(r2), inputs[:1])[0])
+
+        def back(W: Tensor | None) -> list[Tensor]:
+            if W is None or not others:
+                return [slope() if W is None else W * slope()]
+            M, by_logs = linalg.pullback(tracked, W, inputs)
+            return [M, self.signal_var * by_logs[others.start :]]
+
+        return tracked.detach(), 1.0, back
 
     def linearization_cost(self) -> int:
         return 2 + len(self._other_indices())
 
     def _other_indices(self) -> range:
         """Where a subclass's own hyperparameters lie: after the length scales and the variance."""
-        return range((self._length("length_scale") or 1) + 1, self._count())
+        return range((self._length("length_scale") or 1) + 1, self.num_params())
 
 
-class _WithSlope(torch.autograd.Function):
-    """Passes ``value`` through, and tells autograd that it moves with ``r2`` at a known slope."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, r2: Tensor, slope: Tensor) -> Tensor:
-        ctx.save_for_backward(slope)
-        return value.view_as(value)
+class _KnownSlope(torch.autograd.Function):
+    """A profile whose slope falls out of its formula, so that one pass over a tile replaces autograd's dozen."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, grad * ctx.saved_tensors[0], None
+    def forward(ctx: Any, r2: Tensor, formula: Callable[[Tensor], tuple[Tensor, Tensor, float]]) -> Tensor:
+        value, slope, ctx.factor = formula(r2)
+        ctx.save_for_backward(r2, slope)
+        ctx.formula = formula
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        r2, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is on its way, and needs a graph.
+            slope = ctx.formula(r2)[1]
+        return torch.addcmul(grad.new_zeros(()), grad, slope, value=ctx.factor), None

@@ -1,54 +1,92 @@
-"""How a tile of covariances moves with each log-hyperparameter.
+"""How a tile of covariances moves with each log-hyperparameter."""
 
-These feed the optimiser's curvature estimate only. Gradients come from autograd, so an error here
-could slow a fit but never move its optimum.
-"""
-
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+from gpframe import linalg
+from gpframe.kernels.distances import Pairs
+
+if TYPE_CHECKING:
+    from gpframe.kernels.base import Kernel
+
+# In a log-hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
+_DIFFERENCE_STEP = 2e-6
 
 
 @dataclass(frozen=True)
 class Tangent:
     """∂K/∂θ for one parameter, or for a whole vector of length scales.
 
-    With ``points`` (Z1, Z2), column k's derivative is ``-2 * matrix * (Z1[:, k] - Z2[:, k].T)**2``, which is
-    never formed, and ``groups`` says which length scale each column belongs to.
+    With ``pairs``, column k's derivative is ``matrix * Δₖ² * factors[k]``, which is never formed, and
+    ``groups`` says which length scale each column belongs to.
     """
 
     matrix: Tensor
-    points: tuple[Tensor, Tensor] | None = None
+    pairs: Pairs | None = None
+    factors: Tensor | None = None
     groups: tuple[int, ...] | None = None
 
-    @torch.no_grad()
     def times(self, factor: Tensor) -> "Tangent":
         return replace(self, matrix=self.matrix * factor)
 
     def transposed(self, count: int) -> "Tangent":
         """The mirror image of the first ``count`` columns."""
-        points = self.points and (self.points[1][:count], self.points[0])
-        return Tangent(self.matrix.detach()[:, :count].mT, points, self.groups)
+        return replace(self, matrix=self.matrix[:, :count].mT, pairs=self.pairs and self.pairs.mirrored(count))
 
-    @torch.no_grad()
     def apply(self, v: Tensor) -> Tensor:
         """(∂K/∂θ) v for a column vector v, with one column of output for each parameter."""
-        if self.points is None:
+        if self.pairs is None or self.factors is None:
             return self.matrix @ v
-        Z1, Z2 = self.points
-        d, vZ = Z1.shape[-1], v * Z2
-        total, first, second = (torch.cat([v, vZ, vZ * Z2], -1).mT @ self.matrix.mT).mT.split([1, d, d], -1)
-        columns = -2 * ((Z1 * total - 2 * first) * Z1 + second)
-        if self.groups is None:
-            return columns
-        groups = torch.tensor(self.groups, device=v.device)
-        return columns.new_zeros(*Z1.shape[:-1], max(self.groups) + 1).index_add_(-1, groups, columns)
+        return by_group(self.pairs.weighted_rows(self.matrix, v) * self.factors, self.groups)
 
 
 @dataclass(frozen=True)
 class Linearization:
-    """A tile of covariances and its tangents, in the order of the kernel's parameters."""
+    """A tile of covariances, with no graph, and its derivatives in the order of the kernel's parameters.
+
+    Attributes:
+        pull: From weights W, the gradient of Σ W ∘ K.
+        tangents: Only the optimiser's curvature uses these, so their errors cannot move its optimum.
+    """
 
     value: Tensor
-    tangents: list[Tangent]
+    pull: Callable[[Tensor], Tensor]
+    tangents: Callable[[], list[Tangent]]
+
+
+def by_group(columns: Tensor, groups: Sequence[int] | None) -> Tensor:
+    """Add up, along the last axis, the columns that share a length scale."""
+    if groups is None:
+        return columns
+    index = torch.tensor(groups, device=columns.device)
+    return columns.new_zeros(*columns.shape[:-1], max(groups) + 1).index_add_(-1, index, columns)
+
+
+def contract(W: Tensor, K: Tensor) -> Tensor:
+    """Σ W ∘ K, as a vector of one."""
+    return W.reshape(1, -1) @ K.flatten()
+
+
+def by_autograd(kernel: "Kernel", logs: Tensor, pairs: Pairs) -> Linearization:
+    """For any formula."""
+    with torch.enable_grad():
+        tracked = kernel.bind(leaf := logs.detach().requires_grad_()).covariance(pairs.X1, pairs.X2)
+    value = tracked.detach()
+    return Linearization(
+        value,
+        lambda W: linalg.pullback(tracked, W, [leaf])[0],
+        lambda: by_differences(kernel, logs, pairs, value, range(len(logs))),
+    )
+
+
+def by_differences(kernel: "Kernel", logs: Tensor, pairs: Pairs, value: Tensor, indices: range) -> list[Tangent]:
+    tangents = []
+    for index in indices:
+        moved = logs.clone()
+        moved[index] += _DIFFERENCE_STEP
+        tangents.append(Tangent((kernel.bind(moved).covariance(pairs.X1, pairs.X2) - value).div_(_DIFFERENCE_STEP)))
+    return tangents

@@ -60,17 +60,17 @@ class Moments:
 
 @dataclass(frozen=True)
 class Derivatives:
-    """The log marginal likelihood's gradient in the kernel's logs and in each row's noise, y and X.
+    """The log marginal likelihood's gradient in the kernel's logs and in each row's noise.
 
     ``information`` estimates minus the Hessian in the kernel's logs and, last, in a variance that is
-    added to every row. Only the exact solver gives the gradients in y and X.
+    added to every row. Only the exact solver gives ``alpha``, a column that is minus the gradient in y, and that in X.
     """
 
     kernel: Tensor
     noise: Tensor
     information: Tensor | None = None
     rough: bool = False
-    y: Tensor | None = None
+    alpha: Tensor | None = None
     X: Tensor | None = None
 
 
@@ -161,7 +161,7 @@ class Evaluation(ABC):
 
     value: float
 
-    def _finish(self, value: Tensor) -> None:
+    def _finish(self, value: Tensor | float) -> None:
         self.value = float(value)
         if not math.isfinite(self.value):
             raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gpframe import devices, linalg
 from gpframe.errors import InputError
+from gpframe.means import Regression
 from gpframe.solvers.base import (
     Derivatives,
     Linked,
@@ -34,6 +35,8 @@ from gpframe.solvers.parts import WHOLE, Part
 
 # Features are kept between passes while they hold no more numbers than this.
 _KEPT_NUMBERS = 2**26
+# The sums are right to about this many units in the last place.
+_ROUNDINGS = 16
 
 
 class Basis(ABC):
@@ -178,13 +181,15 @@ class BasisPosterior(Posterior):
         A.diagonal().add_(1)
         self.L = linalg.cholesky(A)
         whitened = torch.linalg.solve_triangular(self.L, sums.gram[m:, :m].mT, upper=False)
-        #: A⁻¹ΦᵀD⁻¹[H r], which is also ΦᵀK⁻¹[H r].
-        self.solved = torch.linalg.solve_triangular(self.L.mT, whitened, upper=True)
         corner = sums.gram[m:, m:].tril()
-        self.regression = self.problem.mean.regress(corner + corner.tril(-1).mT - whitened.mT @ whitened)
+        # With little noise the coefficients' precision is a small difference, which rounding must not make negative.
+        corner.diagonal()[:-1] *= 1 + _ROUNDINGS * torch.finfo(self.problem.dtype).eps
+        self.regression = Regression(self.problem.mean, corner + corner.tril(-1).mT - whitened.mT @ whitened)
+        #: A⁻¹ΦᵀD⁻¹[H r]T, which is also Φᵀ[U α].
+        self.solved = torch.linalg.solve_triangular(self.L.mT, whitened @ self.regression.transform, upper=True)
         count, log_noise, leftover = sums.scalars
         penalty = count * math.log(2 * math.pi) + log_noise + leftover
-        self.value = self.regression.value - self.L.diagonal().log().sum() - 0.5 * penalty
+        self.value = self.regression.value - float(self.L.diagonal().log().sum() + 0.5 * penalty)
 
     def log_marginal_likelihood(self) -> float:
         return float(self.value)
@@ -205,8 +210,7 @@ class BasisPosterior(Posterior):
 
     def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
         Phi, H = self.basis(X, part).double(), part.basis(self.problem.mean, X)
-        mean, root = self.regression.correction(H, Phi @ self.solved)
-        mean = mean + H @ self.problem.mean.coefficients
+        mean, root = self.regression.predict(H, Phi @ self.solved)
         if spread is Spread.NONE:
             return Moments(mean)
         joint = spread is Spread.COVARIANCE
@@ -219,10 +223,10 @@ class BasisPosterior(Posterior):
         """The mean, the variance that the weights and coefficients give, and the leftover variance."""
         X, parts = self.problem.X, []
         for rows, Phi, leftover in self.plan.own_features(self.basis, self.logs):
-            mean, root = self.regression.correction(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
+            mean, root = self.regression.predict(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
             parts.append((mean, linalg.outer(self.weight_root(Phi.double())) + linalg.outer(root), leftover))
         mean, variance, leftover = map(torch.cat, zip(*parts, strict=True))
-        return mean + self.problem.mean.offset(X), variance, leftover.clamp_min(0)
+        return mean, variance, leftover.clamp_min(0)
 
     def leave_one_out(self) -> Moments:
         mean, variance, leftover = self.at_own_rows()
@@ -277,7 +281,7 @@ class BasisEvaluation(Linked):
         """K⁻¹[H r]T, whose last column is α."""
         fit = self.fit
         columns = fit.problem.mean.columns(fit.problem.X, fit.targets.y)
-        return (columns - self._through_features(fit.solved)) / self._noise[:, None] @ fit.regression.transform
+        return (columns @ fit.regression.transform - self._through_features(fit.solved)) / self._noise[:, None]
 
     def solve(self, v: Tensor | None = None) -> Tensor:
         if v is None:
@@ -298,7 +302,7 @@ class BasisEvaluation(Linked):
         else:
             V = torch.linalg.solve_triangular(fit.L, probes.double(), upper=False, left=False).to(dtype)
         # Each pair (u, m) adds u mᵀ to the gradient in Φ. For the columns of U, m = Φᵀu.
-        M = fit.solved @ transform
+        M = fit.solved
         if shift is not None:
             M = torch.column_stack([M[:, :-1], M[:, -1] + self._onto_features(shift), M[:, -1]])
         logs = fit.logs.detach().requires_grad_()
@@ -310,7 +314,7 @@ class BasisEvaluation(Linked):
                 Phi, prior = basis(X[rows]).to(dtype), basis.prior(X[rows])
             flat, precision = Phi.detach(), 1 / noise[rows, None]
             columns = fit.problem.mean.columns(X[rows], fit.targets.y[rows])
-            U = (columns - flat @ fit.solved.to(flat.dtype)) * precision @ transform
+            U = (columns @ transform - flat @ fit.solved.to(flat.dtype)) * precision
             spread = flat @ inverse if probes is None else (flat @ V.mT) @ V
             explained = torch.linalg.vecdot(spread, flat).double()
             if prior is not None:

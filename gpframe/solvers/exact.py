@@ -1,12 +1,12 @@
 """The exact solver: one Cholesky factorisation, in one n×n buffer.
 
 Nothing differentiates through the factorisation. With P the precision of y and α = Py, the gradient of
-the log marginal likelihood is Σ W ∘ ∂K for W = (ααᵀ - P)/2, which is one backward pass for each tile of K.
+the log marginal likelihood is Σ W ∘ ∂K for W = (ααᵀ - P)/2, which the kernel works out a tile at a time.
 """
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +15,9 @@ from torch import Tensor
 from gpframe import devices, linalg
 from gpframe.inputs import require_count
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import Pairs
 from gpframe.kernels.tangents import Linearization
+from gpframe.means import Regression
 from gpframe.solvers.base import (
     Derivatives,
     Linked,
@@ -73,22 +75,60 @@ class Exact(Solver):
         return ExactPlan(problem)
 
 
+@dataclass(frozen=True)
+class _Tile:
+    """A piece of the lower triangle. Its first ``mirrored`` columns stand for their mirror image too."""
+
+    rows: slice
+    columns: slice
+    pairs: Pairs
+    mirrored: int
+    whole: bool
+
+    def of(self, matrix: Tensor) -> Tensor:
+        return matrix if self.whole else matrix[self.rows, self.columns]
+
+    def sides(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return (left, right) if self.whole else (left[self.rows], right[self.columns])
+
+
 class ExactPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
+        matrices = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
+        self.keeps = len(problem.X) ** 2 * matrices / 2 <= _KEPT_NUMBERS
+        self.floor = rounding_floor(len(problem.X), problem.dtype)
+        self.tidy()
+
+    def tidy(self) -> None:
         # A used-up evaluation leaves its buffer here. Fresh pages can cost as much as the factorisation.
         self.spare: dict[str, Tensor] = {}
-        self.matrices_per_tile = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
+        self._tiles: list[_Tile] = []
+        self._columns: tuple[Tensor, Tensor] | None = None
 
     @functools.cached_property
     def probes(self) -> Tensor | None:
         return random_signs(self.problem, len(self.problem.X))
 
-    def tidy(self) -> None:
-        self.spare.clear()
+    def tiles(self) -> Iterable[_Tile]:
+        if self._tiles:
+            return self._tiles
+        X = self.problem.X.detach()
+        pairs, everything = Pairs(X, X), slice(0, len(X))
+        tiles = (
+            _Tile(r, c, pairs.tile(r, c), min(c.stop, r.start) - c.start, r == c == everything)
+            for r, c in linalg.lower_tiles(len(X), X.device)
+        )
+        self._tiles = list(tiles) if self.keeps else []
+        return self._tiles or tiles
+
+    def columns(self, y: Tensor) -> Tensor:
+        if (known := self._columns) is None or known[0] is not y:
+            known = self._columns = y, self.problem.mean.columns(self.problem.X.detach(), y)
+        return known[1]
 
     def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> "ExactEvaluation":
-        return ExactEvaluation(self, logs, targets, need)
+        return ExactEvaluation(self, logs.detach() if logs.requires_grad else logs, targets, need)
 
 
 def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
@@ -98,69 +138,54 @@ def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
 
 def log_density(problem: Problem, logs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    return _Factors(problem, linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),)), y).value
+    L = linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),))
+    return _Factors(problem, L, y, problem.mean.columns(problem.X, y)).value
 
 
 class _Factors:
-    def __init__(self, problem: Problem, L: linalg.Triangle, y: Tensor) -> None:
+    def __init__(self, problem: Problem, L: linalg.Triangle, y: Tensor, columns: Tensor) -> None:
         self.L, self.y = L, y
-        self.whitened = L.solve(problem.mean.columns(problem.X, y))
-        self.regression = problem.mean.regress(self.whitened.mT @ self.whitened)
-        self.value = self.regression.value - L.half_log_det() - 0.5 * len(y) * math.log(2 * math.pi)
-
-    @functools.cached_property
-    def solved(self) -> Tensor:
-        """K⁻¹[H r]."""
-        with torch.inference_mode(False):
-            return self.L.solve_transposed(self.whitened)
+        self.whitened = L.solve(columns)
+        half_log_det = L.half_log_det()
+        self.regression = Regression(problem.mean, self.whitened.mT @ self.whitened)
+        constant = 0.5 * y.shape[0] * math.log(2 * math.pi)
+        self.value = (
+            self.regression.value - (half_log_det if half_log_det.requires_grad else half_log_det.item()) - constant
+        )
 
     @functools.cached_property
     def U(self) -> Tensor:
         """P is K⁻¹ less the outer products of all its columns but the last, which is α."""
-        return self.solved @ self.regression.transform
+        with torch.inference_mode(False):
+            return self.L.solve_transposed(self.whitened @ self.regression.transform)
 
 
 class ExactEvaluation(Linked):
     def __init__(self, plan: ExactPlan, logs: Tensor, targets: Targets, need: Need) -> None:
-        y, noise = targets.y, targets.noise
         self.plan, self.problem, self.need = plan, plan.problem, need
-        X, n = self.problem.X, len(y)
-        self.logs = logs.detach().requires_grad_()
-        with torch.enable_grad():
-            self.kernel = self.problem.kernel.bind(self.logs)
-        self._kept: dict[tuple[int, int], Linearization] = {}
-        keep = need is not Need.VALUE and n * n * plan.matrices_per_tile / 2 <= _KEPT_NUMBERS
+        self.kernel, self._noise = self.problem.kernel.bind(logs), targets.noise
+        self._kept: list[Linearization] = []
         if (K := plan.spare.pop("buffer", None)) is None:
-            K = X.new_empty(n, n, dtype=self.problem.dtype)
-        for rows, columns in linalg.lower_tiles(n, X.device):
-            if keep:
-                tile = self._kept[rows.start, columns.start] = self._tile(rows, columns)
-            with torch.no_grad():
-                K[rows, columns] = tile.value if keep else self.kernel(X[rows], X[columns])
+            K = logs.new_empty(targets.y.shape * 2, dtype=self.problem.dtype)
+        for tile in plan.tiles():
+            tile.of(K).copy_((linear := self.kernel.linearize(tile.pairs)).value)
+            if plan.keeps and need is not Need.VALUE:
+                self._kept.append(linear)
         # hypot is a smooth maximum: noise well above the floor is left as it is, to the last digit.
-        self._share = rounding_floor(n, self.problem.dtype)
-        self._noise, self._floor = noise, self._share * K.diagonal().double()
-        self._total = torch.hypot(noise, self._floor)
-        K.diagonal().add_(self._total)
-        with torch.no_grad():
-            self._factors = _Factors(self.problem, linalg.Triangle((linalg.cholesky(K),)), y)
+        diagonal = K.diagonal()
+        self._floor = diagonal.double() * plan.floor
+        self._total = torch.hypot(self._noise, self._floor)
+        diagonal.add_(self._total)
+        L, code = linalg.try_cholesky(K)
+        self._factors = _Factors(self.problem, linalg.Triangle((L,)), targets.y, plan.columns(targets.y))
+        linalg.require_factor(code.item() or not math.isfinite(self._factors.value))
         self._inverse: Tensor | None = None
         self._finish(self._factors.value)
 
-    @torch.enable_grad()
-    def _tile(self, rows: slice, columns: slice) -> Linearization:
-        X1, X2 = self.problem.X[rows], self.problem.X[columns]
-        if self.need is Need.CURVATURE and len(self.logs):
-            return self.kernel.linearize(self.kernel.select(X1), self.kernel.select(X2))
-        return Linearization(self.kernel(X1, X2), [])
-
     def posterior(self) -> Posterior:
         assert self._inverse is None, "the factor has been overwritten"
-        kernel, jitter = (
-            self.problem.kernel.bind(self.logs.detach()),
-            float((self._total - self._noise).max()),
-        )
-        return ExactPosterior(self.problem, kernel, self._factors, self._total, jitter)
+        jitter = float((self._total - self._noise).max())
+        return ExactPosterior(self.problem, self.kernel, self._factors, self._total, jitter)
 
     def _invert(self) -> Tensor:
         if self._inverse is None:
@@ -180,13 +205,12 @@ class ExactEvaluation(Linked):
         return self._total * (1 - self._total * precision)
 
     def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
-        X, n = self.problem.X, len(self._noise)
-        L, U = self._factors.L.bands[0], self._factors.U
+        X, L, U = self.problem.X, self._factors.L.bands[0], self._factors.U
         alpha, left = U[:, -1:], U.to(L.dtype)
         probes = self.plan.probes if rough and self._inverse is None else None
         if probes is None:
             inverse, right = self._invert(), left
-            twice_diagonal = U.square().sum(1) - inverse.diagonal()
+            twice_diagonal = torch.linalg.vecdot(U, U) - inverse.diagonal()
         else:
             # For random signs ε and v = L⁻ᵀε, the mean of vvᵀ is K⁻¹: O(n²) a probe, against the inverse's O(n³).
             V = torch.linalg.solve_triangular(L, probes, upper=False, left=False).mT
@@ -195,42 +219,46 @@ class ExactEvaluation(Linked):
         if shift is not None:
             left, right = torch.column_stack([left, shift, alpha]), torch.column_stack([right, alpha, shift])
         del self._factors, self._inverse
-        # The floor moves with K's diagonal, which therefore weighs a little more.
-        extra = twice_diagonal * self._share * self._floor / self._total
+        by_total = twice_diagonal / self._total
 
-        wanted = [self.logs, X] if X.requires_grad else [self.logs]
-        totals = [torch.zeros_like(t) for t in wanted]
-        moved = alpha.new_zeros(n, len(self.logs) + 1)
-        for rows, columns in linalg.lower_tiles(n, X.device):
-            tile = self._kept.pop((rows.start, columns.start), None) or self._tile(rows, columns)
-            # This is 2W, since a tile below the diagonal stands for its mirror image too.
-            W = left[rows] @ right[columns].mT
-            W = (W.sub_(inverse[rows, columns]) if probes is None else W).double()
-            mirrored = min(columns.stop, rows.start) - columns.start
-            if columns.stop == rows.stop:
-                W[:, mirrored:].mul_(0.5).diagonal().add_(extra[rows], alpha=0.5)
-            totals = [a + b for a, b in zip(totals, linalg.pullback(tile.value, W, wanted), strict=True)]
-            if tile.tangents:
-                moved[rows, :-1] += torch.cat([t.apply(alpha[columns]) for t in tile.tangents], 1)
-            if tile.tangents and mirrored:
-                back = torch.cat([t.transposed(mirrored).apply(alpha[rows]) for t in tile.tangents], 1)
-                moved[columns][:mirrored, :-1] += back
+        gradient, by_X = None, torch.zeros_like(X) if X.requires_grad else None
+        moved = alpha.new_zeros(alpha.shape[0], self.kernel.num_params()) if self.need is Need.CURVATURE else None
+        for tile in self.plan.tiles():
+            linear = self._kept.pop(0) if self._kept else self.kernel.linearize(tile.pairs)
+            # Below the diagonal this is 2W, and a tile that lies wholly on it has W itself.
+            a, b = tile.sides(left, right)
+            share = 1.0 if tile.mirrored else 0.5
+            W = torch.addmm(
+                tile.of(inverse) if probes is None else a[0, 0], a, b.mT, beta=-share * (probes is None), alpha=share
+            ).double()
+            if tile.columns.stop == tile.rows.stop:
+                corner = W[:, tile.mirrored :].mul_(0.5) if tile.mirrored else W
+                # The floor moves with K's diagonal, which therefore weighs a little more.
+                corner.diagonal().addcmul_(by_total[tile.rows], self._floor[tile.rows], value=0.5 * self.plan.floor)
+            gradient = linear.pull(W) if gradient is None else gradient + linear.pull(W)
+            if by_X is not None:
+                with torch.enable_grad():
+                    by_X += linalg.pullback(self.kernel(*tile.sides(X, X)), W, [X])[0]
+            if moved is not None and (tangents := linear.tangents()):
+                (above, beside), (here, there) = tile.sides(alpha, alpha), tile.sides(moved, moved)
+                here += torch.cat([t.apply(beside) for t in tangents], 1)
+                if tile.mirrored:
+                    there[: tile.mirrored] += torch.cat([t.transposed(tile.mirrored).apply(above) for t in tangents], 1)
 
-        felt = self._noise / self._total
         information = None
-        if self.need is Need.CURVATURE:
+        if moved is not None:
             # The average information, ½ (∂ᵢK α)ᵀ P (∂ⱼK α), costs only O(n²) a parameter.
-            moved[:, -1] = alpha[:, 0] * felt
+            moved = torch.cat([moved, alpha * (self._noise / self._total).unsqueeze(1)], 1)
             if probes is None:
                 whole = (moved.mT.to(L.dtype) @ inverse).double() @ moved
             else:
                 whitened = torch.linalg.solve_triangular(L, moved.to(L.dtype), upper=False).double()
                 whole = whitened.mT @ whitened
-            absorbed = U[:, :-1].mT @ moved
-            information = 0.5 * (whole - absorbed.mT @ absorbed)
+            absorbed = moved.mT @ U[:, :-1]
+            information = torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
         self.plan.spare["buffer"] = L
-        by_X = totals[1] if X.requires_grad else None
-        return Derivatives(totals[0], 0.5 * twice_diagonal * felt, information, probes is not None, -alpha[:, 0], by_X)
+        assert gradient is not None
+        return Derivatives(gradient, by_total.mul_(self._noise).mul_(0.5), information, probes is not None, alpha, by_X)
 
 
 @dataclass(frozen=True)
@@ -248,13 +276,12 @@ class ExactPosterior(Posterior):
         return sum(band.nbytes for band in self.factors.L.bands)
 
     def row_cost(self) -> int:
-        return len(self.problem.X)
+        return self.problem.X.shape[0]
 
     def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
         problem, factors = self.problem, self.factors
         cross, basis = part.cross(self.kernel, X, problem.X, self.kernel), part.basis(problem.mean, X)
-        mean, root = factors.regression.correction(basis, cross @ factors.solved)
-        mean = mean + basis @ problem.mean.coefficients
+        mean, root = factors.regression.predict(basis, cross @ factors.U)
         if spread is Spread.NONE:
             return Moments(mean)
         joint = spread is Spread.COVARIANCE
@@ -278,6 +305,6 @@ class ExactPosterior(Posterior):
         return replace(
             self,
             problem=problem,
-            factors=_Factors(problem, L, targets.y),
+            factors=_Factors(problem, L, targets.y, problem.mean.columns(problem.X, targets.y)),
             noise=torch.cat([self.noise, noise]),
         )

@@ -12,6 +12,8 @@ from torch import Tensor
 from gpframe import devices, linalg
 from gpframe.inputs import require_count
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import Pairs
+from gpframe.means import Regression
 from gpframe.solvers.base import (
     Derivatives,
     Evaluation,
@@ -143,13 +145,18 @@ def _batches(count: int, size: int, device: torch.device) -> Iterator[slice]:
     return linalg.spans(count, max(_BATCH_NUMBERS * linalg.device_factor(device) ** 2 // size**2, 1))
 
 
-def _factorize(K: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Factors of K plus the noise, and how their floored noise moves with the noise and with K's diagonal."""
+def _factorize(K: Tensor, noise: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors of K plus the noise, and how their floored noise moves with the noise and with K's diagonal.
+
+    A failure sets ``failed``, which the caller reads once, after its last batch.
+    """
     share = rounding_floor(K.shape[-1], K.dtype)
     total = torch.hypot(noise, floor := share * K.diagonal(0, -2, -1))
     noisy = K.clone(memory_format=torch.contiguous_format)
     noisy.diagonal(0, -2, -1).add_(total)
-    return linalg.cholesky(noisy), torch.stack([noise, share * floor]) / total
+    L, code = linalg.try_cholesky(noisy)
+    failed |= linalg.failures(L, code)
+    return L, torch.stack([noise, share * floor]) / total
 
 
 class NeighborsEvaluation(Evaluation):
@@ -161,9 +168,10 @@ class NeighborsEvaluation(Evaluation):
         X, mean, kernel = plan.problem.X, plan.problem.mean, plan.problem.kernel.bind(logs)
         self._kept = []
         gram, value = X.new_zeros(mean.size + 1, mean.size + 1), X.new_zeros(())
+        failed = X.new_zeros((), dtype=torch.bool)
         for blocks, counted in plan.batches():
             rows = X[blocks]
-            L, felt = _factorize(kernel(rows, rows), targets.known[blocks] + targets.noise_var)
+            L, felt = _factorize(kernel(rows, rows), targets.known[blocks] + targets.noise_var, failed)
             whitened = torch.linalg.solve_triangular(L, mean.columns(rows, targets.y[blocks]), upper=False)
             residuals = whitened[:, -counted:].clone()
             gram += residuals.flatten(0, 1).mT @ residuals.flatten(0, 1)
@@ -173,11 +181,12 @@ class NeighborsEvaluation(Evaluation):
                 picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(len(L), -1, -1)
                 solved = torch.linalg.solve_triangular(L.mT, torch.cat([picks, whitened], -1), upper=True)
                 self._kept.append((solved[..., :counted], solved[..., counted:], residuals, felt))
+        linalg.require_factor(failed)
         if mean.flat and not plan.complete:
             # A sample of the conditionals may miss a rare column of a linear mean.
             gram.diagonal()[:-1] += 1e-9 / mean.variance
-        self.regression = mean.regress(gram)
-        self._finish(value + self.regression.value)
+        self.regression = Regression(mean, gram)
+        self._finish(float(value) + self.regression.value)
 
     def posterior(self) -> "NeighborsPosterior":
         return NeighborsPosterior(self)
@@ -186,9 +195,8 @@ class NeighborsEvaluation(Evaluation):
         if self.need is Need.VALUE:
             return NeighborsEvaluation(self.plan, self.logs, self.targets, Need.GRADIENT).derivatives()
         X, T = self.plan.problem.X, self.regression.transform
-        logs = self.logs.detach().requires_grad_()
-        with torch.enable_grad():
-            kernel = self.plan.problem.kernel.bind(logs)
+        logs = self.logs.detach()
+        kernel = self.plan.problem.kernel.bind(logs)
         total, by_noise = torch.zeros_like(logs), torch.zeros_like(self.targets.y)
         information = logs.new_zeros(len(logs) + 1, len(logs) + 1)
         curvature = self.need is Need.CURVATURE and len(logs) > 0
@@ -196,18 +204,14 @@ class NeighborsEvaluation(Evaluation):
             # a is K⁻¹[H r]T for the neighbours alone. The gradient is Σ W ∘ ∂K for W = b cᵀ.
             a, e = a @ T, residuals @ T
             c = a @ e.mT + 0.5 * (b @ (e @ e.mT) - b)
-            rows, linear = X[blocks], None
-            with torch.enable_grad():
-                if curvature and counted == 1:
-                    linear = kernel.linearize(kernel.select(rows), kernel.select(rows))
-                K = linear.value if linear else kernel(rows, rows)
+            linear = kernel.linearize(Pairs(rows := X[blocks], rows))
             W = b * c.mT if counted == 1 else b @ c.mT
             W.diagonal(0, -2, -1).mul_(1 + floored)
-            total += linalg.pullback(K, W, [logs])[0]
+            total += linear.pull(W)
             by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * felt).flatten())
-            if linear:
+            if curvature and counted == 1:
                 # Fisher's information for a normal: from its log variance, and from its standardised mean.
-                moved = torch.cat([*(tangent.apply(b) for tangent in linear.tangents), b * felt[..., None]], -1)
+                moved = torch.cat([*(tangent.apply(b) for tangent in linear.tangents()), b * felt[..., None]], -1)
                 scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ moved).flatten(0, 1)
                 information += scores.mT @ scores
         conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
@@ -252,10 +256,11 @@ class NeighborsPosterior(Posterior):
 
     def _krige(self, X: Tensor, near: Tensor, spread: Spread, part: Part) -> Moments:
         problem, targets, weights, explained, reduction = self.problem, self.targets, [], [], []
+        failed = X.new_zeros((), dtype=torch.bool)
         for batch in _batches(len(X), near.shape[1], X.device):
             index = near[batch]
             rows = problem.X[index]
-            L, _ = _factorize(self.kernel(rows, rows), targets.known[index] + targets.noise_var)
+            L, _ = _factorize(self.kernel(rows, rows), targets.known[index] + targets.noise_var, failed)
             if part.reference is None:
                 cross = self.kernel(rows, X[batch, None])
             else:
@@ -268,9 +273,9 @@ class NeighborsPosterior(Posterior):
             explained.append(products[:, 1:])
             if spread is Spread.COVARIANCE:
                 weights.append(torch.linalg.solve_triangular(L.mT, both[..., :1], upper=True)[..., 0])
+        linalg.require_factor(failed)
         H = part.basis(problem.mean, X)
-        mean, root = self.regression.correction(H, torch.cat(explained))
-        mean = mean + H @ problem.mean.coefficients
+        mean, root = self.regression.predict(H, torch.cat(explained) @ self.regression.transform)
         if spread is Spread.COVARIANCE:
             return Moments(mean, self._error_covariance(X, near, torch.cat(weights)) + linalg.outer(root, True))
         if spread is Spread.NONE:
