@@ -194,6 +194,11 @@ class Model:
         outputs = likelihood.outputs(self.data.y)
         return [Targets(likelihood.proxy(y) if len(outputs) == 1 else 4 * y - 2, known) for y in outputs]
 
+    @functools.cached_property
+    def spare_points(self) -> dict[bytes, "Point"]:
+        """Evaluations that inference is done with, and that conditioning would otherwise repeat."""
+        return {}
+
     def at(self, x: np.ndarray, need: Need = Need.VALUE) -> "Point":
         """Evaluate at these free logs, or raise FactorizationError."""
         return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
@@ -210,6 +215,9 @@ class Point:
     def __init__(self, model: Model, x: np.ndarray, log_marginal_likelihood: float) -> None:
         self.model, self.x, self.log_marginal_likelihood = model, x, log_marginal_likelihood
         self.value = log_marginal_likelihood + model.space.log_prior(x)
+
+    def spare(self) -> None:
+        self.model.spare_points[self.x.tobytes()] = self
 
     def _derivatives(self, rough: bool) -> list[Derivatives]:
         raise NotImplementedError

@@ -73,7 +73,7 @@ class Space:
             own, shared = (width**2 for width in widths[slot.name])
             if shared and slot.name not in priors:
                 matrix[slot.span, slot.span] -= shared / own / (own + slot.size * shared)
-        self._centre, self._precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
+        self.centre, self.precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
         closed = np.flatnonzero(precision)
         self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
 
@@ -100,21 +100,21 @@ class Space:
         inside = 1e-6 * np.minimum(1e5 * (self.upper - self.lower), 1)
         # A prior that was built in float32 ends up to 1e-7 short of its stated limits.
         low, high = self.lower + inside, self.upper - inside
-        return np.maximum(low, self._centre - _REACH), np.minimum(high, self._centre + _REACH)
+        return np.maximum(low, self.centre - _REACH), np.minimum(high, self.centre + _REACH)
 
     def prior(self, slot: Slot) -> LogPrior:
         own = self.own_priors.get(slot.name)
         return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name][0], self.device)
 
     def log_prior(self, x: np.ndarray) -> float:
-        value = self._constant - 0.5 * (x - self._centre) @ self._precision @ (x - self._centre)
+        value = self._constant - 0.5 * (x - self.centre) @ self.precision @ (x - self.centre)
         if not self._general:
             return value
         inside = (self.lower <= x).all() and (x <= self.upper).all()
         return value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
 
     def prior_gradient(self, x: np.ndarray) -> np.ndarray:
-        gradient = self._precision @ (self._centre - x)
+        gradient = self.precision @ (self.centre - x)
         if self._general:
             logs = torch.tensor(self.full(x), device=self.device, requires_grad=True)
             if (density := self._own(logs)).requires_grad:
@@ -124,11 +124,11 @@ class Space:
     def prior_precision(self, x: np.ndarray) -> np.ndarray:
         """A positive estimate of minus the log prior's Hessian."""
         if not self._general:
-            return self._precision
+            return self.precision
         step = np.where(x + 1e-5 < self.upper, 1e-5, -1e-5)
-        step[self._precision.diagonal() > 0] = 0
+        step[self.precision.diagonal() > 0] = 0
         bend = np.divide(self.prior_gradient(x) - self.prior_gradient(x + step), step, out=0 * x, where=step != 0)
-        return self._precision + np.diag(np.fmax(bend, 0.01) * (step != 0))
+        return self.precision + np.diag(np.fmax(bend, 0.01) * (step != 0))
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
         return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()

@@ -5,12 +5,17 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import stats
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, stats
 from support import GRID, table, wave
 
 import gpframe as gp
 from gpframe.estimators import ensemble
 from gpframe.inference import chains
+from gpframe.inference.frame import Frame
+from gpframe.inference.laplace import Normal
+from gpframe.inference.network import Examples, Network
 
 X, Y = wave(14, noise=0.3)
 QUERIES = np.array([-2.0, 0.3, 3.6])
@@ -148,3 +153,49 @@ def test_a_fit_inside_a_pyro_model_leaks_no_sites(method):
 def test_a_bad_inference_option_is_named(mistake):
     with pytest.raises(gp.InputError, match="draws|target_accept|guide"):
         mistake()
+
+
+def test_the_elbo_is_just_under_the_evidence():
+    def evidence(noise):
+        return stats.multivariate_normal(cov=np.exp(-0.5 * (X - X.T) ** 2) + noise * np.eye(len(X))).pdf(Y)
+
+    logs = np.linspace(-7, 2, 400)
+    expected = np.log(sum(evidence(np.exp(t)) * stats.norm.pdf(t, -2.5, 0.75) for t in logs) * (logs[1] - logs[0]))
+    priors, fixed = {"log_noise_var": PRIORS["log_noise_var"]}, ["length_scale", "signal_var"]
+    model = gp.GPRegressor(gp.RBF(1.0, 1.0), inference="svi", priors=priors, fixed=fixed, mean="zero").fit(X, Y)
+    assert expected - 0.03 < model.elbo_ < expected + 0.01
+
+
+def test_nuts_crosses_the_corner_that_a_repeated_column_makes():
+    """Either copy can carry the signal, so the posterior is an L, and by symmetry each arm has half the mass."""
+    x, y = wave(40)
+    lengths = gp.GPRegressor(inference="nuts").fit(np.hstack([x, x]), y).samples_["length_scale"]
+    assert np.mean(lengths[..., 0] < lengths[..., 1], 1) == pytest.approx([0.5] * 4, abs=0.15)
+    assert np.mean(np.abs(np.log(lengths[..., 0] / lengths[..., 1])) > 1.5) > 0.1
+
+
+def test_the_surrogates_training_gradient_matches_differences(rng):
+    n, p = 20, 3
+    parts = (rng.normal(size=shape) for shape in [(n, p), n, (n, p), (n, p, p)])
+    seen, network = Examples(*parts, rng.dirichlet(np.ones(n))), Network.random(p, rng)
+    along = 1e-6 * rng.normal(size=network.parameters.shape)
+    ahead, behind = (Network(p, network.parameters + side * along).loss(seen)[0] for side in (1, -1))
+    assert network.loss(seen)[1] @ along == pytest.approx((ahead - behind) / 2, rel=1e-5)
+
+
+@given(st.integers(0, 99), st.integers(1, 4))
+def test_a_frame_carries_a_density_with_its_jacobian(seed, p):
+    rng = np.random.default_rng(seed)
+    draws, z = rng.gamma(2, size=(80, p)) @ rng.normal(size=(p, p)), rng.normal(size=p)
+    frame = Frame.of(Normal(draws.mean(0), np.diag(draws.std(0))), draws)
+
+    def density(z):
+        return frame.density(lambda u: (-np.cos(u).sum(), np.sin(u)), z)
+
+    value, gradient, (u, own) = density(z)
+    np.testing.assert_allclose(frame.standardize(u), z, atol=1e-8)
+    jacobian = optimize.approx_fprime(z, lambda z: density(z)[2][0]).reshape(p, p)
+    # The constant part of the Jacobian is left out.
+    expected = np.linalg.slogdet(jacobian)[1] - np.linalg.slogdet(frame.normal().root)[1]
+    assert value - own == pytest.approx(expected, abs=1e-4)
+    np.testing.assert_allclose(gradient, optimize.approx_fprime(z, lambda z: density(z)[0]), atol=1e-4)

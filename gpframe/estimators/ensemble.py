@@ -13,12 +13,12 @@ from gpframe.data import Data
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
 from gpframe.mixtures import mix, normal_quantile
-from gpframe.model import Model, Point
+from gpframe.model import Model
 from gpframe.solvers.base import Moments, Need, Posterior, Spread, Targets
 from gpframe.solvers.parts import WHOLE, Part
 
 # The more rows, the less the draws' predictions differ and the more each one costs.
-_MEMBERS_BY_ROWS = ((300, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
+_MEMBERS_BY_ROWS = ((100, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
 # Posteriors beyond this many bytes are not kept, but conditioned again when they are needed.
 _CACHE_BYTES = 2**29
 # Quantiles are found for this many members times rows at once.
@@ -68,12 +68,12 @@ class Ensemble:
     members: Sequence[Member]
 
     @classmethod
-    def of(cls, model: Model, points: np.ndarray, tick: Tick, ready: Point | None = None) -> "Ensemble":
+    def of(cls, model: Model, points: np.ndarray, tick: Tick) -> "Ensemble":
         members, failure = list[Member](), None
         for x in points:
             tick(f"conditioning on {model.data.rows:,} rows")
             try:
-                point = ready or model.at(x)
+                point = model.spare_points.pop(x.tobytes(), None) or model.at(x)
             except FactorizationError as error:  # Such a draw has no posterior weight.
                 failure = error
                 continue
@@ -81,6 +81,7 @@ class Ensemble:
             del point
         if failure and not members:
             raise failure
+        model.spare_points.clear()
         model.plan.tidy()
         return cls(model, members)
 

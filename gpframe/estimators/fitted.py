@@ -25,7 +25,7 @@ class Fitted:
         points = result.representatives(member_count(model))
         if model.data.stream and len(points) > 1:
             points = np.vstack([result.x, points])  # The median's likelihood cannot be found later.
-        ensemble = Ensemble.of(model, points, tick, learnt.point)
+        ensemble = Ensemble.of(model, points, tick)
         if stream := model.data.stream:
             # Files may change and other ranks may leave, so a fitted model never goes back to them.
             stream.close()

@@ -1,7 +1,7 @@
 """A normal approximation at the posterior mode, which is also where SVI and NUTS begin."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class LaplaceApproximation(Inference):
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "Laplace")
         normal, converged = approximate(target, mode)
-        return sample(target, normal, self.draws, rng, converged, "inference='svi' or 'nuts'")
+        return replace(sample(target, normal, self.draws, rng, converged, "inference='svi' or 'nuts'"), elbo=None)
 
 
 def approximate(target: Target, mode: Mode) -> tuple[Normal, bool]:
@@ -90,10 +90,10 @@ def normal_draws(count: int, p: int, rng: np.random.Generator) -> np.ndarray:
 def sample(
     target: Target, normal: Normal, count: int, rng: np.random.Generator, converged: bool, instead: str
 ) -> Result:
-    """Draws from a normal approximation, with a concern if they are far from the posterior."""
+    """Draws from a normal approximation, with its ELBO, and a concern if they are far from the posterior."""
     standard = normal_draws(max(count, _CHECK_DRAWS), len(normal.loc), rng)
     u = normal.place(standard)
-    log_weights = np.array([target.value(row) for row in u[:_CHECK_DRAWS]])
+    log_weights = np.array([target.value(row, drawn=True) for row in u[:_CHECK_DRAWS]])
     log_weights += 0.5 * (standard[:_CHECK_DRAWS] ** 2).sum(1)
     weights = np.exp(log_weights - max(log_weights.max(), -1e300))
     effective = weights.sum() ** 2 / max(weights @ weights, 1e-300) / _CHECK_DRAWS
@@ -104,4 +104,5 @@ def sample(
             f"as importance samples). Try {instead}, or firmer priors"
         )
     draws = target.constrain(u[None, :count])
-    return Result(np.median(draws[0], axis=0), converged, draws, concerns=tuple(concerns))
+    elbo = log_weights.mean() + np.linalg.slogdet(normal.root * math.sqrt(2 * math.pi))[1]
+    return Result(np.median(draws[0], axis=0), converged, draws, elbo=float(elbo), concerns=tuple(concerns))

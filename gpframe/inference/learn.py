@@ -8,7 +8,7 @@ import numpy as np
 from gpframe import scales
 from gpframe.inference.base import Inference, Result, Tick
 from gpframe.inference.map import ModeFinder
-from gpframe.model import Model, Point
+from gpframe.model import Model
 
 # In the log of the noise: the difference step, and the move below which the search ends.
 _STEP, _ENOUGH = 0.05, 0.05
@@ -16,11 +16,8 @@ _STEP, _ENOUGH = 0.05, 0.05
 
 @dataclass(frozen=True)
 class Learnt:
-    """``point`` is the model's evaluation at the result, if one is left over."""
-
     model: Model
     result: Result
-    point: Point | None = None
 
 
 def learn(
@@ -34,13 +31,17 @@ def learn(
         return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
     finder = ModeFinder(model, rng, tick)
     mode = finder.find(start)
-    point, finder.best.point = finder.best.point if method.name == "map" else None, None
+    finder.best.point = None if method.name != "map" else finder.best.point
     result = method.run(mode, rng, tick)
     whole = finder.model
     tuned, stream = mode.model, whole.data.stream
     complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
     if complete and not stream:
-        return _retune_amplitude(Learnt(tuned, result, point))
+        if finder.best.point:
+            finder.best.point.spare()
+        return _retune_amplitude(Learnt(tuned, result))
+    finder.best.point = None
+    tuned.spare_points.clear()
     if stream:
         draws = None if result.draws is None else stream.agreed(result.draws)
         result = replace(result, x=stream.agreed(result.x), draws=draws)
@@ -96,4 +97,5 @@ def _retune_noise(model: Model, result: Result, tick: Tick) -> Learnt:
             x, point = trial.x, trial
         if abs(move) < _ENOUGH or point is not trial:
             break
-    return Learnt(model, _moved(model, result, x), point if result.draws is None else None)
+    point.spare()
+    return Learnt(model, _moved(model, result, x))

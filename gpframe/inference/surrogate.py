@@ -1,73 +1,77 @@
 """A stand-in for the log joint that costs microseconds, fitted to its values and gradients."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
 
 import numpy as np
-import torch
 
-from gpframe.inference.laplace import Normal
-from gpframe.inference.target import Density
+from gpframe.inference.frame import Field, Frame
+from gpframe.inference.network import Examples, Network
+from gpframe.inference.target import Target
 
-_MOST_RIDGES = 2000
-# A value weighs as much as this many components of a gradient.
-_VALUE_WEIGHT = 4.0
-_SHRINKAGE = 1e-3
-# Beyond its data, the stand-in falls off like a normal this many times as wide as the approximation.
+# The power of a hyperparameter that the covariance is linear in, once it has ceased to matter.
+_POWERS = {"length": -2.0, "variance": 1.0, "noise": 1.0}
+# Where a prior is not normal, the stand-in falls off like a normal this many times as wide as the approximation.
 _TAILS = 4.0
+# The likelihood is taken to rise only slowly past this many nats above the best that was seen.
+_HEADROOM = 1.0
 
 
-@dataclass(frozen=True)
 class Surrogate:
-    """A wide normal, plus a sum of ridges √(1 + t²) along random directions t.
+    """The normal priors as they are, and a network for the rest.
 
-    A GP's log posterior bends where one parameter, or a balance of a few, starts to matter. So each
-    direction mixes only a few of them.
+    A likelihood levels off as a length scale grows or a variance shrinks, and the tails there are the
+    prior's. So the network sees log(1 + θ^power), which levels off too, with θ over its central value.
     """
 
-    normal: Normal
-    directions: np.ndarray
-    offsets: np.ndarray
-    weights: np.ndarray
-    reach: float
+    def __init__(
+        self, target: Target, frame: Frame, earlier: "Surrogate | None", steps: int, rng: np.random.Generator
+    ) -> None:
+        """Fitted to what the target has seen, by some steps from the earlier one's network."""
+        space, normal = target.model.space, frame.normal()
+        u, values, gradients = map(np.array, zip(*((d.u, d.value, d.gradient) for d in target.seen), strict=True))
+        known = space.precision.diagonal() > 0
+        units = [slot.hyper.unit if slot.owner else "noise" for slot in space.free_slots for _ in range(slot.size)]
+        powers = np.array([_POWERS.get(str(unit), 0.0) for unit in units]) * known
+        # Far up its straight side, the same curve leaves a parameter as it is.
+        self._power = np.where(powers, powers, 1 / normal.std())
+        self._origin = self._power * normal.loc - 30.0 * (powers == 0)
+        self._centre = np.where(known, space.centre, normal.loc)
+        self._precision = space.precision + np.diag(~known / (_TAILS * normal.std()) ** 2)
 
-    @classmethod
-    def fit(cls, normal: Normal, seen: Sequence[Density], rng: np.random.Generator) -> "Surrogate":
-        p = len(normal.loc)
-        count = min(100 + 20 * p * p, _MOST_RIDGES)
-        sparse = rng.random((count, p)).argsort(1) <= rng.integers(0, 5, (count, 1))
-        directions = (sparse * rng.standard_normal((count, p)) / normal.std()) @ normal.root
-        directions[::3] = rng.standard_normal(directions[::3].shape)
-        directions *= rng.uniform(0.3, 1.2, (count, 1)) / np.linalg.norm(directions, axis=1, keepdims=True)
-        offsets = rng.normal(0, 1.3, count)
-
-        Z = np.linalg.solve(normal.root, (np.array([point.u for point in seen]) - normal.loc).T).T
-        values = np.array([point.value for point in seen])
         # Points far below the bulk need only be known to be low.
-        importance = 1 / (1 + (np.maximum(np.median(values) - values, 0) / (2 + p / 2)) ** 2) ** 2
-        gradients = np.array([point.gradient for point in seen]) @ normal.root + Z / _TAILS**2
-        values = values + 0.5 * (Z * Z).sum(1) / _TAILS**2
+        weights = 1 / (1 + (np.maximum(np.median(values) - values, 0) / (2 + len(known) / 2)) ** 2) ** 2
+        weights /= weights.sum()
+        pull = (u - self._centre) @ self._precision
+        values, gradients = values + 0.5 * ((u - self._centre) * pull).sum(1), gradients + pull
+        warped, slopes = self._warp(u)
+        self._mean = weights @ warped
+        spread = (weights * (warped - self._mean).T) @ (warped - self._mean)
+        self._whiten = np.linalg.inv(np.linalg.cholesky(spread + np.diag(1e-6 * spread.diagonal() + 1e-12)))
+        inputs, metric = (warped - self._mean) @ self._whiten.T, self._whiten * slopes[:, None] @ normal.root
+        examples = Examples(inputs, values - weights @ values, gradients @ normal.root, metric, weights)
+        self.network: Network = (earlier.network if earlier else Network.random(len(known), rng)).trained(
+            examples, steps
+        )
+        self._ceiling = weights @ self.network.at(inputs)[0] + examples.values.max() + _HEADROOM
 
-        # In torch, since a second BLAS would leave its threads spinning against the model's.
-        D, b, Zt, v, G, w = map(torch.from_numpy, (directions, offsets, Z, values, gradients, importance))
-        t = Zt @ D.mT + b
-        ridges = (1 + t * t).sqrt()
-        slopes = t / ridges * w[:, None].sqrt()
-        ridges, v = ridges - w @ ridges / w.sum(), v - w @ v / w.sum()
-        weighted = _VALUE_WEIGHT * ridges.mT * w
-        gram = (slopes.mT @ slopes) * (D @ D.mT) + weighted @ ridges
-        gram.diagonal().add_(_SHRINKAGE)
-        target = (slopes * w[:, None].sqrt() * (G @ D.mT)).sum(0) + weighted @ v
-        weights = torch.cholesky_solve(target[:, None], torch.linalg.cholesky(gram))[:, 0].numpy()
-        return cls(normal, directions, offsets, weights, float(np.linalg.norm(Z, axis=1).max()))
+    def _warp(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        t = u * self._power - self._origin
+        warped = np.logaddexp(0, t)
+        return warped, np.exp(t - warped) * self._power
 
-    def at(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        """The value and gradient, in the normal's standard coordinates."""
-        t = np.einsum("ij,j->i", self.directions, z) + self.offsets
-        ridges = np.sqrt(1 + t * t)
-        radius = np.sqrt(z @ z) + 1e-300
-        # A wall beyond the farthest point seen, where the ridges could otherwise rise without limit.
-        beyond = max(radius - self.reach, 0.0)
-        value = self.weights @ ridges - 0.5 * (radius / _TAILS) ** 2 - 0.5 * beyond**2
-        slope = np.einsum("i,ij->j", self.weights * t / ridges, self.directions)
-        return value, slope - z * (_TAILS**-2 + beyond / radius)
+    def at(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value, up to a constant, and the gradient."""
+        warped, slopes = self._warp(u)
+        found, gradient = self.network.at(self._whiten.dot(warped - self._mean))
+        value, gap = float(found), u - self._centre
+        if (excess := value - self._ceiling) > 0:
+            value, gradient = self._ceiling + math.log1p(excess), gradient / (1 + excess)
+        pull = self._precision.dot(gap)
+        return value - 0.5 * gap.dot(pull), gradient.dot(self._whiten) * slopes - pull
+
+    def tempered(self, power: float) -> Field:
+        def field(u: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = self.at(u)
+            return power * value, power * gradient
+
+        return field

@@ -23,8 +23,9 @@ from gpframe.inference.target import Target, private_pyro
 from gpframe.inputs import require_count
 
 GUIDES = ("full_rank", "mean_field")
-# Stop when a step promises less than this many nats a parameter, which is below the particles' own error.
-_TOLERANCE = 0.01
+# A step that promises less than this many nats a parameter, which is about the particles' own error, is
+# the last. Nothing checks it, so it is taken at no more than this rate.
+_TOLERANCE, _LAST_RATE = 0.03, 0.7
 # A mean-field guide this much narrower than the Laplace fit earns a warning.
 _TOO_NARROW = 0.5
 
@@ -58,19 +59,21 @@ class SVI(Inference):
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "SVI")
         start, _ = laplace.approximate(target, mode)
-        fit, converged = self.optimize(target, start, rng)
+        normal, elbo, converged = self.optimize(target, start, rng)
         full = self.guide == "full_rank"
         instead = "inference='nuts'" if full else "the full-rank guide"
-        result = laplace.sample(target, fit.normal, self.draws, rng, converged, instead)
+        result = laplace.sample(target, normal, self.draws, rng, converged, instead)
         concerns = result.concerns
-        if not full and not concerns and (narrow := (fit.normal.std() / start.std()).min()) < _TOO_NARROW:
+        if not full and not concerns and (narrow := (normal.std() / start.std()).min()) < _TOO_NARROW:
             concerns = (
                 f"The mean-field guide is only {narrow:.0%} as wide as the posterior, whose hyperparameters "
                 f"are correlated. Try {instead}",
             )
-        return replace(result, elbo=fit.elbo, concerns=concerns)
+        # Fresh draws give the fairer ELBO, unless the model fails at one of them.
+        return replace(result, elbo=elbo if result.elbo == -math.inf else result.elbo, concerns=concerns)
 
-    def optimize(self, target: Target, start: Normal, rng: np.random.Generator) -> tuple["_Iterate", bool]:
+    def optimize(self, target: Target, start: Normal, rng: np.random.Generator) -> tuple[Normal, float, bool]:
+        """The guide, the last ELBO that was evaluated, and whether it has converged."""
         p, full = len(start.loc), self.guide == "full_rank"
         # With their first two moments made exact, the draws get a normal posterior exactly right.
         pairs = max(math.ceil((self.particles or max(3 * p, 24)) / 2), p)
@@ -83,7 +86,7 @@ class SVI(Inference):
         current = _feasible_start(target, normal, standard, metric)
         for _ in range(self.max_steps):
             if 0.5 * current.ascent * min(1, 4 * rate) < _TOLERANCE * p:
-                return current, True
+                return current.moved(min(rate, _LAST_RATE, 1 / current.size)), current.elbo, True
             rate = min(rate, 1 / current.size)
             trial = _Iterate.at(target, current.moved(rate), standard, metric)
             if trial.elbo > current.elbo:
@@ -92,7 +95,7 @@ class SVI(Inference):
                 current, rate = trial, min(rate / max(2 * shortfall, 0.4), 1.5)
             else:
                 rate /= 3
-        return current, False
+        return current.normal, current.elbo, False
 
 
 def _feasible_start(target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":

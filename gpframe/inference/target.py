@@ -5,7 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from gpframe.model import Model, Slope
 from gpframe.solvers.base import Need
 
 _PYRO_LOCK = threading.RLock()
+# A draw's factorisation is kept for the predictions if it is no larger than this.
+_SPARE_BYTES = 2**22
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def private_pyro() -> Iterator[None]:
 class Density:
     u: np.ndarray
     value: float
-    gradient: np.ndarray
+    gradient: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     def slope(self, rough: bool) -> Slope:
         return Slope(self.gradient)
@@ -47,7 +49,7 @@ class Target:
         self.model, self.tick, self.stage = model, tick, stage
         self.lower, self.upper = model.space.lower, model.space.upper
         #: The latest points whose gradients are known.
-        self.seen: deque[Density] = deque(maxlen=3000)
+        self.seen: deque[Density] = deque(maxlen=1200)
         self.bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
         # Softplus corners this sharp, so that a narrow interval is still mapped smoothly.
         self._width = np.minimum(self.upper - self.lower, 4) / 4
@@ -65,10 +67,15 @@ class Target:
         value = np.log(-np.expm1(below + above)) - soft_below - soft_above
         return value, (np.exp(below - soft_below) - np.exp(above - soft_above)) / self._width
 
-    def value(self, u: np.ndarray) -> float:
-        return self.at(u, Need.VALUE).value
+    def value(self, u: np.ndarray, drawn: bool = False) -> float:
+        """``drawn`` says that predictions may come to use this point."""
+        return self.at(u, Need.VALUE, drawn).value
 
-    def at(self, u: np.ndarray, need: Need = Need.GRADIENT) -> Density:
+    def field(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+        found = self.at(u)
+        return found.value, found.gradient
+
+    def at(self, u: np.ndarray, need: Need = Need.GRADIENT, drawn: bool = False) -> Density:
         """Minus infinity where the model cannot be evaluated. There is never a curvature."""
         gradient = need is not Need.VALUE
         self.tick(self.stage)
@@ -80,6 +87,8 @@ class Target:
             value, slope = point.value, point.slope().gradient if gradient else failed.gradient
         except FactorizationError:
             return failed
+        if drawn and sum(posterior.nbytes() for posterior in point.posteriors()) <= _SPARE_BYTES:
+            point.spare()
         if self.bounded.any():
             log_slope, derivative = self._log_slope(u)
             value, slope = value + log_slope.sum(), slope * np.exp(log_slope) + derivative
@@ -94,10 +103,10 @@ class Target:
         """For Pyro: differentiable once, for each vector along the last axis of a CPU tensor."""
         found = [self.at(row) for row in np.atleast_2d(u.detach().numpy())]
         values, gradients = np.array([d.value for d in found]), np.array([d.gradient for d in found])
-        return Known.apply(u, values.reshape(u.shape[:-1]), gradients.reshape(u.shape))
+        return _Known.apply(u, values.reshape(u.shape[:-1]), gradients.reshape(u.shape))
 
 
-class Known(torch.autograd.Function):
+class _Known(torch.autograd.Function):
     """A function of u whose value and gradient have been worked out already."""
 
     @staticmethod
