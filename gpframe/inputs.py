@@ -54,7 +54,7 @@ def like(result: Tensor, given: Any) -> Any:
     """A tensor for a caller who gave a tensor, and a numpy array for anyone else."""
     if isinstance(given, Tensor):
         return result.to(given.device, given.dtype if given.is_floating_point() else result.dtype)
-    return result.detach().cpu().numpy()
+    return result.numpy(force=True)
 
 
 def _as_tensor(values: Any, what: str) -> Tensor:
@@ -100,7 +100,9 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
 
 
 def _require_finite(matrix: Tensor, what: str, names: Any, first: int) -> None:
-    low, high = matrix.detach().aminmax()  # NaN fails both comparisons, and no mask is allocated.
+    low, high = (
+        matrix.detach() if matrix.requires_grad else matrix
+    ).aminmax()  # NaN fails both comparisons, and no mask is allocated.
     if low.item() >= -LARGEST_VALUE and high.item() <= LARGEST_VALUE:
         return
     bad = ~(matrix.detach().abs() <= LARGEST_VALUE)

@@ -23,6 +23,7 @@ _PANEL = 128
 _ALIGNMENT = 16
 # Rows of these lengths all fall on the same cache sets, which makes LAPACK twice as slow.
 _ALIASED_SIZES = range(512, 4097, 512)
+_CPU = torch.device("cpu")
 
 # glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
 # temporaries would fault their pages in anew, at up to three times the cost of the arithmetic.
@@ -31,7 +32,7 @@ torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def device_factor(device: torch.device) -> int:
-    return 1 if device.type == "cpu" else _GPU_FACTOR
+    return 1 if device == _CPU else _GPU_FACTOR
 
 
 def spans(stop: int, most: int) -> Iterator[slice]:
@@ -145,7 +146,9 @@ class Triangle:
     def solve(self, B: Tensor) -> Tensor:
         """L⁻¹B."""
         head, *others = self.bands
-        done = torch.linalg.solve_triangular(head, (B[: len(head)] if others else B).to(head.dtype), upper=False)
+        if not others and head.dtype == B.dtype == torch.float64:
+            return torch.linalg.solve_triangular(head, B, upper=False)
+        done = torch.linalg.solve_triangular(head, B[: len(head)].to(head.dtype), upper=False)
         for band in others:
             rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
             done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])

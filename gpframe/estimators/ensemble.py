@@ -42,17 +42,20 @@ class Member:
 def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
     """In chunks, and on X's device whichever the model is on."""
     device = posterior.problem.X.device
+    if X.device != device:
+        found = latent_moments(posterior, X.to(device), spread, part)
+        return Moments(found.mean.to(X.device), None if found.spread is None else found.spread.to(X.device))
     if spread is Spread.COVARIANCE:
         size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
         devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
-        found = posterior.moments(X.to(device), spread)
+        found = posterior.moments(X, spread)
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
-        return Moments(found.mean.to(X.device), covariance.to(X.device))
+        return Moments(found.mean, covariance)
     count, most = X.shape[0], linalg.chunk_rows(posterior.row_cost(), device)
     if count <= most:
-        found = posterior.moments(X.to(device), spread, part)
-        return Moments(found.mean.to(X.device), None if spread is Spread.NONE else found.variance.relu().to(X.device))
+        found = posterior.moments(X, spread, part)
+        return found if found.spread is None else Moments(found.mean, found.spread.relu())
     mean, variance = X.new_empty(count), X.new_empty(count * (spread is Spread.VARIANCE))
     for rows in linalg.spans(count, most):
         found = latent_moments(posterior, X[rows], spread, part)

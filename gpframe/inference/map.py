@@ -25,8 +25,8 @@ _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of
 # one. Small problems can afford the last digits, and in large ones they change nothing.
 _TOLERANCE = 5e-8
-# A warm start is for speed, and stops this many nats sooner.
-_WARM_TOLERANCE = 0.01
+# Any climb may stop this many nats sooner, since it takes that last step too. A warm start is for speed.
+_ENOUGH, _WARM_TOLERANCE = 2e-3, 0.02
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
@@ -77,7 +77,7 @@ class ModeFinder:
         x: np.ndarray,
         last: bool = False,
         information: np.ndarray | None = None,
-        enough: float = 1e-4,
+        enough: float = _ENOUGH,
     ) -> Optimum:
         def evaluate(x: np.ndarray, need: Need) -> Point:
             self.tick(f"{model.solver} on {len(model.data):,} rows")

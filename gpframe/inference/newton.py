@@ -141,7 +141,7 @@ def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
 def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
     B, g = B * units * units[:, None], g * units
-    curvatures, axes = np.linalg.eigh(B[np.ix_(moving, moving)])
+    curvatures, axes = np.linalg.eigh(B[moving][:, moving])
     steps = np.zeros((len(_DAMPINGS), len(g)))
     steps[:, moving] = (g[moving] @ axes / (np.maximum(np.abs(curvatures), 1e-3) + _DAMPINGS)) @ axes.T
     return steps * units

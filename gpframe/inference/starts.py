@@ -46,6 +46,7 @@ class Search:
         self.periods = [slot for slot in self.free if slot.hyper.unit == "period" and not slot.shape]
         self._box = self.space.box()
         self._scores: dict[bytes, float] = {}
+        self._depths = {slot.name: self._depth(slot) for slot in self.lengths}
 
     def starts(self) -> list[Start]:
         chosen = [slot for slot in self.free if slot.name in self.model.chosen]
@@ -119,7 +120,7 @@ class Search:
                 # Like summands that start alike stay alike. Spread them out, the slowest first.
                 staggered = seed.copy()
                 for slot, share in zip(open_, np.linspace(0, 0.7, len(open_)), strict=True):
-                    staggered[slot.span] -= share * max(self._depth(slot), 2)
+                    staggered[slot.span] -= share * max(self._depths[slot.name], 2)
                 yield staggered
 
     def _depth(self, slot: Slot) -> float:
@@ -136,7 +137,7 @@ class Search:
         self, logs: np.ndarray, slot: Slot, kept: Sequence[Slot] = (), noise: float | None = None
     ) -> list[np.ndarray]:
         """From the typical length down to the spacing of the rows, each with little noise and with much."""
-        count = 1 + math.floor(self._depth(slot) / math.log(_LENGTH_STEP))
+        count = 1 + math.floor(self._depths[slot.name] / math.log(_LENGTH_STEP))
         learnt = [other for other in self.free if other.name == "noise_var" and other not in kept]
         trials = []
         for shrink in np.linspace(0, (count - 1) * math.log(_LENGTH_STEP), min(count, _MOST_LENGTHS)):

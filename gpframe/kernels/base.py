@@ -354,7 +354,7 @@ class Kernel:
         value = self._values[name]
         if not getattr(value, "ndim", 0):
             return 0
-        return max(self.groups) + 1 if self.groups and self.hypers[name].per_column else len(value)
+        return max(self.groups) + 1 if self.groups and self.hypers[name].per_column else value.shape[0]
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, at = self._shallow(), start
@@ -397,7 +397,7 @@ class Kernel:
         """The same as calling the kernel, but tile by tile, so that temporaries stay small."""
         tiles = linalg.tiles(X1.shape[0], X2.shape[0], X1.device)
         if len(tiles) == 1:
-            return self(X1, X2).to(dtype).contiguous()
+            return (K if (K := self(X1, X2)).dtype == dtype else K.to(dtype)).contiguous()
         K = X1.new_empty(len(X1), len(X2), dtype=dtype)
         for rows, columns in tiles:
             K[rows, columns] = self(X1[rows], X2[columns])

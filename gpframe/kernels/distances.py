@@ -26,11 +26,15 @@ class Pairs:
 
     def __init__(self, X1: Tensor, X2: Tensor, whole: "Pairs | None" = None) -> None:
         self.X1, self.X2, self._whole = X1, X2, whole
-        self._few = X1.numel() * X2.shape[-2] <= _FEW_NUMBERS
+        self._squares: Tensor | None = None
+        if X1.numel() * X2.shape[-2] <= _FEW_NUMBERS:
+            gaps = X1.unsqueeze(-2) - (X2 if X2.ndim == 2 else X2.unsqueeze(-3))
+            self._squares = gaps * gaps
         self._selections: dict[tuple[int, ...], Pairs] = {}
 
     def tile(self, rows: slice, columns: slice) -> "Pairs":
-        return Pairs(self.X1[..., rows, :], self.X2[..., columns, :], self._whole or self)
+        X1, X2 = self.X1[..., rows, :], self.X2[..., columns, :]
+        return self if (X1.shape, X2.shape) == (self.X1.shape, self.X2.shape) else Pairs(X1, X2, self._whole or self)
 
     def select(self, columns: Sequence[int] | None) -> "Pairs":
         if columns is None:
@@ -43,17 +47,17 @@ class Pairs:
         """The first ``count`` rows of X2, paired with X1."""
         return Pairs(self.X2[..., :count, :], self.X1, self._whole)
 
-    def squared_distance(self, length_scale: Tensor) -> Tensor:
-        """Σ (Δ / ℓ)². Rounding may leave it a hair below zero, never above."""
+    def squared_distance(self, weights: Tensor) -> Tensor:
+        """Σₖ wₖ Δₖ², where wₖ is one over a length scale squared. Rounding may leave it a hair below zero."""
+        if self._squares is not None:
+            return self._squares.matmul(weights)
         d, rows = self.X1.shape[-1], self.X1.shape[-2]
-        if self._few:
-            return self._squares @ (length_scale**-2).expand(d)
-        if len(far := self._subtracted(length_scale)) == d:
-            return _by_column(self.X1, self.X2, length_scale, 2)
-        Z = self._centred / length_scale
+        if len(far := self._subtracted(weights)) == d:
+            return _ColumnSum.apply(self.X1, self.X2, weights, 2)
+        Z = self._centred * weights.sqrt()
         if not far:
             return _by_product(Z, rows)
-        r2 = _by_column(self.X1[..., far], self.X2[..., far], length_scale.expand(d)[far], 2)
+        r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], weights[far], 2)
         return r2 + _by_product(Z[..., [k for k in range(d) if k not in far]], rows).clamp_min(0)
 
     def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:
@@ -63,21 +67,16 @@ class Pairs:
         total, linear, square = ((powers if v is None else powers * v).mT @ M.mT).mT.split_with_sizes([1, d, d], -1)
         return torch.addcmul(square, first, torch.addcmul(linear, first, total))
 
-    def weighted_sum(self, M: Tensor, length_scale: Tensor) -> Tensor:
-        """Σᵢⱼ Mᵢⱼ Δ²ᵢⱼₖ for each column k, as precisely as the distance at these length scales."""
+    def weighted_sum(self, M: Tensor, weights: Tensor) -> Tensor:
+        """Σᵢⱼ Mᵢⱼ Δ²ᵢⱼₖ for each column k, as precisely as the distance with these weights."""
         d = self.X1.shape[-1]
-        if self._few:
+        if self._squares is not None:
             return M.flatten() @ self._squares.reshape(-1, d)
-        far = self._subtracted(length_scale)
+        far = self._subtracted(weights)
         total = M.new_empty(d) if len(far) == d else self.weighted_rows(M).flatten(0, -2).sum(0)
         for k, squares in zip(far, _powers_of_gaps(self.X1, self.X2, far, 2), strict=True):
             total[k] = M.flatten() @ squares.flatten()
         return total
-
-    @functools.cached_property
-    def _squares(self) -> Tensor:
-        gaps = self.X1.unsqueeze(-2) - self.X2.unsqueeze(-3)
-        return gaps * gaps
 
     @functools.cached_property
     def _centre(self) -> Tensor:
@@ -93,28 +92,28 @@ class Pairs:
         return first, torch.cat([torch.ones_like(second[..., :1]), -2 * second, second * second], -1)
 
     @functools.cached_property
-    def _shortest(self) -> tuple[Tensor, WeakIdKeyDictionary]:
-        """The shortest length scales that the product can take, and the verdicts on those in use."""
-        return self._centred.detach().abs().flatten(0, -2).amax(0) / _FARTHEST, WeakIdKeyDictionary()
+    def _heaviest(self) -> tuple[Tensor, WeakIdKeyDictionary]:
+        """The largest weights that the product can take, and the verdicts on those in use."""
+        return (_FARTHEST / self._centred.detach().abs().flatten(0, -2).amax(0)) ** 2, WeakIdKeyDictionary()
 
-    def _subtracted(self, length_scale: Tensor) -> list[int]:
+    def _subtracted(self, weights: Tensor) -> list[int]:
         """The columns whose differences are taken one by one."""
         if (d := self.X1.shape[-1]) <= _FEW_COLUMNS:
             return list(range(d))
-        shortest, verdicts = (self._whole or self)._shortest
-        if (far := verdicts.get(length_scale)) is None:
-            far = verdicts[length_scale] = [k for k, wide in enumerate((length_scale < shortest).tolist()) if wide]
+        heaviest, verdicts = (self._whole or self)._heaviest
+        if (far := verdicts.get(weights)) is None:
+            far = verdicts[weights] = [k for k, wide in enumerate((weights > heaviest).tolist()) if wide]
         return far
 
 
 def manhattan_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
     """Σ |x - x'| / ℓ for each pair of rows."""
-    return _by_column(X1, X2, length_scale, 1)
+    return _ColumnSum.apply(X1, X2, length_scale.reciprocal().expand(X1.shape[-1]), 1)
 
 
 def decay(x: Tensor, rate: float = 1.0) -> Tensor:
     """exp(-rate·x). On a CPU, torch's base-2 exponential is up to three times as quick as its natural one."""
-    return (x * (-rate / math.log(2))).exp2_()
+    return x.mul(-rate / math.log(2)).exp2_()
 
 
 def _by_product(Z: Tensor, rows: int) -> Tensor:
@@ -126,10 +125,6 @@ def _by_product(Z: Tensor, rows: int) -> Tensor:
     left = torch.cat([Z, norms, ones], -1).narrow(-2, 0, rows)
     right = torch.cat([Z * -2.0, ones, norms], -1).narrow(-2, rows, Z.shape[-2] - rows)
     return left @ right.mT
-
-
-def _by_column(X1: Tensor, X2: Tensor, length_scale: Tensor, power: int) -> Tensor:
-    return _ColumnSum.apply(X1, X2, (length_scale**-power).expand(X1.shape[-1]), power)
 
 
 def _gaps(X1: Tensor, X2: Tensor, k: int) -> Tensor:

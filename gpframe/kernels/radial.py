@@ -44,6 +44,8 @@ class Radial(Kernel):
     signal_var = Hyper(1.0, "variance")
 
     _origin: _Origin
+    #: Once bound, one over each column's length scale squared.
+    _weights: Tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self).profile is Radial.profile:
@@ -80,7 +82,10 @@ class Radial(Kernel):
         return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up("spectrum", "profile", Radial)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
-        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self.length_scale))
+        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self._weights_for(X1)))
+
+    def _weights_for(self, X: Tensor) -> Tensor:
+        return self._weights if self._weights.shape[0] == X.shape[-1] else self._weights[0].expand(X.shape[-1])
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
@@ -88,8 +93,9 @@ class Radial(Kernel):
 
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
-        clamped = hardtanh(r2, _NEAREST, _FARTHEST)
-        if self._origin.has_slope and r2.requires_grad:
+        tracked = r2.requires_grad
+        clamped = hardtanh(r2, _NEAREST, _FARTHEST) if tracked else r2.clamp(_NEAREST, _FARTHEST)
+        if tracked and self._origin.has_slope:
             return _KnownSlope.apply(clamped, self.profile_and_slope)
         with powers.QuickPowers() if r2.numel() >= powers.WORTHWHILE and r2.is_cpu else contextlib.nullcontext():
             value = self.profile(clamped)
@@ -97,6 +103,9 @@ class Radial(Kernel):
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(logs, values, start)
+        twin._weights = twin.length_scale.pow(-2).expand(
+            len(self.groups or ()) or self._length("length_scale") or self.layout.count or 1
+        )
         constant = len(self.hypers) == len(Radial.hypers)  # Then the profile is the same at every bind.
         if not (constant and "_origin" in vars(self)):
             twin._origin = twin._probe(logs.new_tensor([0.0, _NEAREST]), constant)
@@ -121,23 +130,23 @@ class Radial(Kernel):
 
     def _linearize_profile(self, pairs: Pairs, whole: Tensor | None = None) -> Linearization:
         """Only the profile is differentiated. ``whole`` is the covariance, if a subclass adds to it."""
-        lengths, variance, others = self.length_scale, self.signal_var, self._other_indices()
-        r2 = pairs.squared_distance(lengths)
+        weights, variance, others = self._weights_for(pairs.X1), self.signal_var, self._other_indices()
+        r2, ard = pairs.squared_distance(weights), self.length_scale.ndim
         correlation, factor, back = self._differentiate(r2, others)
         value = variance * correlation
-        # With r² = Σ (Δ/ℓ)², these turn a derivative in r², times Δ², into one in log ℓ.
-        factors = functools.cache(lambda: variance * (-2.0 * factor) / (lengths * lengths if lengths.ndim else 1.0))
+        # These turn a derivative in r² into one in log ℓ, when multiplied by Δ² or, without ARD, by r².
+        factors = (variance * weights if ard else variance).mul(-2.0 * factor)
 
         def pull(W: Tensor) -> Tensor:
             M, *rest = back(W)
-            if not lengths.ndim:
-                return torch.cat([tangents.contract(M, r2) * factors(), tangents.contract(W, value), *rest])
-            by_length = tangents.by_group(pairs.weighted_sum(M, lengths) * factors(), self.groups)
+            if not ard:
+                return torch.cat([tangents.contract(M, r2) * factors, tangents.contract(W, value), *rest])
+            by_length = tangents.by_group(pairs.weighted_sum(M, weights) * factors, self.groups)
             return torch.cat([by_length, tangents.contract(W, value), *rest])
 
         def moves() -> list[Tangent]:
             slope = back(None)[0]
-            first = Tangent(slope, pairs, factors(), self.groups) if lengths.ndim else Tangent(slope * r2 * factors())
+            first = Tangent(slope, pairs, factors, self.groups) if ard else Tangent(slope * r2 * factors)
             logs, base = self._bound_logs() if others else r2, value if whole is None else whole
             return [first, Tangent(value), *tangents.by_differences(self, logs, pairs, base, others)]
 
@@ -171,6 +180,8 @@ class Radial(Kernel):
 
     def _other_indices(self) -> range:
         """Where a subclass's own hyperparameters lie: after the length scales and the variance."""
+        if len(self.hypers) == len(Radial.hypers):
+            return range(0)
         return range((self._length("length_scale") or 1) + 1, self.num_params())
 
 

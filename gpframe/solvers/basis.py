@@ -74,6 +74,16 @@ class Sums:
         return Sums(self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), leftover / factor]))
 
 
+class WeightSpread:
+    """ΦA⁻¹Φᵀ or its diagonal, from A's factor."""
+
+    def __init__(self, L: Tensor) -> None:
+        self.L = L
+
+    def __call__(self, Phi: Tensor, joint: bool = False) -> Tensor:
+        return linalg.outer(torch.linalg.solve_triangular(self.L, Phi.mT, upper=False).mT, joint)
+
+
 class BasisPlan(Plan):
     def __init__(self, problem: Problem, size: int) -> None:
         super().__init__(problem)
@@ -91,6 +101,10 @@ class BasisPlan(Plan):
 
     def finish(self, posterior: "BasisPosterior") -> Posterior:
         return posterior
+
+    def weight_spread(self, L: Tensor) -> WeightSpread:
+        """What predictions take for the weights' share of their uncertainty."""
+        return WeightSpread(L)
 
     def floored(self, noise: Tensor) -> Tensor:
         return torch.hypot(noise, noise.new_tensor(self.floor))
@@ -168,18 +182,13 @@ class BasisPlan(Plan):
 
 class BasisPosterior(Posterior):
     def __init__(self, plan: BasisPlan, logs: Tensor, basis: Basis, targets: Targets, sums: Sums) -> None:
-        self.plan, self.problem, self.logs, self.basis, self.targets = (
-            plan,
-            plan.problem,
-            logs,
-            basis,
-            targets,
-        )
-        self.sums, m = sums, basis.size
+        self.plan, self.problem, self.logs, self.basis = plan, plan.problem, logs, basis
+        self.targets, self.sums, m = targets, sums, basis.size
         self.jitter = max(plan.floor - float(targets.noise.min()), 0.0)
         A = sums.gram[:m, :m].clone(memory_format=torch.contiguous_format)
         A.diagonal().add_(1)
         self.L = linalg.cholesky(A)
+        self._weight_spread = plan.weight_spread(self.L)
         whitened = torch.linalg.solve_triangular(self.L, sums.gram[m:, :m].mT, upper=False)
         corner = sums.gram[m:, m:].tril()
         # With little noise the coefficients' precision is a small difference, which rounding must not make negative.
@@ -204,17 +213,13 @@ class BasisPosterior(Posterior):
     def row_cost(self) -> int:
         return self.basis.size
 
-    def weight_root(self, Phi: Tensor) -> Tensor:
-        """V such that VVᵀ = ΦA⁻¹Φᵀ."""
-        return torch.linalg.solve_triangular(self.L, Phi.mT, upper=False).mT
-
     def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
         Phi, H = self.basis(X, part).double(), part.basis(self.problem.mean, X)
         mean, root = self.regression.predict(H, Phi @ self.solved)
         if spread is Spread.NONE:
             return Moments(mean)
         joint = spread is Spread.COVARIANCE
-        found = linalg.outer(self.weight_root(Phi), joint) + linalg.outer(root, joint)
+        found = self._weight_spread(Phi, joint) + linalg.outer(root, joint)
         if (prior := self.basis.prior(X, part, joint)) is not None:
             found = found + (prior - linalg.outer(Phi, joint))
         return Moments(mean, found)
@@ -224,7 +229,7 @@ class BasisPosterior(Posterior):
         X, parts = self.problem.X, []
         for rows, Phi, leftover in self.plan.own_features(self.basis, self.logs):
             mean, root = self.regression.predict(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
-            parts.append((mean, linalg.outer(self.weight_root(Phi.double())) + linalg.outer(root), leftover))
+            parts.append((mean, WeightSpread(self.L)(Phi.double()) + linalg.outer(root), leftover))
         mean, variance, leftover = map(torch.cat, zip(*parts, strict=True))
         return mean, variance, leftover.clamp_min(0)
 

@@ -281,12 +281,13 @@ class ExactPosterior(Posterior):
     def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
         problem, factors = self.problem, self.factors
         cross, basis = part.cross(self.kernel, X, problem.X, self.kernel), part.basis(problem.mean, X)
-        mean, root = factors.regression.predict(basis, cross @ factors.U)
+        mean, root = factors.regression.predict(basis, cross.mm(factors.U))
         if spread is Spread.NONE:
             return Moments(mean)
-        joint = spread is Spread.COVARIANCE
-        prior = self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)
-        return Moments(mean, prior - linalg.outer(factors.L.solve(cross.mT).mT, joint) + linalg.outer(root, joint))
+        whitened = factors.L.solve(cross.mT)
+        if spread is Spread.COVARIANCE:
+            return Moments(mean, self.kernel.matrix(X, X) - whitened.mT @ whitened + root @ root.mT)
+        return Moments(mean, part.variance(self.kernel, X) - whitened.mul(whitened).sum(0) + root.mul(root).sum(1))
 
     def leave_one_out(self) -> Moments:
         U = self.factors.U

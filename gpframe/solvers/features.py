@@ -12,7 +12,7 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.inputs import require_count
 from gpframe.solvers.base import Moments, Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
-from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, check_memory
+from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts
 from gpframe.solvers.parts import WHOLE, Part
@@ -78,10 +78,11 @@ class FeaturesPlan(BasisPlan):
         basis = Fourier(problem.kernel.bind(logs), self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
 
-    def finish(self, posterior: BasisPosterior) -> Posterior:
+    def weight_spread(self, L: Tensor) -> WeightSpread:
         rank = self.options.variance_rffs
-        if rank is not None and rank < posterior.basis.size:
-            posterior.weight_root = _CappedRoot(posterior.L, rank)  # type: ignore[method-assign]
+        return _CappedSpread(L, rank) if rank is not None and rank < len(L) else WeightSpread(L)
+
+    def finish(self, posterior: BasisPosterior) -> Posterior:
         return Guarded(posterior, self.options.num_rffs) if self.random else posterior
 
     def state(self) -> dict[str, Tensor]:
@@ -108,14 +109,15 @@ class _Spanned(Basis):
         return linalg.outer(self.inner(X, part), joint)
 
 
-class _CappedRoot:
-    """A root of an upper bound on A⁻¹: exact in ``rank`` directions, and one flat level in the others.
+class _CappedSpread(WeightSpread):
+    """With an upper bound on A⁻¹: exact in ``rank`` directions, and one flat level in the others.
 
     The exact ones are taken from both ends of the spectrum, split so as to widen intervals least.
     """
 
     def __init__(self, L: Tensor, rank: int) -> None:
-        self.L, self.rank = L, rank
+        super().__init__(L)
+        self.rank = rank
 
     @functools.cached_property
     def _bound(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,12 +126,12 @@ class _CappedRoot:
             middle, running = len(values) - self.rank, torch.cat([values.new_zeros(1), values.cumsum(0)])
             start = int(((running[middle:] - running[:-middle]) / values[: self.rank + 1]).argmin())
             ends = [*range(start), *range(start + middle, len(values))]
-            level = values[start].rsqrt()
-            return axes[:, ends], values[ends].rsqrt() - level, level
+            return axes[:, ends], 1 / values[ends] - 1 / values[start], 1 / values[start]
 
-    def __call__(self, Phi: Tensor) -> Tensor:
+    def __call__(self, Phi: Tensor, joint: bool = False) -> Tensor:
         axes, excess, level = self._bound
-        return torch.addmm(level * Phi, Phi @ axes * excess, axes.mT)
+        along = Phi @ axes
+        return level * linalg.outer(Phi, joint) + (along * excess @ along.mT if joint else along.square() @ excess)
 
 
 class Guarded(Posterior):

@@ -36,6 +36,8 @@ class Part:
 
     def cross(self, kernel: Kernel, X: Tensor, others: Tensor, key: object = None) -> Tensor:
         """The prior covariance of this part at X with the whole function at ``others``."""
+        if self.reference is None:
+            return kernel.matrix(X, others)
         return self.combine(lambda summand, rows: pick(kernel, summand).matrix(rows, others), X, key)
 
     def variance(self, kernel: Kernel, X: Tensor) -> Tensor:
