@@ -1,7 +1,8 @@
-"""Every public job, through every interface, beside the fastest peer that offers it. The data is synthetic."""
+"""Every public job, through every interface, beside the fastest peer that offers it."""
 
 import argparse
 import copy
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -15,9 +16,10 @@ import pandas as pd
 import pyro
 import pyro.contrib.gp as contrib
 import torch
-from common import announce, arguments, once, race, row
+from common import announce, arguments, once, race, row, uci
 from exact import KERNELS
 from exact_peers import PEERS
+from large_peers import APPROXIMATE
 
 import gpframe as gp
 
@@ -67,16 +69,30 @@ def fit_peer(peer: type, kernel: str, X: np.ndarray, y: np.ndarray) -> object:
     return model
 
 
+def on_new_rows(job: Callable[[np.ndarray], object], rows: np.ndarray) -> Callable[[], object]:
+    """GPy remembers the covariances of its last few queries, so no call may repeat a recent one."""
+    batches = itertools.cycle([rows + 1e-6 * i for i in range(16)])
+    return lambda: job(next(batches))
+
+
 def small(args: argparse.Namespace) -> None:
-    row("Job", "Rows", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    """On synthetic rows and on the first rows of three real tables. All get standardised data."""
+    row("Job", "Data", "Rows", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
     for n in (50, 200):
-        X, y = problem(n)
-        model, warm = (gp.GPRegressor(device=args.device, warm_start=flag) for flag in (False, True))
-        fits = {peer.name: partial(fit_peer, peer, "default", X, y) for peer in PEERS}
-        compare(["fit", n], partial(model.fit, X, y), fits, 0.3)
-        compare(["two warm fits, a row apart", n], lambda w=warm, X=X, y=y: w.fit(X[1:], y[1:]).fit(X, y), {})
-        rivals = {name: partial(fit().predict, X[:1]) for name, fit in fits.items()}
-        compare(["predict one row", n], partial(model.predict, X[:1], return_std=True), rivals, 0.2)
+        tables = {
+            name: uci(args.data, name, n, args.split).standardized() for name in ("concrete", "airfoil", "energy")
+        }
+        for name, (X, y) in ({"synthetic": problem(n)} | {name: (s.X, s.y) for name, s in tables.items()}).items():
+            fits = {peer.name: partial(fit_peer, peer, "default", X, y) for peer in PEERS}
+            compare(["fit", name, n], partial(gp.GPRegressor(device=args.device).fit, X, y), fits, 0.2)
+        warm = gp.GPRegressor(device=args.device, warm_start=True)
+        compare(["two warm fits, a row apart", name, n], lambda w=warm, X=X, y=y: w.fit(X[1:], y[1:]).fit(X, y), {})
+        rivals = {name: on_new_rows(fit().predict, X[:1]) for name, fit in fits.items()}
+        compare(["predict one row", name, n], on_new_rows(partial(warm.predict, return_std=True), X[:1]), rivals, 0.2)
+
+
+def predictions(predict: Callable[[np.ndarray], object], queries: np.ndarray) -> Jobs:
+    return {"predict one row": on_new_rows(predict, queries[:1]), "predict 3,000 rows": on_new_rows(predict, queries)}
 
 
 def our_jobs(model: gp.GPRegressor, X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> Jobs:
@@ -85,8 +101,7 @@ def our_jobs(model: gp.GPRegressor, X: np.ndarray, y: np.ndarray, queries: np.nd
     model.save(FILE)
     return {
         "condition": partial(fixed.fit, X, y),
-        "predict one row": partial(model.predict, queries[:1], return_std=True),
-        "predict 3,000 rows": partial(model.predict, queries, return_std=True),
+        **predictions(partial(model.predict, return_std=True), queries),
         "components": partial(model.components, queries[:200]),
         "sample": partial(model.sample, queries[:200], 10),
         "loo": model.loo,
@@ -102,17 +117,17 @@ def peer_jobs(kernel: str, X: np.ndarray, y: np.ndarray, queries: np.ndarray) ->
     sk.model.set_params(optimizer=None).fit(X, y)
     torch_peer.predict(queries[:1])
     joblib.dump(sk.model, path := FILE.with_suffix(".joblib"))
+    predicting = {peer.name: predictions(peer.predict, queries) for peer in (torch_peer, gpy, sk)}
     inside, new = gpy.model, (torch.tensor(queries[:1]), torch.tensor(y[:1]))
     return {
         "condition": {
             sk.name: partial(sk.model.fit, X, y),
             torch_peer.name: lambda: PEERS[0](kernel, X, y).predict(X[:1]),
         },
-        "predict one row": {p.name: partial(p.predict, queries[:1]) for p in (torch_peer, gpy, sk)},
-        "predict 3,000 rows": {p.name: partial(p.predict, queries) for p in (torch_peer, gpy, sk)},
+        **{job: {name: jobs[job] for name, jobs in predicting.items()} for job in predicting[sk.name]},
         "sample": {
             sk.name: partial(sk.model.sample_y, queries[:200], 10),
-            gpy.name: partial(inside.posterior_samples_f, queries[:200], 10),
+            gpy.name: on_new_rows(partial(inside.posterior_samples_f, size=10), queries[:200]),
         },
         "loo": {
             gpy.name: partial(
@@ -139,7 +154,12 @@ def estimator(args: argparse.Namespace) -> None:
         (X, y), queries = problem(n, d), problem(3000, d, seed=1)[0]
         model = gp.GPRegressor(KERNELS[kernel], solver=solver, device=args.device)
         row(solver, kernel, n, "fit", f"{1e3 * once(partial(model.fit, X, y))[0]:.3g}", "", "", "")
-        peers = peer_jobs(kernel, X, y, queries) if solver == "exact" else {}
+        if solver == "exact":
+            peers = peer_jobs(kernel, X, y, queries)
+        else:
+            name, condition = APPROXIMATE[solver]
+            jobs = predictions((condition := partial(condition, model, X, y))(), queries) | {"condition": condition}
+            peers = {job: {name: run} for job, run in jobs.items()}
         for job, ours in our_jobs(model, X, y, queries).items():
             compare([solver, kernel, n, job], ours, peers.get(job, {}))
 
@@ -195,14 +215,14 @@ def interfaces(args: argparse.Namespace) -> None:
         )
 
     (X, y), queries = problem(20_000), problem(3000, seed=1)[0]
-    fits, predictions = [], []
+    fits, forecasts = [], []
     for library in (gp, xGPR):
         dataset, model = library.build_regression_dataset(X, y), library.xGPRegression(1024, 512, verbose=False)
         model.set_hyperparams(np.array([-2.0, 0.0]), dataset)
         fits.append(partial(model.fit, dataset, mode="exact"))
-        predictions.append(partial(model.predict, queries, get_var=True))
+        forecasts.append(partial(model.predict, queries, get_var=True))
     compare(["xGPRegression", "fit, 20,000 rows"], fits[0], {"xGPR": fits[1]})
-    compare(["xGPRegression", "predict 3,000 rows"], predictions[0], {"xGPR": predictions[1]})
+    compare(["xGPRegression", "predict 3,000 rows"], forecasts[0], {"xGPR": forecasts[1]})
 
     pd.DataFrame(X[:1000]).assign(y=y[:1000]).to_csv(table := FILE.with_suffix(".csv"), index=False)
     for words in (["--help"], ["fit", table, "--target", "y", "--out", FILE], ["predict", FILE, table]):

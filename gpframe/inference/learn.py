@@ -42,6 +42,8 @@ def learn(
         return _retune_amplitude(Learnt(tuned, result))
     finder.best.point = None
     tuned.spare_points.clear()
+    if finder.drift.any():
+        result = _moved(whole, result, np.clip(result.x + finder.drift, *whole.space.box()))
     if stream:
         draws = None if result.draws is None else stream.agreed(result.draws)
         result = replace(result, x=stream.agreed(result.x), draws=draws)

@@ -39,6 +39,11 @@ _BASIS_TOLERANCE = 3.0
 _PRECISE_ROWS = 4000
 # A solver is not prepared again for length scales that have moved by less than this, in logs.
 _SETTLED = 0.2
+# Features are too few once the data has pinned this share of them. Length scales are then tried this much
+# shorter, in logs, and fall as this power of the features' number, which is as if the data had four dimensions.
+_CROWDED, _HOPS, _SHORTENING = 0.25, (0.2, 0.4), 1 / 4
+# The ripples' height, in nats a row. A climb ends on a crest, so a shorter trial may be this much lower and win.
+_RIPPLE = 0.002
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class ModeFinder:
         self.model, self.tick = model, tick
         self.order = torch.as_tensor(rng.permutation(len(model.data)), device=model.data.y.device)
         self._pilot_rows = len(model.data)
+        #: How much further the optimum is expected to move, from the last stage to the whole solver.
+        self.drift = np.zeros(len(model.space.free))
         self.stages = model.solver.stages(model.problem)
 
     def find(self, start: np.ndarray | None = None) -> Mode:
@@ -163,6 +170,10 @@ class ModeFinder:
         self.model, pilot = self.model.settled(self.best.x), self.best
         solver, problem = self.model.solver, self.model.problem
         tuned = self._run_stages(solver.stages(problem))
+        if (headroom := solver.headroom(tuned.solver)) and (direction := _shortening(tuned, pilot.information)).any():
+            self._shorten(tuned, direction, headroom)
+        if tuned.dtype != self.model.dtype:  # A Hessian by differences needs every digit.
+            tuned = replace(tuned.fresh(), dtype=self.model.dtype)
         if (rivals := solver.rival_stages(problem)) and (errors := tuned.held_out(self.best.x)) is not None:
             first, self.best = self.best, pilot
             rival = self._run_stages(rivals)
@@ -171,6 +182,20 @@ class ModeFinder:
                 return rival
             self.best = first
         return tuned
+
+    def _shorten(self, tuned: Model, direction: np.ndarray, headroom: float) -> None:
+        """Features that are too few for the data's detail hold the length scales up, in two ways.
+
+        Their likelihood has ripples, which stop a climb from the pilot's long ones. And more features
+        than were tuned can afford shorter ones still.
+        """
+        if tuned.plan.crowding(tuned.kernel_logs(self.best.x), tuned.targets(self.best.x)) < _CROWDED:
+            return
+        start, hops = self.best, np.clip(self.best.x + np.outer(_HOPS, direction), *tuned.space.box())
+        values = [point.value if (point := newton.attempt(tuned.at, x, Need.VALUE)) else -math.inf for x in hops]
+        if max(values) > start.value - _RIPPLE * len(tuned.data):
+            self.best = replace(start, x=hops[np.argmax(values)], value=max(values), point=None)
+        self.drift = _SHORTENING * headroom * direction
 
     def _run_stages(self, stages: list[Stage]) -> Model:
         shapes = [slot.span for slot in self.model.space.slots if slot.owner and slot.hyper.unit != "variance"]
@@ -182,11 +207,29 @@ class ModeFinder:
                 if all(np.abs(moved[span]).max() < _SETTLED for span in shapes):
                     break
             tuned, previous = self._staged(stage, self.best.x), stage
+            if self.model.solver.headroom(stage.solver) and _is_noisy(tuned, self.best.x):
+                tuned = replace(tuned, dtype=torch.float32)
             # An optimum on a sample is itself some nats off, so its last digits would be wasted.
             complete = stage == stages[-1] and self.model.data.rows <= min(stage.rows, _PRECISE_ROWS)
             self.best = self._climb(tuned, self.best.x, complete, information)
             information = self.best.information
         return tuned
+
+
+def _is_noisy(model: Model, x: np.ndarray) -> bool:
+    """Whether float32, at twice the speed, would round the log likelihood by less than a nat."""
+    if not model.likelihood.conjugate:
+        return False
+    signal = max(float(model.problem.bound_kernel().diag(model.data.X).mean()), model.mean.variance)
+    return torch.finfo(torch.float32).eps * len(model.data) * signal < model.noise_var(x)
+
+
+def _shortening(model: Model, information: np.ndarray) -> np.ndarray:
+    """Every length scale's log falls by one, and the other logs follow as they best can."""
+    lengths = np.array([slot.hyper.unit == "length" for slot in model.space.free_slots for _ in range(slot.size)])
+    direction, rest = -1.0 * lengths, ~lengths
+    direction[rest] = np.linalg.lstsq(information[rest][:, rest], information[rest] @ lengths, rcond=None)[0]
+    return direction
 
 
 def _step_units(model: Model, x: np.ndarray) -> np.ndarray:

@@ -207,6 +207,10 @@ class Plan(ABC):
         """Errors and variances in predicting some rows from the others, if the likelihood is a poor guide."""
         return None
 
+    def crowding(self, logs: Tensor, targets: Targets) -> float:
+        """The share of its random features that the data has pinned down. Near 1, they are too few for it."""
+        return 0.0
+
     def tidy(self) -> None:  # noqa: B027
         """Drop what was kept to speed up further evaluations."""
 
@@ -257,6 +261,10 @@ class Solver(ABC):
     def stages(self, problem: Problem) -> list[Stage]:
         """How to tune, after a pilot fit. None at all means on the solver's own objective."""
         return []
+
+    def headroom(self, tuned: "Solver") -> float:
+        """The log of how many times more random features this has than the solver that it was tuned as."""
+        return 0.0
 
     def rival_stages(self, problem: Problem) -> list[Stage]:
         """Another way to tune, whose result is used if this solver predicts held-out rows better with it."""

@@ -63,6 +63,9 @@ class Features(Solver):
             Stage(Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))
         ]
 
+    def headroom(self, tuned: Solver) -> float:
+        return math.log(self.num_rffs / tuned.num_rffs) if isinstance(tuned, Features) else 0.0
+
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return FeaturesPlan(problem, self, state["origin"] if state else problem.X.mean(0, keepdim=True))
 
@@ -77,6 +80,11 @@ class FeaturesPlan(BasisPlan):
         problem = self.problem
         basis = Fourier(problem.kernel.bind(logs), self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
+
+    def crowding(self, logs: Tensor, targets: Targets) -> float:
+        if not self.random:
+            return 0.0
+        return 1 - float(linalg.invert_(self.evaluate(logs, targets, Need.VALUE).fit.L).diagonal().mean())
 
     def weight_spread(self, L: Tensor) -> WeightSpread:
         rank = self.options.variance_rffs
