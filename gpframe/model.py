@@ -217,6 +217,7 @@ class Point:
         self.value = log_marginal_likelihood + model.space.log_prior(x)
 
     def spare(self) -> None:
+        """Leave it with the model, which will be conditioned here."""
         self.model.spare_points[self.x.tobytes()] = self
 
     def _derivatives(self, rough: bool) -> list[Derivatives]:

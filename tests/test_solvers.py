@@ -8,7 +8,8 @@ from support import GRID, SOLVERS, Gneiting, Quadratic, any_kernel, build, diffe
 
 import gpframe as gp
 from gpframe import data
-from gpframe.solvers import auto, search
+from gpframe.inference import tuning
+from gpframe.solvers import auto, features, search
 from gpframe.solvers.base import Need
 
 SIZES = {"features": (gp.Features, 16, 8192), "sparse": (gp.Sparse, 3, 80), "neighbors": (gp.Neighbors, 2, 78)}
@@ -185,6 +186,24 @@ def fit(name):
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 fit("small"); fit("large")
 """
+
+
+def test_features_that_suffice_keep_the_length_scale_and_crowded_ones_shorten_it(monkeypatch):
+    """Tuning uses half the features here. The reference is the likelihood's own optimum with all of them."""
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-2, 2, (1500, 4))
+    smooth, detailed = (np.sin(rate * X).prod(1) + np.sin(X[:, 0]) + 0.1 * rng.normal(size=1500) for rate in (0, 2))
+
+    def length(rows, y):
+        return gp.GPRegressor(gp.RBF(), solver=gp.Features(256)).fit(rows, y).hyperparameters_["length_scale"]
+
+    whole = length(X[:, :1], smooth)
+    monkeypatch.setattr(features, "_TUNING_WORK", 1e6)
+    monkeypatch.setattr(features, "_TUNING_FEATURES", 128)
+    assert length(X[:, :1], smooth) == pytest.approx(whole, rel=0.1)
+    shortened = length(X, detailed)
+    monkeypatch.setattr(tuning, "_CROWDED", 2)
+    assert shortened < 0.9 * length(X, detailed)
 
 
 @pytest.mark.skipif("sys.platform != 'linux'")

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpframe import scales
-from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.inference.climb import Climber
 from gpframe.inference.map import ModeFinder
+from gpframe.inference.tuning import Tuned, tune
 from gpframe.model import Model
 
 # In the log of the noise: the difference step, and the move below which the search ends.
@@ -29,21 +31,21 @@ def learn(
 ) -> Learnt:
     if method is None or not len(model.space.free):
         return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
-    finder = ModeFinder(model, rng, tick)
-    mode = finder.find(start)
-    finder.best.point = None if method.name != "map" else finder.best.point
-    result = method.run(mode, rng, tick)
-    whole = finder.model
-    tuned, stream = mode.model, whole.data.stream
+    finder = ModeFinder(model, climber := Climber(model, rng, tick))
+    whole, found = model, Tuned(model, finder.find(start))
+    if finder.stages:
+        found = tune(whole := model.settled(found.best.x), found.best, finder.rows, climber)
+    tuned, best, stream = found.model, found.best, whole.data.stream
     complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
+    if best.point and method.name == "map":
+        best.point.spare()
+    best.point = finder.best.point = None
+    result = method.run(Mode(tuned, best.x, best.information, best.converged), rng, tick)
     if complete and not stream:
-        if finder.best.point:
-            finder.best.point.spare()
         return _retune_amplitude(Learnt(tuned, result))
-    finder.best.point = None
     tuned.spare_points.clear()
-    if finder.drift.any():
-        result = _moved(whole, result, np.clip(result.x + finder.drift, *whole.space.box()))
+    if found.drift is not None:
+        result = _moved(whole, result, np.clip(result.x + found.drift, *whole.space.box()))
     if stream:
         draws = None if result.draws is None else stream.agreed(result.draws)
         result = replace(result, x=stream.agreed(result.x), draws=draws)

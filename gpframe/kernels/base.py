@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -11,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe import hyperparameters, linalg
-from gpframe.errors import InputError, InputTypeError, PluginError
-from gpframe.hyperparameters import Hyper, positive
+from gpframe import linalg
+from gpframe.errors import InputError, InputTypeError
+from gpframe.hyperparameters import positive
 from gpframe.inputs import like
-from gpframe.kernels import arguments, naming, tangents
+from gpframe.kernels import naming, tangents
+from gpframe.kernels.declaration import Declared
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Spectrum, Term, Wave
 from gpframe.layout import Layout
@@ -24,7 +24,7 @@ from gpframe.layout import Layout
 _DIAGONAL_BLOCK = 128
 
 
-class Kernel:
+class Kernel(Declared):
     """A covariance function k(x, x').
 
     A subclass declares its hyperparameters as :class:`Hyper` attributes and its options in a nested
@@ -36,56 +36,20 @@ class Kernel:
         label: The prefix of its hyperparameters' names.
     """
 
-    Settings: ClassVar[Any] = hyperparameters.Settings
-    #: Settings that the constructor takes by position, ahead of the hyperparameters.
-    positional: ClassVar[tuple[str, ...]] = ()
     #: Whether the parts of a composite multiply. If not, they add.
     multiplies: ClassVar[bool] = False
-    hypers: ClassVar[dict[str, Hyper]] = {}
-    _signature: ClassVar[inspect.Signature]
 
     parts: tuple[Kernel, ...] = ()
     __array_ufunc__ = None  # So that a numpy number times a kernel reaches __rmul__.
 
     def __init_subclass__(cls) -> None:
-        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
-        cls.hypers = {name: hyper for name in names if isinstance(hyper := getattr(cls, name, None), Hyper)}
-        if not issubclass(cls.Settings, hyperparameters.Settings):
-            raise PluginError(f"{cls.__name__}.Settings must subclass gp.Settings")
-        taken = {
-            *dir(Kernel),
-            *arguments.OPTIONS,
-            *cls.Settings.model_fields,
-            "settings",
-            "given",
-            "groups",
-            "layout",
-            "input_layout",
-        }
-        if clashes := sorted(taken & cls.hypers.keys()):
-            raise PluginError(f"{cls.__name__} cannot name a hyperparameter {clashes[0]!r}: the name is in use")
-        cls._signature = arguments.signature(cls.hypers, cls.Settings, cls.positional)
+        cls._declare(reserved={*dir(Kernel), "groups", "layout", "input_layout"})
         cls.__signature__ = cls._signature if cls.__init__ is Kernel.__init__ else None  # type: ignore[attr-defined]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        owner = type(self).__name__
         if type(self).covariance is Kernel.covariance:
-            raise InputTypeError(f"{owner} has no formula: a kernel class must define covariance(X1, X2)")
-        given = arguments.by_name(owner, self._signature, self.keywords(), args, kwargs)
-        self.columns = arguments.column_list(given.pop("columns", None))
-        self.label = arguments.label_text(given.pop("label", None))
-        ard = given.pop("ard", False)
-        if not isinstance(ard, bool | np.bool_):
-            raise InputError(f"{owner}: ard must be True or False, got {ard!r:.80}")
-        values = {name: given.pop(name) for name in self.hypers if name in given}
-        self.settings: Any = self.Settings.parse(given, owner)
-        #: The hyperparameters that the user chose. The others' defaults say nothing about the data.
-        self.given = frozenset(values)
-        self._values: dict[str, Any] = {
-            name: arguments.hyper_value(owner, hyper, values.get(name, hyper.default), self.vector_size(hyper))
-            for name, hyper in self.hypers.items()
-        }
-        self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
+            raise InputTypeError(f"{type(self).__name__} has no formula: a kernel class must define covariance(X1, X2)")
+        super().__init__(*args, **kwargs)
         #: Once resolved, which entry of a per-column hyperparameter each column uses, if some share one.
         self.groups: tuple[int, ...] | None = None
         #: Once resolved, the columns that the kernel sees, and those that it is given.
@@ -93,8 +57,6 @@ class Kernel:
         self._selected: list[int] | None = None
         #: Once bound, the logs of the whole kernel, and which are this part's.
         self._logs: tuple[Tensor, slice] | None = None
-        if self.ard and self.columns:
-            self._spread(self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns))
 
     # What a subclass writes.
 
@@ -131,12 +93,6 @@ class Kernel:
         """A few features φ(x) such that the kernel, less any spectrum, is exactly φ(x)ᵀφ(x'). Optional."""
         raise NotImplementedError
 
-    def vector_size(self, hyper: Hyper) -> int | None:
-        """How many values a hyperparameter has, where the settings decide that."""
-        if hyper.size is not None:
-            return getattr(self.settings, hyper.size)
-        return np.size(hyper.default) if np.ndim(hyper.default) else None
-
     def column_groups(self, count: int) -> Sequence[int] | None:
         """For each column, the entry of a per-column hyperparameter that it uses. None if all share one."""
         return range(count) if self.ard else None
@@ -145,17 +101,6 @@ class Kernel:
         """Move any origin in the formula to X's centre, if a fitted constant makes up the difference."""
 
     # The flat interface.
-
-    @classmethod
-    def registry_name(cls) -> str:
-        """The name that ``kernel_choice`` finds this kernel by: the class's own, unless overridden."""
-        return cls.__name__
-
-    @classmethod
-    def keywords(cls) -> list[str]:
-        """Every keyword that the constructor takes."""
-        plain = [name for name in cls._signature.parameters if name not in cls.Settings.model_fields]
-        return [*cls.Settings.spellings(), *plain]
 
     def name(self) -> str:
         """A short description, such as ``(Scale(RBF) + Periodic)``."""
@@ -239,14 +184,6 @@ class Kernel:
     def __repr__(self) -> str:
         """An expression that :func:`get_kernel` reads back."""
         return f"{self.registry_name()}({', '.join([*map(repr, self.parts), *self._keyword_text()])})"
-
-    def _keyword_text(self) -> list[str]:
-        shown = self.settings.model_dump(mode="json", exclude_defaults=True)
-        shown |= {n: v.tolist() if hasattr(v, "tolist") else v for n, v in self._values.items() if n in self.given}
-        implied = any(isinstance(shown.get(n), list) for n, h in self.hypers.items() if h.per_column)
-        options = {"ard": self.ard and not implied, "columns": list(self.columns or ()), "label": self.label}
-        shown |= {name: value for name, value in options.items() if value}
-        return [f"{name}={value!r}" for name, value in shown.items()]
 
     def copy(self) -> Self:
         """An independent kernel with the same values."""
@@ -335,14 +272,6 @@ class Kernel:
         twin.parts = tuple(part.resolved(layout) for part in self.parts)
         return twin
 
-    def _spread(self, size: int) -> None:
-        self._values = {
-            name: arguments.hyper_value(type(self).__name__, hyper, self._values[name], size)
-            if hyper.per_column
-            else self._values[name]
-            for name, hyper in self.hypers.items()
-        }
-
     def bind(self, logs: Tensor) -> Self:
         """A copy whose hyperparameters are ``exp(logs)``, so that its values are differentiable in ``logs``."""
         if logs.shape != (count := self.num_params(),):
@@ -408,7 +337,7 @@ class Kernel:
         return self._linearize(pairs.select(self._selected))
 
     def _linearize(self, pairs: Pairs) -> tangents.Linearization:
-        return tangents.by_autograd(self, self._bound_logs(), pairs)
+        return tangents.by_autograd(self, pairs)
 
     def _bound_logs(self) -> Tensor:
         assert self._logs is not None, "the kernel must be bound"

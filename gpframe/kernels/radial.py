@@ -44,7 +44,7 @@ class Radial(Kernel):
     signal_var = Hyper(1.0, "variance")
 
     _origin: _Origin
-    #: Once bound, one over each column's length scale squared.
+    #: Once bound, one over the length scale squared.
     _weights: Tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -85,15 +85,15 @@ class Radial(Kernel):
         return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self._weights_for(X1)))
 
     def _weights_for(self, X: Tensor) -> Tensor:
-        return self._weights if self._weights.shape[0] == X.shape[-1] else self._weights[0].expand(X.shape[-1])
+        return self._weights if self._weights.ndim else self._weights.expand(X.shape[-1])
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
         return variance.expand(X.shape[:-1])
 
     def _correlation(self, r2: Tensor) -> Tensor:
-        # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         tracked = r2.requires_grad
+        # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
         clamped = hardtanh(r2, _NEAREST, _FARTHEST) if tracked else r2.clamp(_NEAREST, _FARTHEST)
         if tracked and self._origin.has_slope:
             return _KnownSlope.apply(clamped, self.profile_and_slope)
@@ -103,9 +103,7 @@ class Radial(Kernel):
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(logs, values, start)
-        twin._weights = twin.length_scale.pow(-2).expand(
-            len(self.groups or ()) or self._length("length_scale") or self.layout.count or 1
-        )
+        twin._weights = twin.length_scale.pow(-2)
         constant = len(self.hypers) == len(Radial.hypers)  # Then the profile is the same at every bind.
         if not (constant and "_origin" in vars(self)):
             twin._origin = twin._probe(logs.new_tensor([0.0, _NEAREST]), constant)
@@ -115,65 +113,19 @@ class Radial(Kernel):
 
     @torch.no_grad()
     def _probe(self, r2: Tensor, constant: bool) -> _Origin:
-        known = (
-            self.profile_and_slope(r2) if constant and self._keeps_up("profile_and_slope", "profile", Radial) else None
-        )
+        usable = constant and self._keeps_up("profile_and_slope", "profile", Radial)
+        known = self.profile_and_slope(r2) if usable else None
         peak, edge = (known[0] if known else self.profile(r2)).tolist()
         cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
         return _Origin(edge == 1 or cusp == 1, cusp, known is not None and math.isfinite(known[1][0]))
 
     def _linearize(self, pairs: Pairs) -> Linearization:
         if type(self).covariance is Radial.covariance:
-            return self._linearize_profile(pairs)
+            radial = _Linearized(self, pairs)
+            return Linearization(radial.value, radial.pull, lambda: radial.tangents(radial.value))
+        # A subclass adds a term. The length scales and the variance still move only the radial one.
         whole = super()._linearize(pairs)
-        return replace(whole, tangents=lambda: self._linearize_profile(pairs, whole.value).tangents())
-
-    def _linearize_profile(self, pairs: Pairs, whole: Tensor | None = None) -> Linearization:
-        """Only the profile is differentiated. ``whole`` is the covariance, if a subclass adds to it."""
-        weights, variance, others = self._weights_for(pairs.X1), self.signal_var, self._other_indices()
-        r2, ard = pairs.squared_distance(weights), self.length_scale.ndim
-        correlation, factor, back = self._differentiate(r2, others)
-        value = variance * correlation
-        # These turn a derivative in r² into one in log ℓ, when multiplied by Δ² or, without ARD, by r².
-        factors = (variance * weights if ard else variance).mul(-2.0 * factor)
-
-        def pull(W: Tensor) -> Tensor:
-            M, *rest = back(W)
-            if not ard:
-                return torch.cat([tangents.contract(M, r2) * factors, tangents.contract(W, value), *rest])
-            by_length = tangents.by_group(pairs.weighted_sum(M, weights) * factors, self.groups)
-            return torch.cat([by_length, tangents.contract(W, value), *rest])
-
-        def moves() -> list[Tangent]:
-            slope = back(None)[0]
-            first = Tangent(slope, pairs, factors, self.groups) if ard else Tangent(slope * r2 * factors)
-            logs, base = self._bound_logs() if others else r2, value if whole is None else whole
-            return [first, Tangent(value), *tangents.by_differences(self, logs, pairs, base, others)]
-
-        return Linearization(value, pull, moves)
-
-    def _differentiate(
-        self, r2: Tensor, others: range
-    ) -> tuple[Tensor, float, Callable[[Tensor | None], list[Tensor]]]:
-        """The correlation, and a function from weights to their derivatives in r² and in the other logs.
-
-        The first of those lacks the constant factor that is returned between the two.
-        """
-        if self._origin.has_slope and (known := self.profile_and_slope(r2.clamp_(0, _FARTHEST))):
-            return known[0], known[2], lambda W: [known[1] if W is None else W * known[1]]
-        with torch.enable_grad():
-            inputs = [r2.detach().requires_grad_(), *([self._bound_logs().requires_grad_()] if others else [])]
-            tracked = (self.bind(inputs[1]) if others else self)._correlation(inputs[0])
-        # One backward pass then serves both the gradient and the tangents.
-        slope = functools.cache(lambda: linalg.pullback(tracked, r2.new_ones(()).expand_as(r2), inputs[:1])[0])
-
-        def back(W: Tensor | None) -> list[Tensor]:
-            if W is None or not others:
-                return [slope() if W is None else W * slope()]
-            M, by_logs = linalg.pullback(tracked, W, inputs)
-            return [M, self.signal_var * by_logs[others.start :]]
-
-        return tracked.detach(), 1.0, back
+        return replace(whole, tangents=lambda: _Linearized(self, pairs).tangents(whole.value))
 
     def linearization_cost(self) -> int:
         return 2 + len(self._other_indices())
@@ -183,6 +135,52 @@ class Radial(Kernel):
         if len(self.hypers) == len(Radial.hypers):
             return range(0)
         return range((self._length("length_scale") or 1) + 1, self.num_params())
+
+
+class _Linearized:
+    """A bound radial kernel on some pairs. Autograd sees the profile at most, and never the distances."""
+
+    def __init__(self, kernel: Radial, pairs: Pairs) -> None:
+        self.kernel, self.pairs, self.others = kernel, pairs, kernel._other_indices()
+        self.weights, self.ard = kernel._weights_for(pairs.X1), kernel.length_scale.ndim > 0
+        self.r2 = pairs.squared_distance(self.weights)
+        if kernel._origin.has_slope and (known := kernel.profile_and_slope(self.r2.clamp_(0, _FARTHEST))):
+            correlation, self.slope, self._factor = known
+        else:
+            leaves = [self.r2.detach(), kernel._bound_logs()] if self.others else [self.r2.detach()]
+            self._leaves, self._factor = [leaf.requires_grad_() for leaf in leaves], 1.0
+            with torch.enable_grad():
+                self._tracked = (kernel.bind(leaves[1]) if self.others else kernel)._correlation(leaves[0])
+            correlation = self._tracked.detach()
+        self.value = kernel.signal_var * correlation
+
+    @functools.cached_property
+    def slope(self) -> Tensor:
+        """The profile's derivative in r², up to a constant factor."""
+        return linalg.pullback(self._tracked, self.r2.new_ones(()).expand_as(self.r2), self._leaves[:1])[0]
+
+    @functools.cached_property
+    def factors(self) -> Tensor:
+        """These turn the slope into K's derivative in log ℓ, when multiplied by Δ² or, without ARD, by r²."""
+        variance = self.kernel.signal_var * (-2.0 * self._factor)
+        return variance * self.weights if self.ard else variance
+
+    def pull(self, W: Tensor) -> Tensor:
+        if self.others:
+            M, by_logs = linalg.pullback(self._tracked, W, self._leaves)
+            rest = [self.kernel.signal_var * by_logs[self.others.start :]]
+        else:
+            M, rest = W * self.slope, []
+        by_length = self.pairs.weighted_sum(M, self.weights) if self.ard else tangents.contract(M, self.r2)
+        by_length = tangents.by_group(by_length * self.factors, self.kernel.groups)
+        return torch.cat([by_length, tangents.contract(W, self.value), *rest])
+
+    def tangents(self, covariance: Tensor) -> list[Tangent]:
+        if self.ard:
+            first = Tangent(self.slope, self.pairs, self.factors, self.kernel.groups)
+        else:
+            first = Tangent(self.slope * self.r2 * self.factors)
+        return [first, Tangent(self.value), *tangents.by_differences(self.kernel, self.pairs, covariance, self.others)]
 
 
 class _KnownSlope(torch.autograd.Function):

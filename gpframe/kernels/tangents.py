@@ -71,22 +71,22 @@ def contract(W: Tensor, K: Tensor) -> Tensor:
     return W.reshape(1, -1) @ K.flatten()
 
 
-def by_autograd(kernel: "Kernel", logs: Tensor, pairs: Pairs) -> Linearization:
-    """For any formula."""
+def by_autograd(kernel: "Kernel", pairs: Pairs) -> Linearization:
+    """For any bound kernel."""
     with torch.enable_grad():
-        tracked = kernel.bind(leaf := logs.detach().requires_grad_()).covariance(pairs.X1, pairs.X2)
+        tracked = kernel.bind(leaf := kernel._bound_logs().requires_grad_()).covariance(pairs.X1, pairs.X2)
     value = tracked.detach()
     return Linearization(
         value,
         lambda W: linalg.pullback(tracked, W, [leaf])[0],
-        lambda: by_differences(kernel, logs, pairs, value, range(len(logs))),
+        lambda: by_differences(kernel, pairs, value, range(len(leaf))),
     )
 
 
-def by_differences(kernel: "Kernel", logs: Tensor, pairs: Pairs, value: Tensor, indices: range) -> list[Tangent]:
+def by_differences(kernel: "Kernel", pairs: Pairs, value: Tensor, indices: range) -> list[Tangent]:
     tangents = []
     for index in indices:
-        moved = logs.clone()
+        moved = kernel._bound_logs().clone()
         moved[index] += _DIFFERENCE_STEP
         tangents.append(Tangent((kernel.bind(moved).covariance(pairs.X1, pairs.X2) - value).div_(_DIFFERENCE_STEP)))
     return tangents

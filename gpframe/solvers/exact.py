@@ -15,7 +15,6 @@ from torch import Tensor
 from gpframe import devices, linalg
 from gpframe.inputs import require_count
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.distances import Pairs
 from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
 from gpframe.solvers.base import (
@@ -34,6 +33,7 @@ from gpframe.solvers.base import (
     rounding_floor,
 )
 from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.tiles import Tile, lower_triangle
 
 # The buffer, the tiles and the panels together, in units of n² numbers.
 _PEAK = 1.25
@@ -60,7 +60,7 @@ class Exact(Solver):
 
     def stages(self, problem: Problem) -> list[Stage]:
         rows = self.tuning_rows or problem.rows
-        return [Stage(Exact(), max(rows // 2, 2)), Stage(Exact(), rows)] if rows < problem.rows else []
+        return halves(rows) if rows < problem.rows else []
 
     def check(self, problem: Problem) -> None:
         n = len(problem.X)
@@ -75,21 +75,9 @@ class Exact(Solver):
         return ExactPlan(problem)
 
 
-@dataclass(frozen=True)
-class _Tile:
-    """A piece of the lower triangle. Its first ``mirrored`` columns stand for their mirror image too."""
-
-    rows: slice
-    columns: slice
-    pairs: Pairs
-    mirrored: int
-    whole: bool
-
-    def of(self, matrix: Tensor) -> Tensor:
-        return matrix if self.whole else matrix[self.rows, self.columns]
-
-    def sides(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        return (left, right) if self.whole else (left[self.rows], right[self.columns])
+def halves(rows: int) -> list[Stage]:
+    """Exact tuning on this many rows, by way of half as many."""
+    return [Stage(Exact(), max(rows // 2, 2)), Stage(Exact(), rows)]
 
 
 class ExactPlan(Plan):
@@ -103,22 +91,17 @@ class ExactPlan(Plan):
     def tidy(self) -> None:
         # A used-up evaluation leaves its buffer here. Fresh pages can cost as much as the factorisation.
         self.spare: dict[str, Tensor] = {}
-        self._tiles: list[_Tile] = []
+        self._tiles: list[Tile] = []
         self._columns: tuple[Tensor, Tensor] | None = None
 
     @functools.cached_property
     def probes(self) -> Tensor | None:
         return random_signs(self.problem, len(self.problem.X))
 
-    def tiles(self) -> Iterable[_Tile]:
+    def tiles(self) -> Iterable[Tile]:
         if self._tiles:
             return self._tiles
-        X = self.problem.X.detach()
-        pairs, everything = Pairs(X, X), slice(0, len(X))
-        tiles = (
-            _Tile(r, c, pairs.tile(r, c), min(c.stop, r.start) - c.start, r == c == everything)
-            for r, c in linalg.lower_tiles(len(X), X.device)
-        )
+        tiles = lower_triangle(self.problem.X.detach())
         self._tiles = list(tiles) if self.keeps else []
         return self._tiles or tiles
 
@@ -205,7 +188,7 @@ class ExactEvaluation(Linked):
         return self._total * (1 - self._total * precision)
 
     def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
-        X, L, U = self.problem.X, self._factors.L.bands[0], self._factors.U
+        L, U = self._factors.L.bands[0], self._factors.U
         alpha, left = U[:, -1:], U.to(L.dtype)
         probes = self.plan.probes if rough and self._inverse is None else None
         if probes is None:
@@ -213,7 +196,7 @@ class ExactEvaluation(Linked):
             twice_diagonal = torch.linalg.vecdot(U, U) - inverse.diagonal()
         else:
             # For random signs ε and v = L⁻ᵀε, the mean of vvᵀ is K⁻¹: O(n²) a probe, against the inverse's O(n³).
-            V = torch.linalg.solve_triangular(L, probes, upper=False, left=False).mT
+            inverse, V = None, torch.linalg.solve_triangular(L, probes, upper=False, left=False).mT
             left, right = torch.cat([left, V], 1), torch.cat([left, -V], 1)
             twice_diagonal = torch.linalg.vecdot(left, right).double()
         if shift is not None:
@@ -221,44 +204,42 @@ class ExactEvaluation(Linked):
         del self._factors, self._inverse
         by_total = twice_diagonal / self._total
 
-        gradient, by_X = None, torch.zeros_like(X) if X.requires_grad else None
+        X, pulls = self.problem.X, []
+        by_X = torch.zeros_like(X) if X.requires_grad else None
         moved = alpha.new_zeros(alpha.shape[0], self.kernel.num_params()) if self.need is Need.CURVATURE else None
         for tile in self.plan.tiles():
             linear = self._kept.pop(0) if self._kept else self.kernel.linearize(tile.pairs)
-            # Below the diagonal this is 2W, and a tile that lies wholly on it has W itself.
-            a, b = tile.sides(left, right)
-            share = 1.0 if tile.mirrored else 0.5
-            W = torch.addmm(
-                tile.of(inverse) if probes is None else a[0, 0], a, b.mT, beta=-share * (probes is None), alpha=share
-            ).double()
+            W = tile.weights(left, right, inverse)
             if tile.columns.stop == tile.rows.stop:
-                corner = W[:, tile.mirrored :].mul_(0.5) if tile.mirrored else W
                 # The floor moves with K's diagonal, which therefore weighs a little more.
-                corner.diagonal().addcmul_(by_total[tile.rows], self._floor[tile.rows], value=0.5 * self.plan.floor)
-            gradient = linear.pull(W) if gradient is None else gradient + linear.pull(W)
+                W.diagonal(tile.mirrored).addcmul_(
+                    by_total[tile.rows], self._floor[tile.rows], value=self.plan.floor / 2
+                )
+            pulls.append(linear.pull(W))
             if by_X is not None:
                 with torch.enable_grad():
                     by_X += linalg.pullback(self.kernel(*tile.sides(X, X)), W, [X])[0]
             if moved is not None and (tangents := linear.tangents()):
-                (above, beside), (here, there) = tile.sides(alpha, alpha), tile.sides(moved, moved)
-                here += torch.cat([t.apply(beside) for t in tangents], 1)
-                if tile.mirrored:
-                    there[: tile.mirrored] += torch.cat([t.transposed(tile.mirrored).apply(above) for t in tangents], 1)
+                tile.add_products_(moved, tangents, alpha)
 
         information = None
         if moved is not None:
-            # The average information, ½ (∂ᵢK α)ᵀ P (∂ⱼK α), costs only O(n²) a parameter.
             moved = torch.cat([moved, alpha * (self._noise / self._total).unsqueeze(1)], 1)
-            if probes is None:
-                whole = (moved.mT.to(L.dtype) @ inverse).double() @ moved
-            else:
-                whitened = torch.linalg.solve_triangular(L, moved.to(L.dtype), upper=False).double()
-                whole = whitened.mT @ whitened
-            absorbed = moved.mT @ U[:, :-1]
-            information = torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
+            information = _average_information(moved, U, L, inverse)
         self.plan.spare["buffer"] = L
-        assert gradient is not None
-        return Derivatives(gradient, by_total.mul_(self._noise).mul_(0.5), information, probes is not None, alpha, by_X)
+        by_noise = by_total.mul_(self._noise).mul_(0.5)
+        return Derivatives(sum(pulls[1:], pulls[0]), by_noise, information, probes is not None, alpha, by_X)
+
+
+def _average_information(moved: Tensor, U: Tensor, L: Tensor, inverse: Tensor | None) -> Tensor:
+    """½ (∂ᵢK α)ᵀ P (∂ⱼK α), from the columns ∂ᵢK α. It costs only O(n²) a parameter."""
+    if inverse is None:
+        whitened = torch.linalg.solve_triangular(L, moved.to(L.dtype), upper=False).double()
+        whole = whitened.mT @ whitened
+    else:
+        whole = (moved.mT.to(L.dtype) @ inverse).double() @ moved
+    absorbed = moved.mT @ U[:, :-1]
+    return torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from gpframe.solvers.base import (
     Targets,
     rounding_floor,
 )
-from gpframe.solvers.exact import Exact
+from gpframe.solvers.exact import Exact, halves
 from gpframe.solvers.parts import WHOLE, Part
 from gpframe.solvers.search import Search
 
@@ -83,7 +83,7 @@ class Neighbors(Solver):
     def rival_stages(self, problem: Problem) -> list[Stage]:
         if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0]:
             return []
-        return [Stage(Exact(), _RIVAL_ROWS // 2), Stage(Exact(), _RIVAL_ROWS)]
+        return halves(_RIVAL_ROWS)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         if len(problem.X) <= self.num_neighbors + 1:
