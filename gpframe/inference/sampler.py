@@ -32,6 +32,9 @@ _FINER, _LEAVES = 4, 3.5
 _JITTER = 0.2
 # A move chains up to this many trajectories, to shift the slowest parameter about as far as a fresh draw would.
 _MOST_REPEATS, _WANTED_JUMP = 3, 0.8
+# A chain sticks in a tail that the surrogate makes too thin. This share of the moves follow a wider one, which
+# frees it. Its variance is greater by this over the root of the number of parameters.
+_WIDE_SHARE, _WIDENING = 0.12, 1.4
 # Some trajectories follow the true gradient. They go where the surrogate will not, and they show
 # divergences. The less often the surrogate is accepted, the greater their share.
 _AGREEMENTS, _EXACT_SHARES = (0.2, 0.35, 0.6, 0.8), (1.0, 0.15, 0.03, 0.005)
@@ -95,9 +98,9 @@ class Sampler:
     def _tune_step(self, states: list[Density], count: int) -> list[Move]:
         """By Robbins and Monro's rule. Dual averaging swings widely, which a good first guess does not need."""
         rejected = (1 - self.target_accept) / (_FINER if self.surrogate else 1)
-        moves, steps = [], []
+        field, moves, steps = self.surrogate.at if self.surrogate else None, [], []
         for index in range(count):
-            moves.append(move := self._move(states[index % len(states)], self.surrogate, Need.GRADIENT))
+            moves.append(move := self._move(states[index % len(states)], field, Need.GRADIENT))
             states[index % len(states)] = move.state
             self.step *= math.exp((move.last.acceptance - 1 + rejected) / math.sqrt(index + 4))
             steps.append(self.step)
@@ -105,15 +108,19 @@ class Sampler:
         return moves
 
     def move(self, state: Density) -> Move:
-        return self._move(state, None if self.rng.random() < self.exact_share else self.surrogate, Need.VALUE)
+        if self.surrogate is None or self.rng.random() < self.exact_share:
+            return self._move(state, None, Need.VALUE)
+        if self.rng.random() < _WIDE_SHARE:
+            return self._move(state, self.surrogate.tempered(1 / (1 + _WIDENING / math.sqrt(len(state.u)))), Need.VALUE)
+        return self._move(state, self.surrogate.at, Need.VALUE)
 
-    def _move(self, state: Density, surrogate: Surrogate | None, need: Need) -> Move:
+    def _move(self, state: Density, surrogate: Field | None, need: Need) -> Move:
         if surrogate is None:
             end = self.trajectories.transition(self.target.field, state.u, self.step)
             return Move(Density(end.u, end.value), end, 1.0, end.diverged)
-        end = self._follow(surrogate.at, state.u)
+        end = self._follow(surrogate, state.u)
         proposal = self.target.at(end.u, need)
-        agreement = math.exp(min(proposal.value - end.value - state.value + surrogate.at(state.u)[0], 0))
+        agreement = math.exp(min(proposal.value - end.value - state.value + surrogate(state.u)[0], 0))
         chosen = proposal if self.rng.random() < agreement else state
         return Move(chosen, end, agreement, end.diverged or not math.isfinite(proposal.value))
 
