@@ -8,7 +8,6 @@ from torch import Tensor
 
 from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.distances import decay
 from gpframe.kernels.spectra import Spectrum, normal_draws
 
 
@@ -27,8 +26,10 @@ class Periodic(Kernel):
         # 2 sin²(δ/2) = 1 - cos δ, and cos δ is a dot product of points on a circle: n + m sines, not n·m.
         circle = self._on_circle(torch.cat([X1, X2], -2) - X2.detach()[..., :1, :])
         a, b = circle.split([X1.shape[-2], X2.shape[-2]], -2)
-        peak = (self.length_scale**-2).expand(X1.shape[-1]).sum()
-        return self.signal_var * decay(peak - a @ b.mT)
+        # One more column carries the exponent's constant terms, so one product gives all of it.
+        constant = self.signal_var.log() - (self.length_scale**-2).expand(X1.shape[-1]).sum()
+        a = torch.cat([a, constant.expand_as(a[..., :1])], -1) / math.log(2)
+        return (a @ torch.nn.functional.pad(b, (0, 1), value=1.0).mT).exp2_()
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])

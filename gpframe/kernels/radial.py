@@ -92,14 +92,15 @@ class Radial(Kernel):
         return variance.expand(X.shape[:-1])
 
     def _correlation(self, r2: Tensor) -> Tensor:
-        tracked = r2.requires_grad
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
-        clamped = hardtanh(r2, _NEAREST, _FARTHEST) if tracked else r2.clamp(_NEAREST, _FARTHEST)
-        if tracked and self._origin.has_slope:
-            return _KnownSlope.apply(clamped, self.profile_and_slope)
+        return self._within_range((hardtanh if r2.requires_grad else torch.clamp)(r2, _NEAREST, _FARTHEST))
+
+    def _within_range(self, r2: Tensor) -> Tensor:
+        if r2.requires_grad and self._origin.has_slope:
+            return _KnownSlope.apply(r2, self.profile_and_slope)
         with powers.QuickPowers() if r2.numel() >= powers.WORTHWHILE and r2.is_cpu else contextlib.nullcontext():
-            value = self.profile(clamped)
-        return value if self._origin.cusp is None else torch.where(r2 > 0, value, self._origin.cusp)
+            value = self.profile(r2)
+        return value if self._origin.cusp is None else torch.where(r2 > _NEAREST, value, self._origin.cusp)
 
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(logs, values, start)
@@ -147,10 +148,13 @@ class _Linearized:
         if kernel._origin.has_slope and (known := kernel.profile_and_slope(self.r2.clamp_(0, _FARTHEST))):
             correlation, self.slope, self._factor = known
         else:
-            leaves = [self.r2.detach(), kernel._bound_logs()] if self.others else [self.r2.detach()]
+            # Without ARD the slope is only ever multiplied by r², so it need not be masked where r is 0.
+            r2 = self.r2 if self.ard else self.r2.clamp_(_NEAREST, _FARTHEST)
+            leaves = [r2.detach(), kernel._bound_logs()] if self.others else [r2.detach()]
             self._leaves, self._factor = [leaf.requires_grad_() for leaf in leaves], 1.0
             with torch.enable_grad():
-                self._tracked = (kernel.bind(leaves[1]) if self.others else kernel)._correlation(leaves[0])
+                bound = kernel.bind(leaves[1]) if self.others else kernel
+                self._tracked = (bound._correlation if self.ard else bound._within_range)(leaves[0])
             correlation = self._tracked.detach()
         self.value = kernel.signal_var * correlation
 
@@ -166,9 +170,9 @@ class _Linearized:
         return variance * self.weights if self.ard else variance
 
     def pull(self, W: Tensor) -> Tensor:
-        if self.others:
-            M, by_logs = linalg.pullback(self._tracked, W, self._leaves)
-            rest = [self.kernel.signal_var * by_logs[self.others.start :]]
+        if self.others or "slope" not in vars(self):
+            M, *by_logs = linalg.pullback(self._tracked, W, self._leaves)
+            rest = [self.kernel.signal_var * part[self.others.start :] for part in by_logs]
         else:
             M, rest = W * self.slope, []
         by_length = self.pairs.weighted_sum(M, self.weights) if self.ard else tangents.contract(M, self.r2)

@@ -49,7 +49,7 @@ class Linearization:
     """A tile of covariances, with no graph, and its derivatives in the order of the kernel's parameters.
 
     Attributes:
-        pull: From weights W, the gradient of Σ W ∘ K.
+        pull: From weights W, the gradient of Σ W ∘ K. Call it last, since it reuses the tangents' work.
         tangents: Only the optimiser's curvature uses these, so their errors cannot move its optimum.
     """
 

@@ -215,12 +215,12 @@ class ExactEvaluation(Linked):
                 W.diagonal(tile.mirrored).addcmul_(
                     by_total[tile.rows], self._floor[tile.rows], value=self.plan.floor / 2
                 )
-            pulls.append(linear.pull(W))
             if by_X is not None:
                 with torch.enable_grad():
                     by_X += linalg.pullback(self.kernel(*tile.sides(X, X)), W, [X])[0]
             if moved is not None and (tangents := linear.tangents()):
                 tile.add_products_(moved, tangents, alpha)
+            pulls.append(linear.pull(W))
 
         information = None
         if moved is not None:

@@ -207,13 +207,13 @@ class NeighborsEvaluation(Evaluation):
             linear = kernel.linearize(Pairs(rows := X[blocks], rows))
             W = b * c.mT if counted == 1 else b @ c.mT
             W.diagonal(0, -2, -1).mul_(1 + floored)
-            total += linear.pull(W)
             by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * felt).flatten())
             if curvature and counted == 1:
                 # Fisher's information for a normal: from its log variance, and from its standardised mean.
                 moved = torch.cat([*(tangent.apply(b) for tangent in linear.tangents()), b * felt[..., None]], -1)
                 scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ moved).flatten(0, 1)
                 information += scores.mT @ scores
+            total += linear.pull(W)
         conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
         return Derivatives(total, by_noise, information * (1 + size / conditionals) if curvature else None)
 
