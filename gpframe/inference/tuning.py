@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from gpframe import scales
 from gpframe.inference import newton
 from gpframe.inference.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.model import Model
@@ -16,6 +17,8 @@ _SETTLED = 0.2
 # Features are too few once the data has pinned this share of them. Length scales are then tried this much
 # shorter, in logs, and fall as this power of the features' number, which is as if the data had four dimensions.
 _CROWDED, _HOPS, _SHORTENING = 0.25, (0.2, 0.4), 1 / 4
+# The signal's variance is shared among the features, and grows as this power of their number.
+_GROWTH = 1 / 2
 # The ripples' height, in nats a row. A climb ends on a crest, so a shorter trial may be this much lower and win.
 _RIPPLE = 0.002
 
@@ -76,7 +79,9 @@ def _shortened(tuned: Tuned, direction: np.ndarray, headroom: float) -> Tuned:
     values = [point.value if (point := newton.attempt(model.at, x, Need.VALUE)) else -math.inf for x in hops]
     if max(values) > best.value - _RIPPLE * len(model.data):
         best = replace(best, x=hops[np.argmax(values)], value=max(values), point=None)
-    return Tuned(model, best, _SHORTENING * headroom * direction)
+    drift = np.zeros_like(model.space.full(best.x))
+    drift[scales.amplitude_entries(model.kernel, model.space.free_slots) or []] = _GROWTH
+    return Tuned(model, best, headroom * (drift[model.space.free] - _SHORTENING * _lengths(model)))
 
 
 def _is_noisy(model: Model, x: np.ndarray) -> bool:
@@ -87,9 +92,13 @@ def _is_noisy(model: Model, x: np.ndarray) -> bool:
     return torch.finfo(torch.float32).eps * len(model.data) * signal < model.noise_var(x)
 
 
+def _lengths(model: Model) -> np.ndarray:
+    return np.array([slot.hyper.unit == "length" for slot in model.space.free_slots for _ in range(slot.size)])
+
+
 def _shortening(model: Model, information: np.ndarray) -> np.ndarray:
     """Every length scale's log falls by one, and the other logs follow as they best can."""
-    lengths = np.array([slot.hyper.unit == "length" for slot in model.space.free_slots for _ in range(slot.size)])
+    lengths = _lengths(model)
     direction, rest = -1.0 * lengths, ~lengths
     direction[rest] = np.linalg.lstsq(information[rest][:, rest], information[rest] @ lengths, rcond=None)[0]
     return direction
