@@ -118,10 +118,10 @@ def test_tangents_and_gradients_match_autograd(kernel, copies):
     torch.testing.assert_close(linear.value, kernel.bind(logs)(A, B))
     expected = torch.autograd.functional.jacobian(lambda t: (kernel.bind(t)(A, B) * W).sum(), logs)
     torch.testing.assert_close(linear.pull(W), expected)
-    along = torch.tensor(rng.normal(size=len(logs)))
-    expected = torch.autograd.functional.jvp(lambda t: (kernel.bind(t)(A, B) @ v)[:, 0], logs, along)[1]
     moved = torch.cat([t.apply(v) for t in linear.tangents()], 1)
-    torch.testing.assert_close(moved @ along, expected, atol=1e-3, rtol=1e-3)
+    for column, along in zip(moved.mT, torch.eye(len(logs), dtype=torch.float64), strict=True):
+        expected = torch.autograd.functional.jvp(lambda t: (kernel.bind(t)(A, B) @ v)[:, 0], logs, along)[1]
+        torch.testing.assert_close(column, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("nu", [0.5, 2.5])
