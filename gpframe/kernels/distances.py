@@ -48,16 +48,20 @@ class Pairs:
         return Pairs(self.X2[..., :count, :], self.X1, self._whole)
 
     def squared_distance(self, weights: Tensor) -> Tensor:
-        """Σₖ wₖ Δₖ², where wₖ is one over a length scale squared. Rounding may leave it a hair below zero."""
-        if self._squares is not None:
-            return self._squares.matmul(weights)
+        """Σₖ wₖ Δₖ², where wₖ is one over a length scale squared. Rounding may leave it a hair below zero.
+
+        A single weight serves every column.
+        """
         d, rows = self.X1.shape[-1], self.X1.shape[-2]
+        each = weights if weights.ndim else weights.expand(d)
+        if self._squares is not None:
+            return self._squares.matmul(each)
         if len(far := self._subtracted(weights)) == d:
-            return _ColumnSum.apply(self.X1, self.X2, weights, 2)
-        Z = self._centred * weights.sqrt()
+            return _ColumnSum.apply(self.X1, self.X2, each, 2)
+        Z = self._centred * each.sqrt()
         if not far:
             return _by_product(Z, rows)
-        r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], weights[far], 2)
+        r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], each[far], 2)
         return r2 + _by_product(Z[..., [k for k in range(d) if k not in far]], rows).clamp_min(0)
 
     def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:

@@ -82,10 +82,7 @@ class Radial(Kernel):
         return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up("spectrum", "profile", Radial)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
-        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self._weights_for(X1)))
-
-    def _weights_for(self, X: Tensor) -> Tensor:
-        return self._weights if self._weights.ndim else self._weights.expand(X.shape[-1])
+        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self._weights))
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
@@ -143,7 +140,7 @@ class _Linearized:
 
     def __init__(self, kernel: Radial, pairs: Pairs) -> None:
         self.kernel, self.pairs, self.others = kernel, pairs, kernel._other_indices()
-        self.weights, self.ard = kernel._weights_for(pairs.X1), kernel.length_scale.ndim > 0
+        self.weights, self.ard = kernel._weights, kernel.length_scale.ndim > 0
         self.r2 = pairs.squared_distance(self.weights)
         if kernel._origin.has_slope and (known := kernel.profile_and_slope(self.r2.clamp_(0, _FARTHEST))):
             correlation, self.slope, self._factor = known
