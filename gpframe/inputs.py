@@ -100,9 +100,8 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
 
 
 def _require_finite(matrix: Tensor, what: str, names: Any, first: int) -> None:
-    low, high = (
-        matrix.detach() if matrix.requires_grad else matrix
-    ).aminmax()  # NaN fails both comparisons, and no mask is allocated.
+    # NaN fails both comparisons, and no mask is allocated.
+    low, high = (matrix.detach() if matrix.requires_grad else matrix).aminmax()
     if low.item() >= -LARGEST_VALUE and high.item() <= LARGEST_VALUE:
         return
     bad = ~(matrix.detach().abs() <= LARGEST_VALUE)

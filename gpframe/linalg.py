@@ -185,13 +185,13 @@ class Triangle:
         return whole
 
 
-def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor], keep: bool = True) -> list[Tensor]:
+def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of Σ weights ∘ output in each input."""
     if not output.requires_grad:
         return [torch.zeros_like(tensor) for tensor in inputs]
     with torch.enable_grad():
         seed = _Seed.apply(output, weights)
-    return list(torch.autograd.grad(seed, inputs, retain_graph=keep, materialize_grads=True))
+    return list(torch.autograd.grad(seed, inputs, retain_graph=True, materialize_grads=True))
 
 
 class _Seed(torch.autograd.Function):

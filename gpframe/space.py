@@ -77,6 +77,10 @@ class Space:
         closed = np.flatnonzero(precision)
         self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
 
+    def free_units(self) -> list[str]:
+        """The unit of each free log. The noise has one of its own, "noise"."""
+        return [str(slot.hyper.unit) if slot.owner else "noise" for slot in self.free_slots for _ in range(slot.size)]
+
     def full(self, x: np.ndarray) -> np.ndarray:
         """All the logs, from the free ones. Leading axes are kept."""
         if len(self.free) == len(self.given):

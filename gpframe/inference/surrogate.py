@@ -30,8 +30,7 @@ class Surrogate:
         space, normal = target.model.space, frame.normal()
         u, values, gradients = map(np.array, zip(*((d.u, d.value, d.gradient) for d in target.seen), strict=True))
         known = space.precision.diagonal() > 0
-        units = [slot.hyper.unit if slot.owner else "noise" for slot in space.free_slots for _ in range(slot.size)]
-        powers = np.array([_POWERS.get(str(unit), 0.0) for unit in units]) * known
+        powers = np.array([_POWERS.get(unit, 0.0) for unit in space.free_units()]) * known
         # Far up its straight side, the same curve leaves a parameter as it is.
         self._power = np.where(powers, powers, 1 / normal.std())
         self._origin = self._power * normal.loc - 30.0 * (powers == 0)

@@ -36,7 +36,7 @@ def tune(whole: Model, pilot: Optimum, pilot_rows: int, climber: Climber) -> Tun
     solver, problem = whole.solver, whole.problem
     tuned = _run_stages(whole, solver.stages(problem), pilot, pilot_rows, climber)
     if headroom := solver.headroom(tuned.model.solver):
-        tuned = _shortened(tuned, _shortening(whole, pilot.information), headroom)
+        tuned = _shortened(tuned, pilot.information, headroom)
     if tuned.model.dtype != whole.dtype:  # A Hessian by differences needs every digit.
         tuned = replace(tuned, model=replace(tuned.model.fresh(), dtype=whole.dtype))
     if (rivals := solver.rival_stages(problem)) and (errors := tuned.model.held_out(tuned.best.x)) is not None:
@@ -66,22 +66,23 @@ def _run_stages(whole: Model, stages: list[Stage], best: Optimum, pilot_rows: in
     return Tuned(model, best)
 
 
-def _shortened(tuned: Tuned, direction: np.ndarray, headroom: float) -> Tuned:
+def _shortened(tuned: Tuned, information: np.ndarray, headroom: float) -> Tuned:
     """Features that are too few for the data's detail hold the length scales up, in two ways.
 
     Their likelihood has ripples, which stop a climb from the pilot's long ones. And more features
     than were tuned can afford shorter ones still.
     """
     model, best = tuned.model, tuned.best
-    if not direction.any() or model.plan.crowding(model.kernel_logs(best.x), model.targets(best.x)) < _CROWDED:
+    lengths = np.array(model.space.free_units()) == "length"
+    if not lengths.any() or model.plan.crowding(model.kernel_logs(best.x), model.targets(best.x)) < _CROWDED:
         return tuned
-    hops = np.clip(best.x + np.outer(_HOPS, direction), *model.space.box())
+    hops = np.clip(best.x + np.outer(_HOPS, _shortening(lengths, information)), *model.space.box())
     values = [point.value if (point := newton.attempt(model.at, x, Need.VALUE)) else -math.inf for x in hops]
     if max(values) > best.value - _RIPPLE * len(model.data):
         best = replace(best, x=hops[np.argmax(values)], value=max(values), point=None)
     drift = np.zeros_like(model.space.full(best.x))
     drift[scales.amplitude_entries(model.kernel, model.space.free_slots) or []] = _GROWTH
-    return Tuned(model, best, headroom * (drift[model.space.free] - _SHORTENING * _lengths(model)))
+    return Tuned(model, best, headroom * (drift[model.space.free] - _SHORTENING * lengths))
 
 
 def _is_noisy(model: Model, x: np.ndarray) -> bool:
@@ -92,13 +93,8 @@ def _is_noisy(model: Model, x: np.ndarray) -> bool:
     return torch.finfo(torch.float32).eps * len(model.data) * signal < model.noise_var(x)
 
 
-def _lengths(model: Model) -> np.ndarray:
-    return np.array([slot.hyper.unit == "length" for slot in model.space.free_slots for _ in range(slot.size)])
-
-
-def _shortening(model: Model, information: np.ndarray) -> np.ndarray:
+def _shortening(lengths: np.ndarray, information: np.ndarray) -> np.ndarray:
     """Every length scale's log falls by one, and the other logs follow as they best can."""
-    lengths = _lengths(model)
     direction, rest = -1.0 * lengths, ~lengths
     direction[rest] = np.linalg.lstsq(information[rest][:, rest], information[rest] @ lengths, rcond=None)[0]
     return direction
