@@ -15,12 +15,16 @@ Tick = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Mode:
-    """Where every method begins: the mode of the objective that the solver is tuned on."""
+    """Where every method begins: the highest mode of the objective that the solver is tuned on.
+
+    ``others`` holds the lower local modes of the same model that the search met, highest first.
+    """
 
     model: Model
     x: np.ndarray
     information: np.ndarray
     converged: bool
+    others: tuple["Mode", ...] = ()
 
 
 @dataclass(frozen=True)
