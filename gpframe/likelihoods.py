@@ -1,11 +1,13 @@
 """How observations scatter around the latent function f."""
 
+import functools
 import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -16,6 +18,20 @@ from gpframe.solvers.base import Moments
 
 # The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
 _NODES, _REACH = 201, 8.0
+# Gauss-Hermite nodes for a log likelihood's average over a posterior, which is narrow where the likelihood is.
+_HERMITE = np.polynomial.hermite_e.hermegauss(16)
+# An averaged curvature that is negative, or nearly so, is raised to this share of its averaged stand-in.
+_LEAST_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Each row's log likelihood, its slope in f, minus its second derivative, and a positive stand-in for that."""
+
+    log_prob: Tensor
+    slope: Tensor
+    curvature: Tensor
+    precision: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,8 @@ class Likelihood(ABC):
     conjugate: ClassVar[bool] = False
     #: The least prior variance to expect of f, where y's own spread says too little.
     least_variance: ClassVar[float] = 0.0
+    #: The log likelihood is at first averaged over normals of at most this variance, which then widen by steps.
+    safe_variance: ClassVar[float] = math.inf
 
     @abstractmethod
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor: ...
@@ -34,6 +52,25 @@ class Likelihood(ABC):
     def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor | None:
         """A positive stand-in for minus the second derivative in f, if that can be negative."""
         return None
+
+    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
+        """The log likelihood around f or, given a ``variance``, its average over a normal around f.
+
+        It is differentiable if f is. Override it where there are closed forms, which are quicker.
+        """
+        if variance is not None:
+            nodes, weights = map(f.new_tensor, _HERMITE)
+            each = self.expansion(y, f + nodes[:, None] * variance.sqrt(), noise)
+            log_prob, slope, curvature, precision = (weights @ part / weights.sum() for part in vars(each).values())
+            return Expansion(log_prob, slope, curvature, curvature.maximum(_LEAST_SHARE * precision))
+        with torch.enable_grad():
+            at = f if f.requires_grad else f.detach().requires_grad_()
+            log_prob = self.log_prob(y, at, noise)
+            (slope,) = torch.autograd.grad(log_prob.sum(), at, create_graph=True)
+            (curvature,) = torch.autograd.grad(-slope.sum(), at, create_graph=f.requires_grad)
+        precision = self.precision(y, f, noise)
+        parts = log_prob, slope, curvature, curvature if precision is None else precision
+        return Expansion(*(part if f.requires_grad else part.detach() for part in parts))
 
     def check(self, y: Tensor) -> None:  # noqa: B027
         """Raise for values that cannot be observed."""
@@ -137,9 +174,14 @@ class Poisson(Likelihood):
 
     name = "poisson"
     least_variance = 0.1
+    safe_variance = 6.0  # The average rate holds exp(variance / 2), which Laplace's variances can overflow.
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         return y * f - f.exp() - torch.lgamma(y + 1)
+
+    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
+        rate = (f if variance is None else f + variance / 2).exp()
+        return Expansion(y * f - rate - torch.lgamma(y + 1), y - rate, rate, rate)
 
     def check(self, y: Tensor) -> None:
         if (bad := (y < 0) | (y != y.round())).any():
@@ -181,8 +223,36 @@ class Logistic(Likelihood):
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         return logsigmoid((2 * y - 1) * f)
 
+    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
+        sign = 2 * y - 1
+        if variance is None:
+            log_prob = logsigmoid(margin := sign * f)
+            wrong = torch.sigmoid(-margin)
+            curvature = wrong * log_prob.exp()
+            return Expansion(log_prob, sign * wrong, curvature, curvature)
+        # Quadrature would miss the bend at zero once the variance is large. But the logistic distribution is a
+        # mixture of normals, and for each of those the average has a closed form.
+        squares, weights = map(f.new_tensor, _logistic_mixture())
+        std = (variance + squares[:, None]).sqrt()
+        z = -sign * f / std
+        wrong, density = torch.special.ndtr(z), torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+        curvature = weights @ (density / std)
+        return Expansion(-weights @ (std * (z * wrong + density)), sign * (weights @ wrong), curvature, curvature)
+
     def proxy(self, y: Tensor) -> Tensor:
         return 2 * y - 1 if self.classes == 2 else torch.zeros_like(y)
 
     def outputs(self, y: Tensor) -> list[Tensor]:
         return [y] if self.classes == 2 else [(y == c).to(y.dtype) for c in range(self.classes)]
+
+
+@functools.cache
+def _logistic_mixture() -> tuple[np.ndarray, np.ndarray]:
+    """Variances and weights of normals whose mixture is within 1e-4 of the logistic distribution function.
+
+    A logistic variable is a standard normal times 2k, where k has Kolmogorov's distribution (Andrews and Mallows,
+    1974). This is the trapezoid rule in log k.
+    """
+    k, j = np.geomspace(0.42, 2.2, 7), np.arange(1, 20)[:, None]
+    weights = k * k * ((-1.0) ** (j - 1) * j * j * np.exp(-2 * (j * k) ** 2)).sum(0)
+    return 4 * k * k, weights / weights.sum()

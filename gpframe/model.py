@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from gpframe.errors import InputError
 from gpframe.hyperparameters import Hyper, positive
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
-from gpframe.latent import LatentFit
+from gpframe.latent import laplace, variational
+from gpframe.latent.ascent import Ascent
 from gpframe.likelihoods import Gaussian, Likelihood, Logistic
 from gpframe.means import Mean
 from gpframe.priors import DEFAULT_WIDTHS, read_priors
@@ -89,7 +90,7 @@ class Model:
         kernel = kernel.resolved(data.layout)
         kernel.check(data.X)
         likelihood.check(data.y)
-        _check_combination(likelihood, solver, data, noise_var)
+        _check_combination(likelihood, data, noise_var)
         slots = all_slots(kernel, likelihood)
         own = read_priors(priors, slots, data.X.device)
         fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
@@ -161,14 +162,21 @@ class Model:
         """Prepared at x, with any choice of solver now made."""
         anchor = self.kernel_part(x)
         model = self if np.array_equal(anchor, self.anchor) else replace(self, anchor=anchor)
-        noise = self.noise_var(x) + float(self.data.y_var.median()) if self.likelihood.has_noise else 1.0
-        choice = model.solver.choose(model.problem, noise)
+        choice = model.solver.choose(model.problem, self._typical_noise(x))
         return model if choice is model.solver else model._with_solver(choice)
+
+    def _typical_noise(self, x: np.ndarray) -> float:
+        """The variance of a row's noise or, for other likelihoods, of a normal noise that would say as much."""
+        if self.likelihood.conjugate:
+            return self.noise_var(x) + float(self.data.y_var.median())
+        y = self.likelihood.outputs(self.data.y)[0]
+        local = self.likelihood.expansion(y, self.likelihood.proxy(y), y.new_tensor(self.noise_var(x)))
+        return 1 / float(local.precision.mean())
 
     def joined(self, more: Data) -> "Model":
         self.kernel.check(more.X)
         self.likelihood.check(more.y)
-        _check_combination(self.likelihood, self.solver, more, None)
+        _check_combination(self.likelihood, more, None)
         data, mean = self.data.joined(more), self.mean
         complete = self.mean_kind != "linear" or mean.directions.shape[1] == len(mean.centre)
         if not (data.stream or (self.solver.streams and complete)):  # Their sums are in the old basis.
@@ -188,11 +196,9 @@ class Model:
         return Targets(self.data.y, self.data.y_var, self.noise_var(x))
 
     @functools.cached_property
-    def latest_targets(self) -> list[Targets]:
-        """Each latent function's pseudo-observations, from which the next search for its mode starts."""
-        likelihood, known = self.likelihood, torch.full_like(self.data.y, self.mean.variance / _WIDE_MEAN / 4)
-        outputs = likelihood.outputs(self.data.y)
-        return [Targets(likelihood.proxy(y) if len(outputs) == 1 else 4 * y - 2, known) for y in outputs]
+    def latest_targets(self) -> dict[tuple[Plan, int], Targets]:
+        """Laplace's pseudo-observations by plan and latent function, from which the next search for a mode starts."""
+        return {}
 
     @functools.cached_property
     def spare_points(self) -> dict[bytes, "Point"]:
@@ -205,16 +211,16 @@ class Model:
 
 
 class Point:
-    """The log joint at one point. Ask for its slope or its posteriors, not both.
+    """The log joint at one point. Ask for its slope or its posteriors, not both."""
 
-    ``targets`` holds what the Gaussian solver was given for each latent function.
-    """
+    def __init__(self, model: Model, x: np.ndarray, log_likelihood: float) -> None:
+        self.model, self.x = model, x
+        self.value = log_likelihood + model.space.log_prior(x)
 
-    targets: Sequence[Targets]
-
-    def __init__(self, model: Model, x: np.ndarray, log_marginal_likelihood: float) -> None:
-        self.model, self.x, self.log_marginal_likelihood = model, x, log_marginal_likelihood
-        self.value = log_marginal_likelihood + model.space.log_prior(x)
+    @property
+    def targets(self) -> Sequence[Targets]:
+        """What the Gaussian solver is given for each latent function's posterior."""
+        raise NotImplementedError
 
     def spare(self) -> None:
         """Leave it with the model, which will be conditioned here."""
@@ -240,9 +246,13 @@ class Point:
 
 class GaussianPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
-        self.targets = [model.targets(x)]
-        self._evaluation = model.plan.evaluate(model.kernel_logs(x), self.targets[0], need)
+        self._targets = model.targets(x)
+        self._evaluation = model.plan.evaluate(model.kernel_logs(x), self._targets, need)
         super().__init__(model, x, self._evaluation.value)
+
+    @property
+    def targets(self) -> Sequence[Targets]:
+        return [self._targets]
 
     def _derivatives(self, rough: bool) -> list[Derivatives]:
         return [self._evaluation.derivatives(rough)]
@@ -252,28 +262,51 @@ class GaussianPoint(Point):
 
 
 class LatentPoint(Point):
-    """The latent functions are independent given the hyperparameters, so their evidence adds."""
+    """The latent functions are independent given the hyperparameters, so their evidence adds.
+
+    They are fitted one after another, so that only one factor is held however many classes there are.
+    """
 
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
-        logs, noise = model.kernel_logs(x), model.data.y.new_tensor(model.noise_var(x))
-        self._found, self._posteriors, self.targets, total = [], [], [], 0.0
-        for y, start in zip(model.likelihood.outputs(model.data.y), model.latest_targets, strict=True):
-            fit = LatentFit(model.plan, model.likelihood, logs, y, noise, need, start)
-            total += fit.value
-            self.targets.append(fit.targets)
-            # Taken at once, so that only one factor is held however many classes there are.
-            if need is Need.VALUE:
-                self._posteriors.append(fit.gaussian.posterior())
-            else:
-                self._found.append(fit.derivatives())
-        model.latest_targets[:] = self.targets
+        self.model, self._logs = model, model.kernel_logs(x)
+        self._noise, self._found, total = model.data.y.new_tensor(model.noise_var(x)), [], 0.0
+        for ascent, value in self._modes(need, *model.plan.groups()[0]):
+            total += value
+            if need is not Need.VALUE:
+                self._found.append(laplace.derivatives(ascent, self._noise))
         super().__init__(model, x, total)
+
+    def _modes(self, need: Need, plan: Plan, rows: Tensor) -> Iterator[tuple[Ascent, float]]:
+        """Each latent function at its mode on one group of rows, and its evidence there."""
+        model, likelihood = self.model, self.model.likelihood
+        outputs = likelihood.outputs(model.data.y[rows])
+        for index, y in enumerate(outputs):
+            if (start := model.latest_targets.get((plan, index))) is None:
+                known = torch.full_like(y, model.mean.variance / _WIDE_MEAN / 4)
+                start = Targets(likelihood.proxy(y) if len(outputs) == 1 else 4 * y - 2, known)
+            ascent = Ascent(plan, likelihood, self._logs, y, self._noise, start)
+            value = laplace.evidence(ascent, need)
+            model.latest_targets[plan, index] = ascent.targets
+            yield ascent, value
+        if plan is not model.plan:
+            plan.tidy()
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        """Of all the rows, where the value may be that of the rows to tune on."""
+        return sum(value for group in self.model.plan.groups() for _, value in self._modes(Need.VALUE, *group))
 
     def _derivatives(self, rough: bool) -> list[Derivatives]:
         return self._found or LatentPoint(self.model, self.x, Need.GRADIENT)._found
 
+    @functools.cached_property
+    def targets(self) -> Sequence[Targets]:
+        groups = self.model.plan.groups()
+        found = [[variational.refine(ascent) for ascent, _ in self._modes(Need.CURVATURE, *group)] for group in groups]
+        return [variational.Sites.joined([*parts], [rows for _, rows in groups]) for parts in zip(*found, strict=True)]
+
     def posteriors(self) -> list[Posterior]:
-        return self._posteriors or LatentPoint(self.model, self.x, Need.VALUE)._posteriors
+        return [self.model.plan.evaluate(self._logs, targets, Need.VALUE).posterior() for targets in self.targets]
 
 
 def _widths(slot: Slot, likelihood: Likelihood) -> tuple[float, float]:
@@ -291,12 +324,10 @@ def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> 
     return replace(mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate)
 
 
-def _check_combination(likelihood: Likelihood, solver: Solver, data: Data, noise_var: float | None) -> None:
+def _check_combination(likelihood: Likelihood, data: Data, noise_var: float | None) -> None:
     if likelihood.conjugate:
         return
     subject = f"The {likelihood.name} likelihood"
-    if not solver.links:
-        raise InputError(f"{subject} cannot use solver={solver.name!r}. Use 'exact', 'sparse' or 'features'")
     if data.stream:
         raise InputError(f"{subject} passes over the rows many times, so they must be in memory on one machine")
     if data.y_var.any():

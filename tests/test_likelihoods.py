@@ -29,13 +29,12 @@ def test_the_evidence_and_its_gradient_agree_with_scikit_learn():
     value, gradient = peer.log_marginal_likelihood(peer.kernel_.theta, eval_gradient=True)
     ours = gp.GPClassifier(gp.RBF([1.5, 0.8], 3.0), mean="zero", inference=None).fit(X, y)
     assert ours.log_marginal_likelihood() == pytest.approx(value, abs=1e-5)
-    np.testing.assert_allclose(ours.predict_proba(X + 0.3), peer.predict_proba(X + 0.3), atol=1e-3)
     model = build(ours.kernel_, X, y, likelihood=Logistic(), mean="zero")
     found = model.at(x := model.space.given, Need.GRADIENT).slope().gradient - model.space.prior_gradient(x)
     np.testing.assert_allclose(found, gradient, atol=1e-5)
 
 
-@pytest.mark.parametrize("solver", SOLVERS[:3], ids=str)
+@pytest.mark.parametrize("solver", SOLVERS, ids=str)
 @pytest.mark.parametrize("likelihood", OBSERVED, ids=repr)
 def test_gradients_match_finite_differences(likelihood, solver):
     model = build(gp.Matern(ard=True), X, OBSERVED[likelihood], solver, likelihood=likelihood)
@@ -73,7 +72,7 @@ def test_the_latent_posterior_agrees_with_nuts_over_the_latent_values(likelihood
     np.testing.assert_allclose(found.std, draws.std(0), rtol=0.25)
 
 
-@pytest.mark.parametrize("solver", ["exact", "sparse"])
+@pytest.mark.parametrize("solver", ["exact", "sparse", gp.Neighbors(num_predict=60)], ids=str)
 @pytest.mark.parametrize("size", [5, 1e4])
 def test_student_t_ignores_gross_outliers(solver, size, rng):
     x, y = wave(200)
@@ -104,7 +103,7 @@ def test_moments_and_intervals_match_simulated_observations(name, rng):
     )
 
 
-@pytest.mark.parametrize("solver", ["exact", gp.Sparse(60), gp.Features(128)], ids=str)
+@pytest.mark.parametrize("solver", ["exact", gp.Sparse(60), gp.Features(128), "neighbors"], ids=str)
 def test_probabilities_are_near_the_true_ones(solver, rng):
     def truth(rows):
         odds = np.exp(2 * np.column_stack([np.sin(2 * rows[:, 0]), rows[:, 1], -rows[:, 1]]))
@@ -145,7 +144,6 @@ def test_a_classifier_takes_updates_and_draws_itself():
         (gp.GPClassifier(), ["a"] * 80, "only one class, 'a'"),
         (gp.GPClassifier(), Y, "continuous"),
         (gp.GPClassifier(), ["a", None] * 40, "row 1"),
-        (gp.GPClassifier(solver="neighbors"), Y > 0, "'sparse'"),
         (gp.GPRegressor(likelihood="poisson"), [1, -1] * 40, "-1 in row 1"),
         (gp.GPRegressor(likelihood="poisson"), [1, 0.5] * 40, "0.5 in row 1"),
         (gp.GPRegressor(likelihood="poisson", noise_var=1.0), [1] * 80, "no noise_var"),

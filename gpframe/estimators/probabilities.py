@@ -1,8 +1,7 @@
 """From latent log-odds to calibrated class probabilities.
 
-Laplace's approximation is known to be underconfident where classes are nearly separable, and one-against-
-the-rest odds need not agree with each other. One factor on the log-odds, fitted to the leave-one-out
-predictions, mends both.
+With more than two classes, each latent function gives the odds of one class against the rest, and these need not
+agree with each other. One factor on the log-odds, fitted to the leave-one-out predictions, calibrates them.
 """
 
 import math
@@ -16,12 +15,16 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.estimators.ensemble import latent_moments
 from gpframe.estimators.fitted import Fitted
+from gpframe.latent.variational import Sites
 from gpframe.likelihoods import Likelihood
 from gpframe.solvers.base import Moments, Spread
 
 # The factor's log has a normal prior of this width, which holds it finite for separable classes.
 _PRIOR_WIDTH = 0.25
-_CALIBRATION_ROWS, _QUADRATURE_ROWS = 20_000, 2048
+# This many rows, and this many draws of the hyperparameters, are plenty for one factor.
+_CALIBRATION_ROWS, _CALIBRATION_MEMBERS = 20_000, 4
+# Rows are averaged over hundreds of nodes, this many at a time.
+_QUADRATURE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -53,25 +56,22 @@ def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
     return total / len(fit.ensemble)
 
 
-def _held_out_scores(fit: Fitted, members: int) -> Tensor:
-    ensemble = fit.ensemble
-    chosen = map(ensemble.conditioned, ensemble.members[:members])
-    found = [_scores(fit.model.likelihood, (p.leave_one_out() for p in member.posteriors)) for member in chosen]
-    return torch.stack(found).mean(0)
-
-
 def calibrate(fit: Fitted) -> float:
-    step = math.ceil(len(fit.model.data) / _CALIBRATION_ROWS)
-    scores, labels = _held_out_scores(fit, 4)[::step], fit.model.data.y.long()[::step]
+    """The factor on the log-odds, for a model that has just been conditioned. Two classes need none."""
+    model, members = fit.model, fit.ensemble.members[:_CALIBRATION_MEMBERS]
+    if len(members[0].targets) == 1:
+        return 1.0
+    step = math.ceil(len(model.data) / _CALIBRATION_ROWS)
+    cavities = [[sites.cavity for sites in member.targets if isinstance(sites, Sites)] for member in members]
+    found = [_scores(model.likelihood, (Moments(c.mean[::step], c.variance[::step]) for c in one)) for one in cavities]
+    scores, labels = torch.stack(found).mean(0), model.data.y.long()[::step]
     logs = np.linspace(-1.5, 2.5, 81)
     losses = [float(torch.nn.functional.cross_entropy(scores * math.exp(log), labels, reduction="sum")) for log in logs]
     return math.exp(logs[np.argmin(losses + 0.5 * (logs / _PRIOR_WIDTH) ** 2)])
 
 
 def leave_one_out(fit: Fitted, sharpness: float) -> LeaveOneOutClasses:
-    logs, labels = (
-        (sharpness * _held_out_scores(fit, len(fit.ensemble))).log_softmax(1),
-        fit.model.data.y.long(),
-    )
+    found = [_scores(fit.model.likelihood, (p.leave_one_out() for p in member.posteriors)) for member in fit.ensemble]
+    logs, labels = (sharpness * torch.stack(found).mean(0)).log_softmax(1), fit.model.data.y.long()
     accuracy = float((logs.argmax(1) == labels).double().mean())
     return LeaveOneOutClasses(accuracy, float(torch.nn.functional.nll_loss(logs, labels)), logs.exp().cpu().numpy())

@@ -50,7 +50,9 @@ class Climber:
         if not last and model.solver.streams:
             tolerance = _BASIS_TOLERANCE
         if not model.likelihood.conjugate:
-            tolerance = max(tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.latest_targets)))
+            tolerance = max(
+                tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.likelihood.outputs(model.data.y[:1])))
+            )
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
         return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh, _step_units(model, x))
 

@@ -34,16 +34,16 @@ class Auto(Solver):
         if noise_var is None:
             return self
         found = pivots(problem, _MOST_INDUCING, _NEGLIGIBLE * noise_var)
-        if found.leftover > _TOLERABLE * noise_var and not linked and problem.stream is None:
-            if problem.rows <= CONDITIONED_ROWS:
+        if found.leftover > _TOLERABLE * noise_var and problem.stream is None:
+            if problem.rows <= CONDITIONED_ROWS and not linked:
                 return Exact(tuning_rows=EXACT_ROWS)
             # In many columns, a few neighbours would teach length scales too short for the many that predict.
-            return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
+            return Neighbors() if problem.X.shape[1] <= 3 or linked else Neighbors(60, num_conditionals=1500)
         return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if linked else 1024))
 
     def stages(self, problem: Problem) -> list[Stage]:
         """Only the first is used, to judge between pilot fits. Neighbours can follow any of them."""
-        return (Neighbors() if problem.mean.flat else Sparse()).stages(problem)
+        return Neighbors().stages(problem)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return self.choose(problem, 0.0).prepare(problem, state)

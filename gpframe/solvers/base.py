@@ -8,7 +8,7 @@ The plan gives an :class:`Evaluation` for any hyperparameters, and that gives ei
 import enum
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -203,6 +203,13 @@ class Plan(ABC):
     def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
         """Factorise at these kernel logs, or raise FactorizationError."""
 
+    def groups(self) -> Sequence[tuple["Plan", Tensor]]:
+        """Plans with :class:`Linked` evaluations, and the rows of each, on which latent values are fitted.
+
+        Between them they hold each row once. The first is the one that hyperparameters are learnt from.
+        """
+        return [(self, torch.arange(len(self.problem.X), device=self.problem.X.device))]
+
     def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
         """Errors and variances in predicting some rows from the others, if the likelihood is a poor guide."""
         return None
@@ -239,8 +246,6 @@ class Solver(ABC):
     quality: ClassVar[str]
     #: Whether it can read the rows in chunks, from disk or from other machines.
     streams: ClassVar[bool] = False
-    #: Whether its evaluations are :class:`Linked`.
-    links: ClassVar[bool] = True
 
     def __eq__(self, other: object) -> bool:
         return other == self.name if isinstance(other, str) else repr(other) == repr(self)

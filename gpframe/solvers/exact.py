@@ -40,6 +40,8 @@ _PEAK = 1.25
 # Tiles are kept from the value for the derivatives while they hold no more numbers than this. Beyond it,
 # the memory traffic costs more than building them again.
 _KEPT_NUMBERS = 2**22
+# A latent function comes back to the same tiles for many factorisations, which is worth this many numbers.
+_KEPT_NUMBERS_LATENT = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +86,9 @@ class ExactPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         matrices = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
-        self.keeps = len(problem.X) ** 2 * matrices / 2 <= _KEPT_NUMBERS
+        self.keeps = len(problem.X) ** 2 * matrices / 2 <= (
+            _KEPT_NUMBERS if problem.mean.flat else _KEPT_NUMBERS_LATENT
+        )
         self.floor = rounding_floor(len(problem.X), problem.dtype)
         self.tidy()
 
@@ -93,6 +97,18 @@ class ExactPlan(Plan):
         self.spare: dict[str, Tensor] = {}
         self._tiles: list[Tile] = []
         self._columns: tuple[Tensor, Tensor] | None = None
+        self._latest: tuple[Tensor, Kernel, list[Linearization]] | None = None
+
+    def bind(self, logs: Tensor) -> tuple[Kernel, list[Linearization]]:
+        """The kernel at these logs and, if they are kept, its tiles. The same tensor of logs gets them again."""
+        if (latest := self._latest) and latest[0] is logs:
+            return latest[1:]
+        latest = self._latest = None
+        kernel = self.problem.kernel.bind(logs)
+        if self.problem.mean.flat or not self.keeps:
+            return kernel, []
+        self._latest = latest = logs, kernel, [kernel.linearize(tile.pairs) for tile in self.tiles()]
+        return latest[1:]
 
     @functools.cached_property
     def probes(self) -> Tensor | None:
@@ -146,12 +162,13 @@ class _Factors:
 class ExactEvaluation(Linked):
     def __init__(self, plan: ExactPlan, logs: Tensor, targets: Targets, need: Need) -> None:
         self.plan, self.problem, self.need = plan, plan.problem, need
-        self.kernel, self._noise = self.problem.kernel.bind(logs), targets.noise
+        (self.kernel, known), self._noise = plan.bind(logs), targets.noise
         self._kept: list[Linearization] = []
         if (K := plan.spare.pop("buffer", None)) is None:
             K = logs.new_empty(targets.y.shape * 2, dtype=self.problem.dtype)
-        for tile in plan.tiles():
-            tile.of(K).copy_((linear := self.kernel.linearize(tile.pairs)).value)
+        for index, tile in enumerate(plan.tiles()):
+            linear = known[index] if known else self.kernel.linearize(tile.pairs)
+            tile.of(K).copy_(linear.value)
             if plan.keeps and need is not Need.VALUE:
                 self._kept.append(linear)
         # hypot is a smooth maximum: noise well above the floor is left as it is, to the last digit.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +28,7 @@ from gpframe.solvers.base import (
     Targets,
     rounding_floor,
 )
+from gpframe.solvers.blocks import block_groups
 from gpframe.solvers.exact import Exact, halves
 from gpframe.solvers.parts import WHOLE, Part
 from gpframe.solvers.search import Search
@@ -55,7 +56,6 @@ class Neighbors(Solver):
 
     name = "neighbors"
     quality = "approximation"
-    links = False
     num_neighbors: int = 30
     num_predict: int | None = None
     num_conditionals: int = 4000
@@ -81,7 +81,7 @@ class Neighbors(Solver):
         return [Stage(solver, problem.rows) for solver in (*first, self, self)]
 
     def rival_stages(self, problem: Problem) -> list[Stage]:
-        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0]:
+        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0] or not problem.mean.flat:
             return []
         return halves(_RIVAL_ROWS)
 
@@ -115,6 +115,15 @@ class NeighborsPlan(Plan):
     def search(self) -> Search:
         with torch.inference_mode(False):
             return Search(self.problem.bound_kernel(), self.problem.X)
+
+    def groups(self) -> Sequence[tuple[Plan, Tensor]]:
+        return self._groups
+
+    @functools.cached_property
+    def _groups(self) -> list[tuple[Plan, Tensor]]:
+        return block_groups(
+            self.search, self.problem, self.options.predict_count(self.problem), self.options.num_conditionals
+        )
 
     def batches(self) -> Iterator[tuple[Tensor, int]]:
         """Blocks, and how many of each one's last rows count."""
