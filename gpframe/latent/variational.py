@@ -59,8 +59,7 @@ def refine(ascent: Ascent) -> Sites:
             # Precision times variance is a row's share of the effective degrees of freedom.
             previous, change = change, float((wanted - precision).abs() @ variance / (wanted @ variance))
             if change < _TOLERANCE:
-                without = variance / (1 - variance * precision).clamp_min(1e-12)
-                return Sites(*_centred(ascent, precision), cavity=Moments(ascent.f - without * ascent.a, without))
+                return Sites(*_centred(ascent, precision), cavity=_cavity(ascent, variance, precision))
             if change > 0.9 * previous:  # The rounds swing to and fro.
                 rate /= 2
         ascent.factorize(Targets(*_centred(ascent, precision.lerp(wanted, rate))))
@@ -78,3 +77,10 @@ def _find_means(ascent: Ascent) -> bool:
 def _centred(ascent: Ascent, precision: Tensor) -> tuple[Tensor, Tensor]:
     """The values and the noise of pseudo-observations that have these precisions, and whose posterior mean is f."""
     return ascent.f + ascent.a / precision, 1 / precision
+
+
+def _cavity(ascent: Ascent, variance: Tensor, precision: Tensor) -> Moments:
+    """Each row's normal with its own pseudo-observation divided out."""
+    reducible = variance - (leftover := ascent.gaussian.leftover())
+    without = reducible / (1 - reducible * precision).clamp_min(1e-12)
+    return Moments(ascent.f - without * ascent.a, without + leftover)

@@ -18,6 +18,8 @@ CONDITIONED_ROWS = 10_000
 # Inducing points suit if this many leave under the first share of the noise unexplained. They are
 # added until the second share, and then half as many again, since tuning may shorten the length scales.
 _MOST_INDUCING, _TOLERABLE, _NEGLIGIBLE = 640, 0.02, 0.001
+# A label or a count says less than a measurement, so more of them are used. Still more add little but time.
+_LATENT_NEIGHBOURS = 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +37,12 @@ class Auto(Solver):
             return self
         found = pivots(problem, _MOST_INDUCING, _NEGLIGIBLE * noise_var)
         if found.leftover > _TOLERABLE * noise_var and problem.stream is None:
-            if problem.rows <= CONDITIONED_ROWS and not linked:
+            if linked:
+                return Neighbors(num_predict=_LATENT_NEIGHBOURS)
+            if problem.rows <= CONDITIONED_ROWS:
                 return Exact(tuning_rows=EXACT_ROWS)
             # In many columns, a few neighbours would teach length scales too short for the many that predict.
-            return Neighbors() if problem.X.shape[1] <= 3 or linked else Neighbors(60, num_conditionals=1500)
+            return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
         return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if linked else 1024))
 
     def stages(self, problem: Problem) -> list[Stage]:

@@ -188,6 +188,10 @@ class Linked(Evaluation):
     def variances(self) -> Tensor:
         """The latent function's posterior variance at each row. After this there is no posterior."""
 
+    def leftover(self) -> Tensor | float:
+        """The part of those variances that a basis cannot represent, and that no observation reduces."""
+        return 0.0
+
     @abstractmethod
     def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
         """``shift`` adds shiftᵀ ∂K α to the kernel's gradient, where α = solve()."""

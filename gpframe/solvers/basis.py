@@ -298,6 +298,9 @@ class BasisEvaluation(Linked):
         _, variance, leftover = self.fit.at_own_rows()
         return variance + leftover
 
+    def leftover(self) -> Tensor:
+        return torch.cat([left for _, _, left in self.plan.own_features(self.fit.basis, self.fit.logs)]).clamp_min(0)
+
     def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
         fit, plan, noise = self.fit, self.plan, self._noise
         X, transform = fit.problem.X, fit.regression.transform
