@@ -12,8 +12,6 @@ from gpframe.inputs import as_variances, as_vector
 from gpframe.layout import Layout
 from gpframe.streams import Stream
 
-# The share of repeated inputs whose y must agree exactly before the repeats are taken for copies.
-_UNANIMOUS = 0.9
 # The most of a stream that is held in memory, to set the priors and to tune on.
 _SAMPLE_ROWS, _SAMPLE_NUMBERS = 100_000, 2**24
 
@@ -26,7 +24,7 @@ class Data:
     y: Tensor
     y_var: Tensor
     layout: Layout
-    #: If copied rows were dropped, the row that now stands for each of the user's.
+    #: If copied rows were merged, the row that now stands for each of the user's.
     kept_as: Tensor | None = None
     #: If the rows are streamed, all of them. X and y are then a random sample.
     stream: Stream | None = None
@@ -75,29 +73,9 @@ class Data:
     def take(self, rows: Any) -> "Data":
         return Data(self.X[rows], self.y[rows], self.y_var[rows], self.layout)
 
-    def without_copies(self) -> "Data":
-        """Keep one of each repeated row, if the repeats are copies and not fresh measurements.
-
-        Where repeats of an input nearly always have the very same y, as in a bootstrap sample or after
-        a careless join, the likelihood takes them for proof that there is no noise.
-        """
-        y = self.y.cpu().numpy()
-        if self.stream or self.y_var.any() or len(np.unique(y)) == len(y):
-            return self
-        _, first, group, counts = np.unique(_row_keys(self.X), True, True, True)
-        unanimous = np.bincount(group, y != y[first][group]) == 0
-        if not (counts > 1).any() or unanimous[counts > 1].mean() < _UNANIMOUS:
-            return self
-        stand_in = np.where(unanimous[group], first[group], np.arange(len(y)))
-        rows, kept_as = (torch.as_tensor(a, device=self.y.device) for a in np.unique(stand_in, return_inverse=True))
-        return replace(self.take(rows), kept_as=kept_as)
-
-
-def _row_keys(X: Tensor) -> np.ndarray:
-    """A 64-bit hash of each row, which sorts far quicker than the rows themselves."""
-    keys = np.zeros(len(X), np.uint64)
-    for column in X.unbind(1):
-        keys ^= (column + 0.0).cpu().numpy().view(np.uint64)  # Adding zero turns -0.0 into 0.0.
-        for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # The mixer of SplitMix64.
-            keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(multiplier)
-    return keys
+    def merged(self, group: np.ndarray) -> "Data":
+        """With one row for each group: its first inputs, and its mean y."""
+        first, index = (torch.as_tensor(a, device=self.y.device) for a in np.unique(group, True, True)[1:])
+        kept = self.take(first)
+        shift = torch.zeros_like(kept.y).index_add_(0, index, self.y - kept.y[index]) / index.bincount()
+        return replace(kept, y=kept.y + shift, kept_as=index)

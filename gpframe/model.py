@@ -26,7 +26,7 @@ from gpframe.solvers.exact import Exact
 from gpframe.space import Space, read_fixed
 
 # The default prior's median noise, as a share of y's variance.
-_TYPICAL_NOISE = 0.03
+TYPICAL_NOISE = 0.03
 # Separable classes or all-zero counts would send a flat prior's coefficients to infinity. So for other
 # likelihoods than the Gaussian it is normal, with this many times the signal's variance.
 _WIDE_MEAN = 25.0
@@ -94,8 +94,6 @@ class Model:
         slots = all_slots(kernel, likelihood)
         own = read_priors(priors, slots, data.X.device)
         fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
-        if likelihood.has_noise and "noise_var" not in fixed:
-            data = data.without_copies()
         fitted = _fit_mean(kernel, likelihood, kind, data)
         variance = fitted.variance if fitted.flat else fitted.variance / _WIDE_MEAN
         if not likelihood.conjugate:
@@ -103,7 +101,7 @@ class Model:
         if dtype == torch.float32 and not _FLOAT32_SPREADS[0] < math.sqrt(variance) < _FLOAT32_SPREADS[1]:
             raise InputError(f"y's spread, {math.sqrt(variance):.2g}, is out of float32's reach; use dtype='float64'")
 
-        noise = math.log(_TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance))
+        noise = math.log(TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance))
         given = np.array(kernel.get_params())
         if likelihood.has_noise:
             given = np.append(given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood))
@@ -113,7 +111,6 @@ class Model:
         if learn:
             logs = scales.typical_logs(Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned)
             typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
-            scales.warn_of_uneven_columns(kernel, data.X)
         widths = {slot.name: _widths(slot, likelihood) for slot in slots}
         space = Space(slots, given, typical, widths, own, fixed, data.X.device)
         chosen = frozenset(

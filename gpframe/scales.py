@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.errors import warn
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
 from gpframe.means import Mean
 
-# Columns that share a length scale, and whose spreads differ by more than this, earn a warning.
-_UNEVEN = 100
 # Enough rows to measure a kernel's average variance.
 _PROBE_ROWS = 128
 # The log of an amplitude that is switched off.
@@ -119,14 +116,7 @@ def amplitude_entries(node: Kernel, free: Sequence[Slot]) -> list[int] | None:
     return inner[0] if node.multiplies else [i for entries in inner for i in entries]
 
 
-def warn_of_uneven_columns(kernel: Kernel, X: Tensor) -> None:
-    for node, seen in kernel.visit(X):
-        lengths = [hyper for hyper in node.hypers.values() if hyper.unit == "length" and hyper.per_column]
-        if not lengths or seen.shape[1] == 1 or node.column_groups(seen.shape[1]) is not None:
-            continue
-        spread = spreads(seen)
-        if spread.any() and (ratio := spread.max() / spread[spread > 0].min()) > _UNEVEN:
-            warn(
-                f"{node.name()} has one length scale for columns whose spreads differ {ratio:,.0f}-fold, so "
-                "it will all but ignore the narrow ones. Give it ard=True for one length scale per column"
-            )
+def nearest_rows(X: Tensor, row: int, count: int) -> Tensor:
+    """The rows nearest to one row, in standardised columns."""
+    spread = X.new_tensor(spreads(X))
+    return ((X - X[row]) / torch.where(spread > 0, spread, 1.0)).square().sum(1).argsort(stable=True)[:count]

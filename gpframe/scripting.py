@@ -18,6 +18,7 @@ from gpframe import devices, linalg, means, scales
 from gpframe.data import Data
 from gpframe.errors import FactorizationError, InputError
 from gpframe.expressions import as_kernel
+from gpframe.inference import checks
 from gpframe.inputs import as_variances, as_vector
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
@@ -248,9 +249,8 @@ def pyro_model(
     Its latent sites are ``"log_"`` plus each free hyperparameter's name, and its observed site is ``"y"``.
     """
     data = Data.read(X, y, y_var, devices.as_device(device))
-    built = Model.build(
-        as_kernel(kernel), data, exact.Exact(), mean=mean, priors=priors, fixed=fixed, noise_var=noise_var
-    )
+    options: dict[str, Any] = {"mean": mean, "priors": priors, "fixed": fixed, "noise_var": noise_var}
+    built = checks.checked(lambda rows: Model.build(as_kernel(kernel), rows, exact.Exact(), **options), data)
     space, data = built.space, built.data
     chosen = {slot.name: space.prior(slot) for slot in space.free_slots}
     given = data.y.new_tensor(space.given)

@@ -1,5 +1,6 @@
 """What the regressor and the classifier share."""
 
+import functools
 import inspect
 import os
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,7 @@ from gpframe.estimators import diagnostics, export, importance, options, plots, 
 from gpframe.estimators.fitted import Fitted
 from gpframe.estimators.progress import progress_bar
 from gpframe.estimators.summary import Summary, summarize
+from gpframe.inference import checks
 from gpframe.inference.base import Inference
 from gpframe.inference.learn import learn
 from gpframe.kernels.base import Kernel
@@ -62,21 +64,24 @@ class GPEstimator(BaseEstimator):
         seed = np.array([rng.integers(2**31)])
         if data.stream:
             seed = data.stream.agreed(seed)
+        build = functools.partial(
+            Model.build,
+            options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings),
+            solver=self._solver(),
+            likelihood=likelihood,
+            mean=self.mean,
+            priors=self.priors,
+            fixed=self.fixed,
+            noise_var=noise_var,
+            learn=method is not None,
+            dtype=devices.as_dtype(self.dtype),
+            seed=int(seed[0]),
+        )
         with progress_bar(self.progress) as tick:
-            model = Model.build(
-                options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings),
-                data,
-                self._solver(),
-                likelihood=likelihood,
-                mean=self.mean,
-                priors=self.priors,
-                fixed=self.fixed,
-                noise_var=noise_var,
-                learn=method is not None,
-                dtype=devices.as_dtype(self.dtype),
-                seed=int(seed[0]),
-            )
+            model = checks.checked(build, data)
             fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
+            uneven = checks.uneven_columns(model, fit.result.x)
+        fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + uneven))
         for concern in diagnostics.concerns(fit):
             warn(concern)
         return fit

@@ -33,7 +33,7 @@ def notes(fit: Fitted) -> list[str]:
         if (jitter := fit.ensemble.members[0].posteriors[0].jitter) > 0.01 * model.noise_var(fit.result.x):
             found.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
     if (kept_as := model.data.kept_as) is not None:
-        found.append(f"{len(kept_as) - len(model.data):,} rows are exact copies, and were counted once")
+        found.append(f"{len(kept_as) - len(model.data):,} rows are copies of others, and were counted once")
     return found
 
 
