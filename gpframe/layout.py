@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,24 @@ from gpframe.inputs import as_matrix
 
 # More distinct values than this make an identifier, not a category.
 MAX_CATEGORIES = 1000
-# Text such as 1,5 or 12 kg or 3/4/2020 or 4 Mar 2020, which would be badly served as categories.
-_QUANTITY = re.compile(
-    r"[\s\-+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|-?\d+([.,]\d+\s*|\s+)\S{1,8}|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
+# Text such as 1,5 or 12 kg or 3/4/2020 or 4 Mar 2020 or 2020-W05, which would be badly served as categories.
+QUANTITY = re.compile(
+    r"[\s\-−+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|-?\d+([.,]\d+\s*|\s+)\S{1,8}|\d{4}-?[wm]\d+"
+    r"|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
     re.I,
 )
+# One end of a band, such as 25 or $10,000 or 5 km.
+_END = r"-?[$€£]?\d[\d,.]*\s*[a-z%$€£]*"
+# A range that names a category, such as <25 or 25-34 or 65+ or (0, 10], but not 12-2020, 1e-5 or (1,500).
+_BAND = re.compile(
+    r"(?!\d\d?-\d{4}$|.*[\d.]e-\d|\(\S*\)$)"
+    rf"([<>≤≥]=?\s*{_END}|{_END}\s*(-|–|to)\s*{_END}|{_END}\+\s*[a-z]*|[\[(]{_END},\s*{_END}[\])])",
+    re.I,
+)
+# The end of an ISO 8601 time that gives its zone, such as 09:30Z or 09:30-05:00.
+_ZONE = re.compile(r"\d[T ]\d[\d:.]*\s*(?:Z|[-+]\d[\d:]*)\s*$")
+# A quarter of a calendar year, such as 2020Q1 or Q1 2020.
+_QUARTER = re.compile(r"^(?:(\d{4})[- ]?Q([1-4])|Q([1-4])[- ]?(\d{4}))$", re.I)
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,8 @@ class Column:
     name: Hashable = None
     kind: str = "number"
     categories: tuple[str, ...] = ()
+    #: Whether dates came with a time zone. None for other kinds, and where a model file does not record it.
+    zoned: bool | None = None
 
     @property
     def width(self) -> int:
@@ -42,7 +58,8 @@ class Layout:
     @classmethod
     def parse(cls, table: Any, what: str = "X") -> tuple["Layout", Tensor]:
         """A table's layout, and its rows as numbers."""
-        if not _is_frame(table) and not _is_temporal(table):
+        table = _as_pandas(table)
+        if not _is_frame(table) and not _is_coded_column(table):
             matrix = as_matrix(table, what)
             return cls((Column(),) * matrix.shape[1]), matrix
         frame = _as_frame(table, what)
@@ -88,6 +105,7 @@ class Layout:
 
     def read(self, table: Any, what: str, owner: str, known_only: bool = False) -> Tensor:
         """Rows with these columns, matched by name where both sides have names. A tensor is taken as encoded."""
+        table = _as_pandas(table)
         if self.names is not None and _is_frame(table) and tuple(table.columns) != self.names:
             if missing := [name for name in self.names if name not in table.columns]:
                 raise InputError(f"{what} lacks the columns {missing}; it has {list(table.columns)}")
@@ -119,6 +137,29 @@ def _is_temporal(table: Any) -> bool:
     return getattr(getattr(table, "dtype", None), "kind", "") in ("m", "M")
 
 
+def _is_coded_column(table: Any) -> bool:
+    """Whether it is a lone column of dates, durations, categories or text. A numpy array's text is numbers."""
+    return _is_temporal(table) or (hasattr(table, "isna") and table.dtype.kind not in "biufc")
+
+
+def _as_pandas(table: Any) -> Any:
+    """An Arrow or polars table as pandas, with its categories and time zones. Anything else stays as it is."""
+    library = type(table).__module__.partition(".")[0]
+    if library not in ("pyarrow", "polars") or not hasattr(table, "to_pandas"):
+        return table
+    if library == "pyarrow":
+        return table.to_pandas()
+    import pandas as pd
+
+    # polars' own to_pandas needs pyarrow, which its users may not have.
+    if _is_frame(table):
+        return pd.DataFrame({name: _as_pandas(table[name]) for name in table.columns})
+    series = pd.Series(table.to_numpy())
+    if getattr(table.dtype, "time_zone", None):
+        return series.dt.tz_localize("UTC")
+    return series.astype("category") if type(table.dtype).__name__ in ("Categorical", "Enum") else series
+
+
 def _as_frame(table: Any, what: str) -> Any:
     import pandas as pd
 
@@ -130,27 +171,47 @@ def _as_frame(table: Any, what: str) -> Any:
     return frame
 
 
+def _with_usual_dtype(series: Any) -> Any:
+    """Arrow's types become pandas' own, and a period becomes the date on which it starts."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.array.__arrow_array__().to_pandas()
+    series = series.infer_objects()
+    return series.dt.to_timestamp() if isinstance(series.dtype, pd.PeriodDtype) else series
+
+
+def holds_bands(text: Any) -> bool:
+    """Whether most distinct values are ranges. A few, such as <0.5 among measurements, make no category."""
+    distinct = text.unique()
+    return 2 * sum(_BAND.fullmatch(value.strip()) is not None for value in distinct) >= len(distinct)
+
+
 def describe_column(name: Hashable, series: Any, what: str) -> Column:
     import pandas as pd
 
-    if _is_temporal(series):
-        return Column(name, "date" if series.dtype.kind == "M" else "duration")
+    series = _with_usual_dtype(series)
+    if series.dtype.kind == "m":
+        return Column(name, "duration")
     present = series.dropna()
+    if series.dtype.kind == "M":
+        return Column(name, "date", zoned=series.dt.tz is not None)
     if not isinstance(series.dtype, pd.CategoricalDtype):
-        # A column that is mostly numbers or dates is one, and its other cells are reported when it is read.
-        if (
-            series.dtype.kind in "biufc"
-            or not len(present)
-            or pd.to_numeric(present, errors="coerce").notna().mean() >= 0.5
-        ):
+        if series.dtype.kind in "biufc" or not len(present):
             return Column(name)
-        if _dates(present).notna().mean() >= 0.5:
-            return Column(name, "date")
-        if (quantities := present.astype(str).str.fullmatch(_QUANTITY)).mean() >= 0.5:
-            raise InputError(
-                f"{what} has {present[quantities].iloc[0]!r} in column {name!r}, which is neither a plain number "
-                "(1234.5) nor a date (2020-12-31). Convert the column, or give it the dtype 'category'"
-            )
+        # A column that is mostly numbers or dates is one, and its other cells are reported when it is read.
+        text = present.astype(str).astype(object)
+        numeric = pd.to_numeric(present.astype(object), errors="coerce").notna().mean() >= 0.5
+        if not numeric and iso_dates(text).notna().mean() >= 0.5:
+            return Column(name, "date", zoned=bool(has_zone(text).mean() >= 0.5))
+        if not holds_bands(text):
+            if numeric:
+                return Column(name)
+            if (quantities := text.str.fullmatch(QUANTITY)).mean() >= 0.5:
+                raise InputError(
+                    f"{what} has {text[quantities].iloc[0]!r} in column {name!r}, which is neither a plain number "
+                    "(1234.5) nor a date (2020-12-31). Convert the column, or give it the dtype 'category'"
+                )
     categories = tuple(sorted(set(present.astype(str))))
     if len(categories) > MAX_CATEGORIES:
         raise InputError(
@@ -160,21 +221,63 @@ def describe_column(name: Hashable, series: Any, what: str) -> Column:
     return Column(name, "category", categories)
 
 
-def _dates(series: Any) -> Any:
+def iso_dates(series: Any) -> Any:
+    """Dates, ISO 8601 text and quarters, in UTC. A time without a zone keeps its clock time. The rest is NaT."""
     import pandas as pd
 
-    text = series if _is_temporal(series) else series.astype(str)
-    return pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    if not _is_temporal(series):
+        series = series.astype(str).astype(object).str.replace(_QUARTER, _first_month, regex=True)
+        # pandas would read the words "now" and "today" as dates.
+        series = series.where(series.str.match(r"\s*\d", na=False))
+    return pd.to_datetime(series, format="ISO8601", utc=True, errors="coerce")
+
+
+def _first_month(quarter: re.Match) -> str:
+    return f"{quarter[1] or quarter[4]}-{3 * int(quarter[2] or quarter[3]) - 2:02}-01"
+
+
+def has_zone(series: Any) -> np.ndarray:
+    """For each date or ISO 8601 text, whether it gives its time zone."""
+    if _is_temporal(series):
+        return np.full(len(series), series.dt.tz is not None)
+    return np.array([_ZONE.search(str(cell)) is not None for cell in series], dtype=bool)
+
+
+def _require_same_zoning(column: Column, series: Any, what: str) -> None:
+    """A clock time names no instant, so it cannot be compared with a time that has a zone."""
+    if column.zoned is not None and (odd := has_zone(series) != column.zoned).any():
+        found, usual = ("no", "one") if column.zoned else ("a", "none")
+        raise InputError(
+            f"Column {column.name or 0!r} of {what} has {found} time zone in row {odd.argmax()} "
+            f"({series.iloc[odd.argmax()]}), but the training dates have {usual}. Give all the dates a zone or none, "
+            "as with .dt.tz_localize"
+        )
+
+
+def _category_codes(categories: Sequence[str], series: Any) -> np.ndarray:
+    """Each cell's place among the categories, or -1. A whole number matches whether it is spelt 1, 1.0 or 01."""
+    import pandas as pd
+
+    def plain(label: str) -> str:
+        return re.sub(r"^(-?)0*(\d+)(\.0+)?$", r"\1\2", {"False": "0", "True": "1"}.get(label, label))
+
+    # Where the categories themselves differ only in that spelling, it has to be exact.
+    spellings = Counter(map(plain, categories))
+    places = {plain(label): place for place, label in enumerate(categories) if spellings[plain(label)] == 1}
+    places |= {label: place for place, label in enumerate(categories)}
+    cells, labels = pd.factorize(series.astype(str), use_na_sentinel=False)
+    return np.array([places.get(label, places.get(plain(str(label)), -1)) for label in labels], dtype=int)[cells]
 
 
 def _encode(column: Column, series: Any, what: str, known_only: bool) -> Tensor:
     import pandas as pd
 
+    series = _with_usual_dtype(series)
     bad = series.isna().to_numpy()
     if column.kind == "number":
         return as_matrix(series.to_frame(column.name), f"Column {column.name!r} of {what}")
     if column.kind == "category":
-        codes = pd.Index(column.categories).get_indexer(series.astype(str))
+        codes = _category_codes(column.categories, series)
         if not bad.any() and (codes < 0).any():
             message = f"Column {column.name!r} of {what} has {series[codes < 0].iloc[0]!r}, which training did not"
             if known_only:
@@ -184,13 +287,13 @@ def _encode(column: Column, series: Any, what: str, known_only: bool) -> Tensor:
     elif series.dtype.kind in "biuf" or (column.kind == "duration") != (series.dtype.kind == "m"):
         raise InputTypeError(f"Column {column.name or 0!r} of {what} must hold {column.kind}s, as it did in training")
     else:
-        elapsed = (
-            series if column.kind == "duration" else _dates(series) - pd.Timestamp("1970-01-01", tz="UTC").as_unit("s")
-        )
+        epoch = pd.Timestamp("1970-01-01", tz="UTC").as_unit("s")
+        elapsed = series if column.kind == "duration" else iso_dates(series) - epoch
         numbers = (elapsed / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True)[:, None]
         bad = np.isnan(numbers[:, 0])
     if bad.any():
         row = int(bad.argmax())
         expected = "a date such as 2020-12-31" if column.kind == "date" else f"a {column.kind}"
         raise InputError(f"{what} has {series.iloc[row]!r} in row {row}, column {column.name!r}, not {expected}")
+    _require_same_zoning(column, series, what)
     return torch.from_numpy(numbers)

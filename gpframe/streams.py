@@ -1,5 +1,6 @@
 """Rows that are read a chunk at a time: from memory, from memory-mapped files, or across torch.distributed."""
 
+import json
 import mmap
 import os
 from collections.abc import Iterator, Sequence
@@ -121,6 +122,15 @@ class Stream:
         """The first rank's rows, even if it has another number of them."""
         mine = np.resize(rows.cpu().numpy(), self.agreed(np.array(rows.shape)))
         return torch.from_numpy(self.agreed(mine)).to(self.device)
+
+    def gathered(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of the ranks. They travel as JSON, since torch's own way is pickle."""
+        own = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)
+        longest = torch.tensor(len(own), device=self.device)
+        distributed.all_reduce(longest, distributed.ReduceOp.MAX)
+        texts = own.new_zeros(distributed.get_world_size(), int(longest))
+        texts[distributed.get_rank(), : len(own)] = own
+        return [json.loads(bytes(text).rstrip(b"\0")) for text in self.total_of(texts).tolist()]
 
     def sample(self, count: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
         """Random rows in their order, the same on every rank however the rows are shared out."""

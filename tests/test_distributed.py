@@ -8,7 +8,7 @@ from support import table
 import gpframe as gp
 
 RANK = """
-import os, sys, numpy as np, torch, gpframe as gp
+import os, sys, numpy as np, pandas as pd, torch, gpframe as gp
 folder, rank, dies = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
 torch.set_num_threads(1)
 torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
@@ -17,6 +17,14 @@ if dies and rank == 1:
 for solver in (gp.Features(64), gp.Sparse(30)):
     model = gp.GPRegressor(solver=solver, distributed=True).fit(f"{folder}/X{rank}.npy", f"{folder}/y{rank}.npy")
     np.save(f"{folder}/{solver}{rank}", model.predict(np.eye(2), return_std=True))
+shard, y = pd.DataFrame(np.load(f"{folder}/X{rank}.npy"), columns=["a", "b"]), np.load(f"{folder}/y{rank}.npy")
+model.fit(shard[["b", "a"]] if rank else shard, y)
+np.save(f"{folder}/named{rank}", model.predict(np.eye(2), return_std=True))
+for odd in (shard.rename(columns={"b": "c"}), shard.to_numpy(), shard.assign(c=1.0), shard.assign(b="text")):
+    try:
+        model.fit(odd if rank else shard, y)
+    except gp.InputError as error:
+        print("Refused:", error, file=sys.stderr)
 torch.distributed.destroy_process_group()
 """
 X, Y = table(900, 2)
@@ -38,12 +46,16 @@ def launch(folder, monkeypatch, dies):
             rank.kill()
 
 
-def test_two_ranks_give_the_single_process_fit(tmp_path, monkeypatch):
-    assert [status for _, status in launch(tmp_path, monkeypatch, dies=False)] == [0, 0]
+def test_two_ranks_give_the_single_process_fit_with_columns_matched_by_name(tmp_path, monkeypatch):
+    for messages, status in launch(tmp_path, monkeypatch, dies=False):
+        assert (status, messages.count("Refused:")) == (0, 4), messages
+        assert "rank 0 has ['a', 'b'] and rank 1 ['a', 'c']" in messages
     for solver in (gp.Features(64), gp.Sparse(30)):
         expected = gp.GPRegressor(solver=solver).fit(X, Y).predict(np.eye(2), return_std=True)
         for rank in (0, 1):
             np.testing.assert_allclose(np.load(tmp_path / f"{solver}{rank}.npy"), expected, atol=1e-6, rtol=0)
+    for rank in (0, 1):
+        np.testing.assert_allclose(np.load(tmp_path / f"named{rank}.npy"), expected, atol=1e-6, rtol=0)
 
 
 def test_a_rank_that_dies_ends_the_other_with_an_error(tmp_path, monkeypatch):

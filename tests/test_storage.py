@@ -70,7 +70,17 @@ def test_a_file_holds_everything(tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    "labels", [np.array(["no", "yes", "maybe"]), np.array([7, -1, 3]), np.array([True, False, True])]
+    "labels",
+    [
+        np.array(["no", "yes", "maybe"]),
+        np.array([7, -1, 3]),
+        np.array([True, False, True]),
+        pd.cut([1, 5, 9], [0, 2.5, 6, np.inf]),
+        pd.cut(pd.date_range("2020", periods=3), 3),
+        pd.period_range("2020Q1", periods=3, freq="Q-MAR"),
+        pd.to_timedelta([1, 2, 3], "D"),
+        pd.date_range("2020", periods=3, tz="Asia/Tokyo"),
+    ],
 )
 def test_a_classifier_keeps_its_labels(labels, tmp_path):
     model = gp.GPClassifier(gp.RBF()).fit(X[:40], labels[np.digitize(Y[:40], [-0.5, 0.5])])
@@ -141,7 +151,38 @@ model.save(sys.argv[2])
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_a_killed_save_leaves_the_old_file_whole(tmp_path):
+def test_a_killed_save_leaves_the_old_file_whole_and_the_next_one_tidies_up(tmp_path):
     (path := tmp_path / "model.gpf").write_bytes(before := (STORED / "format-1-sparse.gpf").read_bytes())
     assert subprocess.run([sys.executable, "-c", KILLED, STORED / "format-1-exact.gpf", path]).returncode == -9
     assert path.read_bytes() == before
+    assert len(list(tmp_path.iterdir())) == 2
+    gp.load(path).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_save_leaves_another_running_save_alone(tmp_path, monkeypatch):
+    model = gp.load(STORED / "format-1-exact.gpf")
+
+    def save_meanwhile(descriptor):
+        monkeypatch.undo()
+        model.save(tmp_path / "second.gpf")
+
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    model.save(tmp_path / "first.gpf")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first.gpf", "second.gpf"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs named pipes")
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for path in (pipe, link, tmp_path):
+        with pytest.raises(gp.ModelFileError, match="not a regular file"):
+            gp.load(STORED / "format-1-exact.gpf").save(path)
+    assert pipe.is_fifo()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_need_not_be_utf8(tmp_path):
+    (model := gp.load(STORED / "format-1-exact.gpf")).save(path := tmp_path / os.fsdecode(b"caf\xe9.gpf"))
+    assert gp.load(path).summary() == model.summary()

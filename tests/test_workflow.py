@@ -195,8 +195,9 @@ def test_dates_count_in_days_and_a_category_has_one_length_scale():
     assert list(model.feature_names_in_) == list(rows)
     mean = model.predict(new)
     assert rmse(mean, truth) < 0.1
-    same_instants = new.assign(when=new["when"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
-    for spelling in (same_instants, new.astype(str), new.astype({"shop": "category"}), new.to_numpy()):
+    with pytest.raises(gp.InputError, match="'when'.*time zone"):
+        model.predict(new.assign(when=new["when"].dt.tz_localize("Asia/Tokyo")))
+    for spelling in (new.astype(str), new.astype({"shop": "category"}), new.to_numpy()):
         np.testing.assert_allclose(model.predict(spelling), mean, atol=1e-8)
     with pytest.warns(gp.GPFrameWarning, match="'west'"):
         assert model.predict(new.assign(shop="west"), True)[1].min() > 2 * model.predict(new, True)[1].max()

@@ -1,6 +1,7 @@
 """The commands. Each imports only what it needs."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -48,15 +49,22 @@ def check(args: argparse.Namespace) -> int:
 def fit(args: argparse.Namespace) -> None:
     import pandas as pd
 
+    from gpframe.cli.cells import note
     from gpframe.cli.tables import Table
 
     _check_outputs(args)
-    table = Table.read(args)
-    target = table.find(args.target)
+    table = Table.read(args, [args.target, *(args.columns or ())])
+    table.refuse_totals()
+    target, categories = table.find(args.target), [table.find(name) for name in args.categories]
     names = [table.find(name) for name in args.columns] if args.columns else list(table.cells.columns.drop(target))
     if target in names or not names:
         raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
-    X = pd.DataFrame({name: table.column(name) for name in names})
+    # Row numbers are an input only if they are asked for, or if there is no other.
+    for name in [] if args.columns else table.row_labels():
+        if name in names and name not in categories and len(names) > 1:
+            names.remove(name)
+            note(f"Column {name!r} has no name and seems to label the rows, so it is left out. Name it to use it")
+    X = pd.DataFrame({name: table.column(name, "category" if name in categories else None) for name in names})
     if args.forecast and not (args.plot and len(names) == 1 and args.forecast > 0):
         raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
     options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
@@ -67,6 +75,7 @@ def fit(args: argparse.Namespace) -> None:
     else:
         y = table.column(target, "number")
         model = gp.GPRegressor(likelihood=args.likelihood, **options).fit(X, y)
+    model.csv_style_ = dataclasses.asdict(table.style)
     model.save(args.out)
     print(model.summary())
     print(f"Saved {args.out}", file=sys.stderr)
@@ -87,8 +96,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if len({*outputs, Path(args.data).resolve()}) <= len(outputs):
         raise InputError("The data, --out and --plot must be different files")
     for path in outputs:
-        if not path.parent.is_dir() or path.is_dir():
-            raise InputError(f"Cannot write {path}: it must be a file in a folder that exists")
+        if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+            raise InputError(f"Cannot write {path}: it must be a regular file in a folder that exists")
     if args.plot:
         require_extra("matplotlib", "plot").use("agg")
         if Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
@@ -98,14 +107,24 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def predict(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from gpframe.cli import tables
+    from gpframe.cli import cells
+    from gpframe.cli.tables import Style, Table
 
-    table, model = tables.Table.read(args), gp.load(args.model, args.device)
+    model = gp.load(args.model, args.device)
     layout = model._fitted.model.data.layout
-    if layout.names:
-        X = table.frame(layout.columns)
-    else:  # Fitted to an array, so the columns go by position.
-        X = pd.DataFrame({name: table.column(name) for name in table.cells.columns})
+    names = [str(name) for name in layout.names or ()]
+    table = Table.read(args, names, Style(**getattr(model, "csv_style_", {})))
+    labels = table.row_labels()
+    if not names:  # Fitted to an array, so the columns go by position.
+        names = list(table.cells.columns)
+        if len(names) == len(layout.columns) + 1 and names[0] in labels and names[1] != "Unnamed: 1":
+            cells.note(f"Column {names.pop(0)!r} has no name and seems to label the rows, so it is not an input")
+        if len(names) != len(layout.columns):
+            raise InputError(
+                f"The model takes {len(layout.columns)} columns, but {args.data} has {len(names)}: {names}"
+            )
+    pairs = zip(names, layout.columns, strict=True)
+    X = pd.DataFrame({c.name if layout.names else n: table.column(n, c.kind, c.categories) for n, c in pairs})
     if isinstance(model, gp.GPClassifier):
         found = model.predict_proba(X)
         results = {"class": model.classes_[found.argmax(1)]} | {
@@ -115,5 +134,7 @@ def predict(args: argparse.Namespace) -> None:
         low, high = model.predict_interval(X, args.level, latent=args.latent)
         mean, std = model.predict(X, return_std=True, latent=args.latent)
         results = {"mean": mean, "std": std, "lower": low, "upper": high}
-    inputs = table.cells.rename(columns=lambda name: f"input_{name}" if name in results else name)
-    tables.write(inputs, pd.DataFrame(results))
+    # The row numbers that pandas writes add nothing to the output, which has the same rows in the same order.
+    counting = [str(row) for row in range(len(X))]
+    idle = [name for name in labels if name not in names and list(table.cells[name]) == counting]
+    cells.write(table.cells.drop(columns=idle), pd.DataFrame(results))

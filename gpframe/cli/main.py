@@ -1,6 +1,7 @@
 """Arguments and error reporting. Nothing heavy is imported until a command runs."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -25,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
     fit.add_argument("--out", required=True, metavar="MODEL.gpf")
     fit.add_argument("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
+    fit.add_argument("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
     fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
     fit.add_argument("--inference", default="map", type=str.lower, choices=["map", "laplace", "svi", "nuts"])
     fit.add_argument(
@@ -56,14 +58,18 @@ def _parser() -> argparse.ArgumentParser:
     for command in (fit, predict):
         command.add_argument("--device", default="cpu")
         reading = command.add_argument_group("reading the file")
-        reading.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
-        reading.add_argument("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
-        reading.add_argument("--decimal", default=".", choices=[".", ","], metavar="MARK", help="'.' or ','")
-        reading.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y (default: 2020-12-31)")
+        reading.add_argument("--encoding", help="default: UTF-8")
+        reading.add_argument("--skip-rows", type=int, default=0, metavar="N", help="lines to ignore at the top")
+        reading.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', as in 1,5")
+        reading.add_argument("--thousands", choices=[".", ",", " ", "'"], metavar="MARK", help="as in 1,500")
+        reading.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A pipe on Windows would otherwise use the local code page.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)
     try:
         from gpframe.cli import commands

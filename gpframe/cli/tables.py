@@ -1,19 +1,38 @@
-"""CSV files in and out. A cell that could be misread stops the command, with its line and the fix."""
+"""A CSV file's columns as values. A cell that could be misread stops the command, with its line and the fix."""
 
 import argparse
-import csv
-import sys
-import unicodedata
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from gpframe.errors import InputError, unknown, warn
-from gpframe.layout import Column, describe_column
+from gpframe.cli import cells, spelling
+from gpframe.errors import InputError, unknown
+from gpframe.layout import describe_column, has_zone, holds_bands
 
+# What programs write in place of a missing number or date, in lower case.
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+# What spreadsheets call a row that adds up the others.
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.I)
+
+
+@dataclass
+class Style:
+    """How a file was spelt. A model keeps its training file's style, to settle what a later file leaves open."""
+
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    #: By column, the format of its dates.
+    date_formats: dict[str, str] = field(default_factory=dict)
+    #: By column, the currency or percent sign of its numbers.
+    units: dict[str, str] = field(default_factory=dict)
+
+
+def _stated_decimal(args: argparse.Namespace) -> str | None:
+    return args.decimal or spelling.OTHER_MARK.get(args.thousands)
 
 
 @dataclass(frozen=True)
@@ -22,116 +41,170 @@ class Table:
 
     cells: pd.DataFrame
     args: argparse.Namespace
+    #: This file's style, which fills in as columns are read.
+    style: Style
+    #: The training file's style, when predicting.
+    trained: Style | None
 
     @classmethod
-    def read(cls, args: argparse.Namespace) -> "Table":
-        try:
-            with open(args.data, encoding=args.encoding, newline="") as file:
-                lines = file.readlines()[args.skip_rows :]
-            header = next((line for line in lines if line.strip(",;|\t\r\n ")), "")
-            reader = csv.reader(lines, delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True)
-            numbered = [(args.skip_rows + reader.line_num, row) for row in reader]
-        except UnicodeError:
-            raise InputError(
-                f"{args.data} is not {args.encoding.removesuffix('-sig')} text. "
-                "Name its encoding, as in --encoding cp1252 or --encoding utf-16"
-            ) from None
-        except csv.Error as error:
-            raise InputError(f"{args.data}, line {args.skip_rows + reader.line_num}: {error}") from None
-        rows = {line: row for line, row in numbered if any(map(str.strip, row))}
-        if len(rows) < 2:
-            raise InputError(f"{args.data} needs a header and at least one row below it")
-        first = next(iter(rows))
-        names = [name.strip() for name in rows.pop(first)]
-        for line, row in rows.items():
-            if any(map(str.strip, row[len(names) :])):
-                raise InputError(
-                    f"{args.data}, line {line} has {len(row)} cells, but the header on line {first} has {len(names)}: "
-                    f"{names}. Skip any title with --skip-rows, and quote cells that hold the separator"
-                )
-        cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).reindex(columns=range(len(names)))
-        cells = cells.fillna("").map(str.strip).set_axis(names, axis=1)
-        # Spreadsheets leave empty columns, and pandas leaves its row numbers, without a name.
-        cells = cells.loc[:, cells.columns != ""]
-        if cells.columns.has_duplicates:
-            raise InputError(
-                f"{args.data} has more than one column named {cells.columns[cells.columns.duplicated()][0]!r}"
-            )
-        return cls(cells, args)
+    def read(cls, args: argparse.Namespace, names: Sequence[str], trained: Style | None = None) -> "Table":
+        """The header is the row that holds ``names``. Without any, the file need not have a header."""
+        if args.decimal and args.decimal == args.thousands:
+            raise InputError("--decimal and --thousands must be different marks")
+        if args.skip_rows < 0:
+            raise InputError(f"--skip-rows cannot be negative; got {args.skip_rows}")
+        decimal, earlier = _stated_decimal(args), trained or Style()
+        # UTF-8 goes first, because other text is hardly ever valid UTF-8, whereas most bytes are valid cp1252.
+        encodings = [args.encoding] if args.encoding else ["UTF-8", *filter(None, [earlier.encoding])]
+        lines = cells.read_lines(args.data, encodings)
+        rest = lines[args.skip_rows :]
+        # A file of one column shows no separator and takes the first, which must not split its numbers.
+        separators = ";,\t|" if (decimal or earlier.decimal) == "," and len(names) <= 1 else ",;\t|"
+        if names:
+            (above, separator), has_header = cells.find_header(rest, names, separators), True
+        else:
+            above, separator, has_header = cells.find_values(args.data, rest, separators[0])
+        found = cells.read(args.data, lines, args.skip_rows + above, separator, has_header)
+        if any(line.strip(",;|\t\r\n ") for line in rest[:above]):
+            cells.note(f"The header is on line {args.skip_rows + above + 1}, so the lines above it are left out")
+        if not has_header:
+            cells.note(f"{args.data} has no header, so its first line is a row")
+        return cls(found, args, Style(args.encoding, separator, decimal), trained)
 
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name, in any letter case."""
         names = list(self.cells.columns)
         matches = [name] if name in names else [own for own in names if own.casefold() == name.strip().casefold()]
         if len(matches) != 1:
-            error = unknown("column", name, names)
-            raise InputError(f"{self.args.data}: {error}. If the header is further down, use --skip-rows")
+            raise InputError(f"{self.args.data}: {unknown('column', name, names)}")
         return matches[0]
+
+    def row_labels(self) -> list[str]:
+        """The columns without a name that hold row numbers, identifiers or a few remarks, and so are not inputs."""
+
+        def labels_rows(text: pd.Series) -> bool:
+            if text.eq("").any() or text.str.isdecimal().all():
+                return True
+            return text.is_unique and not (self._mostly_numbers(text) or self._date_readings("", text))
+
+        return [name for name, text in self.cells.items() if re.fullmatch(r"Unnamed: \d+", name) and labels_rows(text)]
+
+    def refuse_totals(self) -> None:
+        """A last row of totals would pass for a row of a category of its own."""
+        for _, text in self.cells.items():
+            if _TOTAL.fullmatch(text.iloc[-1]) and not (same := text.eq(text.iloc[-1])).iloc[:-1].any():
+                raise self._error(text, same, "marks a row of totals. Delete the row, or rename the cell")
 
     def column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
         """As numbers, dates or categories: the given kind, or the one that most cells suggest."""
-        text, args = self.cells[self.find(name)], self.args
-        self._require(
-            name,
-            text,
-            text.str.lower().isin(_MISSING[:1] if kind == "category" else _MISSING),
-            "is missing. Fill it in, or drop the row",
-        )
-        plain = text if args.decimal == "." else text.str.translate(str.maketrans(",.", ".,"))
-        numbers = pd.to_numeric(plain, errors="coerce")
-        dates = None
-        if kind == "date" or (kind is None and numbers.notna().mean() < 0.5):
-            dates = pd.to_datetime(text, format=args.date_format or "ISO8601", utc=True, errors="coerce")
-        fix = "Use --decimal or --date-format, and remove units and thousands separators"
-        if dates is not None and (kind == "date" or dates.notna().mean() >= 0.5):
-            self._require(
-                name,
-                text,
-                dates.isna(),
-                "is not a date in the expected spelling. Give that with --date-format",
-            )
-            return dates
-        if kind is None and numbers.notna().mean() < 0.5:
-            try:
-                kind = describe_column(name, text, args.data).kind
-            except InputError as error:
-                raise InputError(f"{str(error).partition('. Convert')[0]}. {fix}") from None
+        text = self.cells[self.find(name)]
+        missing = text.str.lower().isin(_MISSING[:1] if kind == "category" else _MISSING)
+        self._require(text, missing, "is missing. Fill it in, or drop the row")
         if kind == "category":
-            return _one_spelling(name, text, known).astype("category")
-        self._require(name, text, ~np.isfinite(numbers), f"is not a finite number such as 1234{args.decimal}5. {fix}")
-        return plain.astype(float)  # to_numeric is quick, but may be off in the last digit.
+            return spelling.one_spelling(name, text, known).astype("category")
+        numeric = kind == "number" or (kind is None and self._mostly_numbers(text))
+        if numeric and kind is None and "%m" in (self.args.date_format or ""):
+            # Only --date-format makes dates of numbers such as 20201231.
+            numeric = spelling.dates(text, self.args.date_format).isna().any()
+        readings = {} if numeric else self._date_readings(name, text)
+        if readings or kind == "date":
+            return self._dates(name, text, readings)
+        if kind is None and holds_bands(text):
+            return self.column(name, "category")
+        if numeric:
+            return self._numbers(name, text)
+        try:
+            describe_column(name, text, self.args.data)
+        except InputError as error:
+            cause, quantity, _ = str(error).partition(". Convert")
+            fix = ". Remove any unit, give the dates' --date-format, or list the column in --categories"
+            raise InputError(cause + fix if quantity else cause) from None
+        return self.column(name, "category")
 
-    def frame(self, columns: Sequence[Column]) -> pd.DataFrame:
-        return pd.DataFrame(
-            {column.name: self.column(str(column.name), column.kind, column.categories) for column in columns}
-        )
+    @staticmethod
+    def _mostly_numbers(text: pd.Series) -> bool:
+        return bool(text.map(spelling.is_number).mean() >= 0.5)
 
-    def _require(self, name: str, text: pd.Series, bad: pd.Series, problem: str) -> None:
+    def _numbers(self, name: str, text: pd.Series) -> pd.Series:
+        if text.str.lower().isin(["true", "false"]).all():
+            return text.str.lower().eq("true").astype(float)
+        decimal = self._decimal(text)
+        values, units = zip(*(spelling.number(cell, decimal) for cell in text), strict=True)
+        problem = f"is not a finite number such as 1234{decimal}5. Correct it, or check --decimal and --thousands"
+        self._require(text, ~np.isfinite(values), problem)
+        # An amount may leave its currency out, but a bare 8 among percentages could mean 8% or 800%.
+        unit = next(filter(None, units), "")
+        if self.trained is not None:
+            before = self.trained.units.get(name, "")
+            unit = before or unit.strip("%")
+        problem = f"has another unit than {'this column in training' if self.trained else 'other cells'}"
+        allowed = ["%"] if unit == "%" else [unit, ""]
+        self._require(text, ~np.isin(units, allowed), f"{problem} ({unit or 'none'}). Write them all alike")
+        self.style.units[name] = unit
+        return pd.Series(values, text.index)
+
+    def _decimal(self, text: pd.Series) -> str:
+        """The mark that an option states, or else that the column, the rest of the file or the training file shows."""
+        if stated := _stated_decimal(self.args):
+            return stated
+        if proven := spelling.proven_decimal(text):
+            self.style.decimal = self.style.decimal or proven
+            return proven
+        if not (doubtful := text.map(spelling.has_two_readings)).any():
+            return "."
+        example = text[doubtful].iloc[0]
+        mark = "." if "." in example else ","
+        shown = {spelling.proven_decimal(other) for _, other in self.cells.items() if self._mostly_numbers(other)}
+        shown.discard(None)
+        # Other columns' decimal marks do not vouch for 980, 1.000, 3.110, which no program writes as decimals.
+        if shown == {spelling.OTHER_MARK[mark]} or (shown == {mark} and doubtful.all()):
+            decimal = str(shown.pop())
+        elif self.trained and self.trained.decimal and shown <= {self.trained.decimal} and self._separated_as_before():
+            decimal = self.trained.decimal
+        elif mark == "." and self.style.separator == "," and "," not in shown:
+            decimal = "."
+        else:
+            small, large = (spelling.number(example, way)[0] for way in (mark, spelling.OTHER_MARK[mark]))
+            problem = (
+                f"is ambiguous. Pass --thousands {mark} if it is {large:g}, or --decimal {mark} if it is {small:g}"
+            )
+            raise self._error(text, doubtful, problem)
+        self.style.decimal = self.style.decimal or decimal
+        return decimal
+
+    def _separated_as_before(self) -> bool:
+        """Another separator is a sign of another program or country, and so perhaps of another decimal mark."""
+        return self.cells.shape[1] == 1 or (self.trained is not None and self.trained.separator == self.style.separator)
+
+    def _date_readings(self, name: str, text: pd.Series) -> dict[str, pd.Series]:
+        """The dates under each of the formats that read the most cells, provided that they read half."""
+        earlier = self.trained and self.trained.date_formats.get(name)
+        readings = {}
+        for known in filter(None, [self.args.date_format, earlier, "ISO8601"]):
+            readings[known] = spelling.dates(text, known)
+            if readings[known].notna().all():
+                return {known: readings[known]}
+        if not self.args.date_format:
+            readings |= {guess: spelling.dates(text, guess) for guess in spelling.date_formats(text)}
+        shares = {key: dates.notna().mean() for key, dates in readings.items()}
+        return {key: dates for key, dates in readings.items() if shares[key] >= max(0.5, *shares.values())}
+
+    def _dates(self, name: str, text: pd.Series, readings: dict[str, pd.Series]) -> pd.Series:
+        chosen, dates = next(iter(readings.items()), ("", pd.Series(pd.NaT, text.index)))
+        problem = "is not a date, or is spelt unlike the others. Correct it, or give its spelling with --date-format"
+        self._require(text, dates.isna(), problem)
+        for rival, others in readings.items():
+            problem = f"is ambiguous. Pass --date-format {chosen!r} or --date-format {rival!r}"
+            self._require(text, others != dates, problem)
+        if chosen == "ISO8601" and dates.dt.tz is not None:
+            self._require(text, ~has_zone(text), "has no time zone, but other cells have. Give all a zone or none")
+        self.style.date_formats[name] = chosen
+        return dates
+
+    def _require(self, text: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> None:
         if bad.any():
-            line = bad.idxmax()
-            raise InputError(f"{self.args.data}, line {line}, column {name!r}: {text[line]!r} {problem}")
+            raise self._error(text, bad, problem)
 
-
-def _one_spelling(name: str, text: pd.Series, known: Sequence[str]) -> pd.Series:
-    """Categories that differ only in case, Unicode form or a full stop take the known or commonest spelling."""
-    spellings: dict[str, str] = {}
-    meant = {}
-    for value in [*known, *text.value_counts().index]:
-        usual = spellings.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
-        meant[value] = value if value in known else usual
-        if meant[value] != value:
-            warn(f"In column {name!r}, {value!r} is read as {usual!r}. Rename it if it is another category")
-    return text.map(meant)
-
-
-def write(inputs: pd.DataFrame, results: pd.DataFrame) -> None:
-    table = pd.concat([inputs.reset_index(drop=True), results], axis=1)
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_as_text, table.columns))
-    writer.writerows(map(_as_text, row) for row in table.itertuples(index=False))
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula. A leading apostrophe keeps it text."""
-    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) and cell[1:].strip("0123456789.,eE+-")
-    return f"'{cell}" if risky or (isinstance(cell, str) and cell.startswith(("=", "@"))) else cell
+    def _error(self, text: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> InputError:
+        line = text.index[bad.argmax()]
+        return InputError(f"{self.args.data}, line {line}, column {text.name!r}: {text[line]!r} {problem}")

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from gpframe import devices
 from gpframe.data import Data
 from gpframe.errors import warn
 from gpframe.estimators import diagnostics, export, importance, options, plots, storage
+from gpframe.estimators.conventions import Estimator
 from gpframe.estimators.fitted import Fitted
 from gpframe.estimators.progress import progress_bar
 from gpframe.estimators.summary import Summary, summarize
@@ -27,7 +27,7 @@ from gpframe.model import Model
 from gpframe.solvers.base import Solver
 
 
-class GPEstimator(BaseEstimator):
+class GPEstimator(Estimator):
     kernel: Kernel | str | None
     kernel_choice: str | None
     kernel_settings: Mapping[str, Any] | None
@@ -41,15 +41,13 @@ class GPEstimator(BaseEstimator):
     random_state: int | np.random.Generator | None
     progress: bool | str
     warm_start: bool
+    #: If ``gpframe fit`` made the model, how its file was spelt.
+    csv_style_: dict[str, Any]
 
     def _remember(self, arguments: Mapping[str, Any]) -> None:
         """Keep a constructor's arguments untouched, as scikit-learn asks."""
         for name in arguments.keys() - {"self", "__class__"}:
             setattr(self, name, arguments[name])
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        # A kernel's own get_params is a list of logs, which scikit-learn must not descend into.
-        return super().get_params(deep=False)
 
     def _solver(self) -> Solver:
         return options.read_choice("solver", self.solver, Solver, options.SOLVERS)
@@ -79,6 +77,7 @@ class GPEstimator(BaseEstimator):
             fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
         for concern in diagnostics.concerns(fit):
             warn(concern)
+        vars(self).pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
 
     def _start(self, model: Model) -> np.ndarray | None:
@@ -89,17 +88,13 @@ class GPEstimator(BaseEstimator):
         return self._fit.result.x if before == now else None
 
     def _adopt(self, fit: Fitted) -> Self:
-        layout = fit.model.data.layout
         self.kernel_, self.hyperparameters_, self.samples_ = (
             fit.kernel(),
             fit.hyperparameters(),
             fit.samples(),
         )
         self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
-        self.n_features_in_ = len(layout.columns)
-        self.__dict__.pop("feature_names_in_", None)
-        if layout.names and all(isinstance(name, str) for name in layout.names):
-            self.feature_names_in_ = np.array(layout.names, dtype=object)
+        self._record_columns(fit.model.data.layout)
         return self
 
     @property
@@ -168,4 +163,5 @@ class GPEstimator(BaseEstimator):
         # A subclass of ours is stored as the class that it extends.
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("gpframe."))
         arguments = {name: getattr(self, name) for name in inspect.signature(ours).parameters}
-        storage.write(path, ours.__name__, arguments, self._stored(), self._fitted)
+        style = {"csv_style_": self.csv_style_} if hasattr(self, "csv_style_") else {}
+        storage.write(path, ours.__name__, arguments, self._stored() | style, self._fitted)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import datetime
+import decimal
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyro.distributions
 import torch
 from torch.distributions import Distribution, Transform
@@ -39,14 +41,26 @@ def encode(value: Any) -> Any:
         case list() | tuple() | set() | frozenset() | range():
             return ["list" if isinstance(value, list) else "tuple", [encode(item) for item in value]]
         case np.ndarray():
-            items = value.astype(str) if value.dtype.kind in "mMS" else value
+            items = value.astype({"M": "U", "S": "U", "m": "int64"}.get(value.dtype.kind, value.dtype))
             return ["array", [value.dtype.str, encode(items.tolist())]]
         case torch.Tensor():
             return ["tensor", encode(value.numpy(force=True))]
         case torch.dtype() | torch.device() | type() | np.dtype():
             return getattr(value, "__name__", str(value).removeprefix("torch."))
-        case datetime.date():
-            return ["datetime" if isinstance(value, datetime.datetime) else "date", value.isoformat()]
+        case pd.Interval():
+            return ["interval", encode([value.left, value.right, value.closed])]
+        case pd.Period():
+            return ["period", [str(value.start_time), value.freqstr]]
+        case pd.Timestamp():
+            return ["timestamp", value.isoformat()]
+        case datetime.timedelta():
+            return ["timedelta", pd.Timedelta(value).isoformat()]
+        case datetime.datetime():
+            return ["datetime", value.isoformat()]
+        case datetime.date() | datetime.time():
+            return ["date" if isinstance(value, datetime.date) else "time", value.isoformat()]
+        case decimal.Decimal():
+            return ["decimal", str(value)]
         case np.random.Generator() | np.random.RandomState():
             return None  # Its state at the fit is gone, and the fit's own seed is stored.
         case Distribution():
@@ -102,7 +116,17 @@ def decode(value: Any) -> Any:
             return np.array(decode(content[1]), dtype=content[0])
         case "tensor":
             return torch.from_numpy(decode(content))
-        case "date" | "datetime":
+        case "interval":
+            return pd.Interval(*decode(content))
+        case "period":
+            return pd.Period(*content)
+        case "timestamp":
+            return pd.Timestamp(content)
+        case "timedelta":
+            return pd.Timedelta(content)
+        case "decimal":
+            return decimal.Decimal(content)
+        case "date" | "datetime" | "time":
             return getattr(datetime, kind).fromisoformat(content)
         case "prior":
             cls = getattr(_PRIOR_MODULES[content[0]], content[1])

@@ -1,12 +1,14 @@
 """One safetensors file with a JSON header and a checksum, written whole or not at all."""
 
+import contextlib
 import hashlib
 import json
 import os
+import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors
 import safetensors.torch
@@ -29,32 +31,67 @@ def write(path: str | os.PathLike, header: Mapping[str, Any], tensors: Mapping[s
     text = json.dumps(header)
     owned = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"gpframe_format": str(FORMAT), "header": text, "sha256": _checksum(text, owned)}
-    target = Path(path).resolve()
+    try:
+        _replace(Path(path), safetensors.torch.save(owned, metadata))
+    except OSError as error:
+        raise ModelFileError(error.strerror or str(error)) from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():
+        raise ModelFileError("it is not a regular file, but a folder, a pipe or a device")
+    target = path.resolve()
+    _remove_leftovers(target.parent)
     scratch = target.with_name(f".gpframe-{uuid.uuid4().hex}.tmp")
     try:
         with scratch.open("xb") as file:
+            with contextlib.suppress(OSError):  # Where files cannot be locked, nobody removes this one either.
+                _lock(file)
             if target.exists():
                 scratch.chmod(target.stat().st_mode)  # A private file stays private: it holds the data.
-            file.write(safetensors.torch.save(owned, metadata))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        scratch.replace(target)
-    except OSError as error:
-        raise ModelFileError(error.strerror or str(error)) from error
+            if sys.platform == "win32":
+                file.close()  # Windows cannot rename an open file.
+            scratch.replace(target)
     finally:
         if scratch.exists():
             scratch.unlink()
 
 
+def _lock(file: IO[bytes]) -> None:
+    """Raise OSError if a running save holds the file. Windows needs no lock, as it never deletes an open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Delete the temporary files of saves that were killed, since they hold training data."""
+    for leftover in folder.glob(f".gpframe-{'[0-9a-f]' * 32}.tmp"):
+        with contextlib.suppress(OSError):
+            # An empty one may belong to a save that is about to lock it.
+            if leftover.is_file() and leftover.stat().st_size:
+                with leftover.open("rb") as file:
+                    _lock(file)
+                leftover.unlink()
+
+
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not os.path.isfile(path):
-        raise ModelFileError("there is no such file")
+        raise ModelFileError("it is not a regular file" if os.path.exists(path) else "there is no such file")
     try:
-        with safetensors.safe_open(os.fspath(path), "pt", device="cpu") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError, RuntimeError) as error:
+        # Python reads the file, because safetensors opens only those whose names are UTF-8.
+        content = Path(path).read_bytes()
+        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
+    except OSError as error:
+        raise ModelFileError(error.strerror or str(error)) from error
+    except (safetensors.SafetensorError, RuntimeError) as error:
         raise ModelFileError(f"it is damaged, or is not a gpframe model ({error})") from None
+    # A safetensors file starts with eight bytes that give the length of its JSON.
+    metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
     version = metadata.get("gpframe_format", "")
     if not version.isdecimal():
         raise ModelFileError("it is damaged, or is not a gpframe model (it has no format number)")

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,14 +57,30 @@ def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, 
         raise InputError(f"solver={solver.name!r} needs all the rows in one place. Use 'features' or 'sparse'")
     if not (shared or isinstance(first.X, np.memmap)):
         data = Data.read(first.X, first.y, first.y_var, device)
-    elif shared and not Layout.parse(first.X[:1])[0].plain:
-        raise InputError("Shards may disagree on dates and categories, so encode those columns as numbers first")
     else:
         keep = 0 if solver.streams else _AUTO_IN_MEMORY if solver.name == "auto" else np.inf
-        data = Data.streamed(Stream.of(dataset.blocks, device, shared, dataset.chunk_size), keep)
+        stream = Stream.of(dataset.blocks, device, shared, dataset.chunk_size)
+        data = Data.streamed(_with_first_ranks_columns(stream) if shared else stream, keep)
     require_table(first.X)
     warn_of_column_y(first.y)
     return data
+
+
+def _with_first_ranks_columns(stream: Stream) -> Stream:
+    """Match the shards' columns by name. Every rank sees every shard's columns, so all raise the same error."""
+    layout = Layout.parse(stream.blocks[0].X[:1])[0]
+    own = {str(name): name for name in layout.names or ()}
+    shards = stream.gathered({"names": list(own), "count": len(layout.columns), "plain": layout.plain})
+    if not all(shard["plain"] for shard in shards):
+        raise InputError("Shards may disagree on dates and categories, so encode those columns as numbers first")
+    for rank, shard in enumerate(shards):
+        if shard["count"] != shards[0]["count"] or set(shard["names"]) != set(shards[0]["names"]):
+            expected, found = (s["names"] or f"{s['count']} without names" for s in (shards[0], shard))
+            raise InputError(f"Every shard needs the same columns, but rank 0 has {expected} and rank {rank} {found}")
+    if list(own) == shards[0]["names"]:
+        return stream
+    order = [own[name] for name in shards[0]["names"]]
+    return replace(stream, blocks=tuple(replace(block, X=block.X[order]) for block in stream.blocks))
 
 
 def require_table(X: Any) -> None:

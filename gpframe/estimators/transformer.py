@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpframe import linalg
 from gpframe.estimators import options
+from gpframe.estimators.conventions import Estimator
 from gpframe.estimators.datasets import require_table
 from gpframe.expressions import as_kernel
 from gpframe.inputs import like, require_count
@@ -17,7 +18,7 @@ from gpframe.layout import Layout
 from gpframe.solvers.fourier import Fourier
 
 
-class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """Features whose dot products approximate a kernel, at the kernel's own hyperparameters.
 
     Args:
@@ -36,9 +37,6 @@ class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.kernel, self.num_rffs = kernel, num_rffs
         self.kernel_settings, self.random_state = kernel_settings, random_state
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return super().get_params(deep=False)
-
     def fit(self, X: Any, y: Any = None) -> Self:
         """Draw the frequencies for X's columns."""
         require_count(self.num_rffs, "num_rffs", 2)
@@ -49,7 +47,8 @@ class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         seed = int(options.read_generator(self.random_state).integers(2**31))
         self._origin, self._layout = rows.detach().mean(0, keepdim=True), layout
         self._basis = Fourier(kernel.bind(rows.new_tensor(kernel.get_params())), self._origin, self.num_rffs, seed)
-        self.n_features_in_, self._n_features_out = len(layout.columns), self._basis.size
+        self._n_features_out = self._basis.size
+        self._record_columns(layout)
         return self
 
     def transform(self, X: Any) -> Any:

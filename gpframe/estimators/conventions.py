@@ -1,0 +1,106 @@
+"""scikit-learn's conventions for nested parameters, such as ``kernel__length_scale``, and for feature names."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from gpframe.errors import InputError, unknown
+from gpframe.estimators import options
+from gpframe.kernels import naming
+from gpframe.kernels.base import Kernel
+from gpframe.layout import Layout
+
+# The parameters that may be given by name, and the classes that the names stand for.
+_NAMED: dict[str, Any] = {"solver": options.SOLVERS, "inference": options.METHODS, "likelihood": options.LIKELIHOODS}
+
+
+class Estimator(BaseEstimator):
+    """A kernel's own ``get_params`` is a list of logs, so scikit-learn cannot descend into it unaided."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments. With ``deep``, also those of a kernel, solver or method among them."""
+        own = super().get_params(deep=False)
+        if not deep:
+            return own
+        return own | {f"{name}__{key}": item for name, value in own.items() for key, item in _arguments(value).items()}
+
+    def set_params(self, **params: Any) -> Self:
+        """Set arguments, or nested ones such as ``kernel__length_scale``. A kernel is replaced, never changed."""
+        super().set_params(**{name: value for name, value in params.items() if "__" not in name})
+        nested: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, value in params.items():
+            outer, separator, inner = name.partition("__")
+            if separator:
+                nested[outer][inner.replace("__", ".")] = value
+        for name, changes in nested.items():
+            self._set_nested(name, changes)
+        return self
+
+    def _set_nested(self, name: str, changes: Mapping[str, Any]) -> None:
+        own = self.get_params(deep=False)
+        if name not in own:
+            raise unknown("parameter", name, own)
+        part, spent = own[name], {}
+        if name == "kernel" and not isinstance(part, Kernel):
+            part = options.read_kernel(part, own.get("kernel_choice"), own["kernel_settings"])
+            spent = dict.fromkeys(own.keys() & {"kernel_choice", "kernel_settings"})
+        elif name in _NAMED and isinstance(part, str):
+            part = options.read_choice(name, part, type(None), _NAMED[name])
+        if not (current := _arguments(part)):
+            raise InputError(f"{name}={own[name]!r:.80} has no parameters of its own to set")
+        for key in changes.keys() - current.keys():
+            raise unknown(f"{name} parameter", key, current)
+        # The very values that get_params handed out change nothing, so a default does not become the user's choice.
+        if changes := {key: value for key, value in changes.items() if value is not current[key]}:
+            part = _rebuilt(part, changes) if isinstance(part, Kernel) else dataclasses.replace(part, **changes)
+        super().set_params(**spent, **{name: part})
+
+    def _record_columns(self, layout: Layout) -> None:
+        self.n_features_in_ = len(layout.columns)
+        self.__dict__.pop("feature_names_in_", None)
+        if layout.names and all(isinstance(name, str) for name in layout.names):
+            self.feature_names_in_ = np.array(layout.names, dtype=object)
+
+
+def _arguments(part: Any) -> dict[str, Any]:
+    if isinstance(part, Kernel):
+        return {name: _keywords(node)[keyword] for name, (node, keyword) in _places(part).items()}
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    return {}
+
+
+def _keywords(node: Kernel) -> dict[str, Any]:
+    """What one part of a kernel would be built with."""
+    found = {name: getattr(node, name) for name in node.hypers} | dict(node.settings) | {"columns": node.columns}
+    return found | ({"ard": node.ard} if "ard" in node.keywords() else {})
+
+
+def _places(kernel: Kernel) -> dict[str, tuple[Kernel, str]]:
+    """The part and the keyword behind each name. Names are spelt as in ``hyperparameters_``."""
+    return {
+        f"{label}.{keyword}" if label else keyword: (node, keyword)
+        for node, label in naming.labels(kernel).items()
+        for keyword in (node.hypers if node.parts else _keywords(node))
+    }
+
+
+def _rebuilt(kernel: Kernel, changes: Mapping[str, Any]) -> Kernel:
+    """Through the constructors, which check the new values."""
+    places = _places(kernel)
+
+    def build(node: Kernel) -> Kernel:
+        kept = {name: value for name, value in _keywords(node).items() if name in node.given or name not in node.hypers}
+        new = {places[name][1]: value for name, value in changes.items() if places[name][0] is node}
+        if not (new or node.parts):
+            return node.copy()
+        built = type(node)(*map(build, node.parts), **kept | new, label=node.label)
+        if built.ard and not new.get("ard", True):
+            raise InputError(f"{node.name()} has a value for each column, so ard=False needs a single one as well")
+        return built
+
+    return build(kernel)
