@@ -16,9 +16,10 @@ from gpframe.inputs import as_matrix
 
 # More distinct values than this make an identifier, not a category.
 MAX_CATEGORIES = 1000
-# Text such as 1,5 or 12 kg or 3/4/2020 or 4 Mar 2020 or 2020-W05, which would be badly served as categories.
+# Text such as 1,5 or 12 kg or CHF 9.50 or 3/4/2020 or 4 Mar 2020 or 2020-W05, which would make poor categories.
 QUANTITY = re.compile(
     r"[\s\-−+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|-?\d+([.,]\d+\s*|\s+)\S{1,8}|\d{4}-?[wm]\d+"
+    r"|-?([a-z]{0,2}[$¥₹]\s*\d[\d,.]*|[a-z]{2,3}\.?\s\d[\d,.']*[.,]\d\d+)"
     r"|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d+.*",
     re.I,
 )

@@ -191,6 +191,8 @@ def test_a_model_of_an_array_takes_every_row_with_or_without_a_header(run, tmp_p
     assert "could be a header or a row" in run("predict m.gpf d.csv", "0,1\n" + bare)[2]
     assert len(predicted(run, "0,1\n" + bare, "--skip-rows 1")) == 8
     assert "takes 2 columns" in run("predict m.gpf d.csv", frame.to_csv(header=False))[2]
+    gp.GPRegressor().fit(frame, X.sum(1)).save(tmp_path / "m.gpf")
+    assert "Unknown column '0'" in run("predict m.gpf d.csv", bare + "0,1\n2,3\n")[2]
 
 
 def test_text_stays_text_and_headers_are_distinct(run):
@@ -221,6 +223,8 @@ def test_output_is_utf8_whatever_the_code_page(run, monkeypatch):
         (FIT, "shop,sales\na,1\nb,2\nTotal,3\n", "line 4, column 'shop': 'Total'"),
         (FIT, "x,sales\n<0.5,1\n0.7,2\n1.2,3\n", "line 2, column 'x'"),
         (f"{FIT} --decimal , --thousands ,", CLEAN, "different marks"),
+        (FIT, "x,sales\nCHF 9.50,1\nCHF 12.00,2\n", "Remove any unit"),
+        (FIT, ",x,sales\n30/12/20,1,1\n31/12/20,2,2\n", "--date-format"),
         (FIT, "", "needs a header"),
         (f"{FIT} --kernel Matren", CLEAN, "Did you mean 'Matern'"),
         ("fit d.csv --target sales --out d.csv", CLEAN, "different files"),

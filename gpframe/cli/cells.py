@@ -60,7 +60,9 @@ def find_header(lines: Sequence[str], names: Sequence[str], separators: str) -> 
     wanted = {name.strip().casefold() for name in names}
     candidates = []
     for separator in separators:
-        for above, row in _first_rows(lines, separator):
+        for (_, previous), (above, row) in itertools.pairwise([(0, []), *_first_rows(lines, separator)]):
+            if len(previous) == len(row) and all(map(is_number, previous)):
+                continue  # Amid rows of numbers, a cell that equals a name such as 0 is just a number.
             held = len(wanted & {cell.casefold() for cell in row})
             width = len(row) if held else sum(cell != "" and not is_number(cell) for cell in row)
             candidates.append(((held, width, -above), above, separator))

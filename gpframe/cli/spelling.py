@@ -71,7 +71,7 @@ def proven_decimal(text: pd.Series) -> str | None:
 def dates(text: pd.Series, spelling: str) -> pd.Series:
     """Dates in this strftime format or in "ISO8601", and NaT elsewhere. They have a zone only if the text has."""
     if spelling == "ISO8601":
-        found, zoned = iso_dates(text), has_zone(text).any()
+        found, zoned = iso_dates(text), bool(has_zone(text).any())
     else:
         found, zoned = pd.to_datetime(text, format=spelling, utc=True, errors="coerce"), "%z" in spelling.lower()
     return found if zoned else found.dt.tz_localize(None)

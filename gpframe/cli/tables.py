@@ -10,7 +10,7 @@ import pandas as pd
 
 from gpframe.cli import cells, spelling
 from gpframe.errors import InputError, unknown
-from gpframe.layout import describe_column, has_zone, holds_bands
+from gpframe.layout import QUANTITY, describe_column, has_zone, holds_bands
 
 # What programs write in place of a missing number or date, in lower case.
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
@@ -85,7 +85,9 @@ class Table:
         def labels_rows(text: pd.Series) -> bool:
             if text.eq("").any() or text.str.isdecimal().all():
                 return True
-            return text.is_unique and not (self._mostly_numbers(text) or self._date_readings("", text))
+            if not text.is_unique or self._mostly_numbers(text) or text.str.fullmatch(QUANTITY).all():
+                return False
+            return not self._date_readings("", text)
 
         return [name for name, text in self.cells.items() if re.fullmatch(r"Unnamed: \d+", name) and labels_rows(text)]
 
@@ -178,7 +180,7 @@ class Table:
 
     def _date_readings(self, name: str, text: pd.Series) -> dict[str, pd.Series]:
         """The dates under each of the formats that read the most cells, provided that they read half."""
-        earlier = self.trained and self.trained.date_formats.get(name)
+        earlier = self.trained.date_formats.get(name) if self.trained else None
         readings = {}
         for known in filter(None, [self.args.date_format, earlier, "ISO8601"]):
             readings[known] = spelling.dates(text, known)

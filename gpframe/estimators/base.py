@@ -77,7 +77,7 @@ class GPEstimator(Estimator):
             fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
         for concern in diagnostics.concerns(fit):
             warn(concern)
-        vars(self).pop("csv_style_", None)  # It described the file behind an earlier fit.
+        self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
 
     def _start(self, model: Model) -> np.ndarray | None:
