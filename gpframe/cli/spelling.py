@@ -22,6 +22,8 @@ OTHER_MARK = {".": ",", ",": "."}
 _CURRENCY = "$€£¥₹₩₽"
 # Formats are guessed from this many cells, since one may mislead: "May" is both a full name and a short one.
 _DATES_TO_GUESS_FROM = 20
+# pandas guesses no format for a month without a day, such as Apr 2020.
+_MONTH_FORMATS = ("%B %Y", "%b %Y", "%b-%Y", "%m/%Y", "%m-%Y")
 
 
 def _number_pattern(decimal: str) -> re.Pattern:
@@ -42,6 +44,26 @@ _TWO_WAYS = re.compile(rf"[-+−(\s{_CURRENCY}]*[1-9]\d{{0,2}}[.,]\d{{3}}[\s%){_
 
 def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+
+
+def mostly_numbers(text: pd.Series) -> bool:
+    return bool(all_plain(text) or text.map(is_number).mean() >= 0.5)
+
+
+def all_plain(text: pd.Series) -> bool:
+    """Whether all are spelt as programs write them. Such a column needs no pattern, and is read far quicker."""
+    try:
+        return bool(np.isfinite(text.astype(float)).all()) and "_" not in "".join(text.tolist())
+    except ValueError:
+        return False
+
+
+def numbers(text: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's value and unit."""
+    if decimal == "." and all_plain(text):
+        return text.to_numpy(float), np.full(len(text), "")
+    values, units = zip(*(number(cell, decimal) for cell in text), strict=True)
+    return np.array(values), np.array(units)
 
 
 def number(cell: str, decimal: str) -> tuple[float, str]:
@@ -87,7 +109,7 @@ def date_formats(text: pd.Series) -> list[str]:
         guesses = [guess_datetime_format(cell, dayfirst=first) for cell in sample for first in (True, False)]
     # A format without a year would put every date in 1900, and nobody writes the day between the year and the month.
     usable = [guess for guess in guesses if guess and "%Y" in guess and not re.match(r"%Y\W*%d", guess)]
-    return list(dict.fromkeys(guess for guess in usable if re.search("%[mbB]", guess)))
+    return list(dict.fromkeys(guess for guess in usable if re.search("%[mbB]", guess))) or list(_MONTH_FORMATS)
 
 
 def one_spelling(name: str, text: pd.Series, known: Sequence[str]) -> pd.Series:

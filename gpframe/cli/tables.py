@@ -85,7 +85,7 @@ class Table:
         def labels_rows(text: pd.Series) -> bool:
             if text.eq("").any() or text.str.isdecimal().all():
                 return True
-            if not text.is_unique or self._mostly_numbers(text) or text.str.fullmatch(QUANTITY).all():
+            if not text.is_unique or spelling.mostly_numbers(text) or text.str.fullmatch(QUANTITY).all():
                 return False
             return not self._date_readings("", text)
 
@@ -104,14 +104,14 @@ class Table:
         self._require(text, missing, "is missing. Fill it in, or drop the row")
         if kind == "category":
             return spelling.one_spelling(name, text, known).astype("category")
-        numeric = kind == "number" or (kind is None and self._mostly_numbers(text))
+        numeric = kind == "number" or (kind is None and spelling.mostly_numbers(text))
         if numeric and kind is None and "%m" in (self.args.date_format or ""):
             # Only --date-format makes dates of numbers such as 20201231.
             numeric = spelling.dates(text, self.args.date_format).isna().any()
         readings = {} if numeric else self._date_readings(name, text)
         if readings or kind == "date":
             return self._dates(name, text, readings)
-        if kind is None and holds_bands(text):
+        if kind is None and not spelling.all_plain(text) and holds_bands(text):
             return self.column(name, "category")
         if numeric:
             return self._numbers(name, text)
@@ -123,19 +123,15 @@ class Table:
             raise InputError(cause + fix if quantity else cause) from None
         return self.column(name, "category")
 
-    @staticmethod
-    def _mostly_numbers(text: pd.Series) -> bool:
-        return bool(text.map(spelling.is_number).mean() >= 0.5)
-
     def _numbers(self, name: str, text: pd.Series) -> pd.Series:
-        if text.str.lower().isin(["true", "false"]).all():
+        if all(cell.lower() in ("true", "false") for cell in text):
             return text.str.lower().eq("true").astype(float)
         decimal = self._decimal(text)
-        values, units = zip(*(spelling.number(cell, decimal) for cell in text), strict=True)
+        values, units = spelling.numbers(text, decimal)
         problem = f"is not a finite number such as 1234{decimal}5. Correct it, or check --decimal and --thousands"
         self._require(text, ~np.isfinite(values), problem)
         # An amount may leave its currency out, but a bare 8 among percentages could mean 8% or 800%.
-        unit = next(filter(None, units), "")
+        unit = str(next(iter(units[units != ""]), ""))
         if self.trained is not None:
             before = self.trained.units.get(name, "")
             unit = before or unit.strip("%")
@@ -156,7 +152,7 @@ class Table:
             return "."
         example = text[doubtful].iloc[0]
         mark = "." if "." in example else ","
-        shown = {spelling.proven_decimal(other) for _, other in self.cells.items() if self._mostly_numbers(other)}
+        shown = {spelling.proven_decimal(other) for _, other in self.cells.items() if spelling.mostly_numbers(other)}
         shown.discard(None)
         # Other columns' decimal marks do not vouch for 980, 1.000, 3.110, which no program writes as decimals.
         if shown == {spelling.OTHER_MARK[mark]} or (shown == {mark} and doubtful.all()):
