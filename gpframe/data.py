@@ -1,5 +1,6 @@
 """Training data, checked and copied."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,10 @@ from gpframe.streams import Stream
 
 # The most of a stream that is held in memory, to set the priors and to tune on.
 _SAMPLE_ROWS, _SAMPLE_NUMBERS = 100_000, 2**24
+# This many of an update's rows always enter the sample, so that it shows where they were.
+_FEWEST_ADMITTED = 256
+# Intervals mix over this many levels of known noise, where new rows come without their own.
+_NOISE_LEVELS = 16
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,28 @@ class Data:
     def rows(self) -> int:
         return self.stream.total if self.stream else len(self.y)
 
+    @functools.cached_property
+    def usual_y_var(self) -> float:
+        """The known noise to expect of a new row that comes without its own."""
+        return float(self.y_var.mean())
+
+    def y_var_levels(self) -> Tensor:
+        """A few equally likely values that stand for the rows' known noise."""
+        if not self.usual_y_var:
+            return self.y_var[:1]
+        shares = self.y_var.sort().values.tensor_split(min(_NOISE_LEVELS, len(self)))
+        return torch.stack([share.mean() for share in shares])
+
     def joined(self, other: "Data") -> "Data":
-        """With more rows. A stream's sample stays as it is."""
+        """With more rows. In a stream's sample, they get their share of the places."""
         if self.stream:
-            return replace(self, stream=replace(self.stream, total=self.stream.total + len(other)))
+            rng, total = np.random.default_rng(self.stream.total), self.stream.total + len(other)
+            count = min(max(rng.binomial(len(other), len(self) / total), _FEWEST_ADMITTED), len(other), len(self))
+            old, new = (
+                torch.as_tensor(np.sort(rng.choice(len(data), size, replace=False)), device=self.y.device)
+                for data, size in [(self, len(self) - count), (other, count)]
+            )
+            return replace(self.take(old).joined(other.take(new)), stream=replace(self.stream, total=total))
         kept_as = self.kept_as
         if kept_as is not None:
             kept_as = torch.cat([kept_as, len(self) + torch.arange(len(other), device=kept_as.device)])

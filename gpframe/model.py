@@ -159,7 +159,9 @@ class Model:
         """Prepared at x, with any choice of solver now made."""
         anchor = self.kernel_part(x)
         model = self if np.array_equal(anchor, self.anchor) else replace(self, anchor=anchor)
-        choice = model.solver.choose(model.problem, self._typical_noise(x))
+        choice = model.solver.choose(model.problem, noise := self._typical_noise(x))
+        if (dtype := choice.dtype(model.problem, noise)) != model.dtype:
+            model = replace(model, dtype=dtype)
         return model if choice is model.solver else model._with_solver(choice)
 
     def _typical_noise(self, x: np.ndarray) -> float:

@@ -117,6 +117,7 @@ class GPEstimator(Estimator):
     @torch.inference_mode(False)
     def _update(self, X: Any, y: Any, y_var: Any = None) -> Self:
         fit = self._fitted
+        y_var = fit.model.data.usual_y_var if y_var is None else y_var
         more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout)
         with progress_bar(self.progress) as tick:
             self._fit = replace(fit, ensemble=fit.ensemble.extended(more, tick))

@@ -14,7 +14,7 @@ from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
 from gpframe.mixtures import mix, normal_quantile
 from gpframe.model import Model
-from gpframe.solvers.base import Moments, Need, Posterior, Spread, Targets
+from gpframe.solvers.base import Moments, Need, Plan, Posterior, Spread, Targets
 from gpframe.solvers.parts import WHOLE, Part
 
 # The more rows, the less the draws' predictions differ and the more each one costs.
@@ -119,7 +119,7 @@ class Ensemble:
             if latent or needed is Spread.NONE:
                 return found
             noise = X.new_full((), self.model.noise_var(member.x))
-            return likelihood.observe(found, noise if y_var is None else noise + y_var)
+            return likelihood.observe(found, noise + (self.model.data.usual_y_var if y_var is None else y_var))
 
         return mix(map(predict, self))
 
@@ -127,14 +127,15 @@ class Ensemble:
         """The mixture's quantiles, one row for each level."""
         found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
         noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
-        y_var = X.new_zeros(len(X)) if y_var is None else y_var
-        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(self), 1 if likelihood.conjugate else 1024)):
-            parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self]
+        # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
+        known = self.model.data.y_var_levels().to(X.device)[:, None] if y_var is None else y_var[None]
+        noise, known = noise.repeat(len(known), 1), known.expand(-1, len(X))
+        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(noise), 1 if likelihood.conjugate else 1024)):
+            parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self] * len(known)
+            total = noise + known[:, rows].repeat_interleave(len(self), 0)
             both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
             for index, level in enumerate(levels):
-                found[index, rows] = (
-                    normal_quantile(both, level) if latent else likelihood.quantile(both, noise + y_var[rows], level)
-                )
+                found[index, rows] = normal_quantile(both, level) if latent else likelihood.quantile(both, total, level)
         return found
 
     def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -148,17 +149,23 @@ class Ensemble:
 
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
         """The same hyperparameters, conditioned on further rows too."""
-        old, model = self.model, self.model.joined(more)
-        members: list[Member] = []
-        for member in self.members if model.likelihood.conjugate else ():
-            targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
-            grown = [posterior.extended(model.problem, targets, more.X, added) for posterior in member.posteriors]
-            if any(posterior is None for posterior in grown):
-                break
-            members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))
-        if len(members) < len(self):
+        model, plan = self.model.joined(more), self.model.plan
+        members = self._extended_members(model, more) if model.likelihood.conjugate else None
+        if members is None and model.data.stream:  # The old rows are gone, so their basis has to grow.
+            members = self._extended_members(model, more, plan := plan.widened(model.problem, more.X))
+        if members is None:
             return Ensemble.of(model, np.array([member.x for member in self.members]), tick)
-        return Ensemble(replace(model, state=old.plan.state() or None), members)
+        return Ensemble(replace(model, state=plan.state() or None), members)
+
+    def _extended_members(self, model: Model, more: Data, plan: Plan | None = None) -> list[Member] | None:
+        members: list[Member] = []
+        for member in self.members:
+            targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
+            grown = [posterior.extended(model.problem, targets, more.X, added, plan) for posterior in member.posteriors]
+            if any(posterior is None for posterior in grown):
+                return None
+            members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))
+        return members
 
 
 def _root(covariance: Tensor) -> Tensor:

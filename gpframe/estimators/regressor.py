@@ -109,7 +109,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
         Args:
             latent: Describe the latent function, without the noise.
-            y_var: Known noise of the new observations.
+            y_var: Known noise of the new observations. The default is that of a random training row.
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both")
@@ -154,7 +154,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         return like(self._fitted.ensemble.sample(self._read(X), num_samples, rng), X)
 
     def update(self, X_new: Any, y_new: Any, y_var: Any = None) -> Self:
-        """Condition on more rows, in place, keeping the hyperparameters."""
+        """Condition on more rows, in place, keeping the hyperparameters. ``y_var`` defaults to training's mean."""
         return self._update(X_new, y_new, y_var)
 
     def loo(self, level: float = 0.95) -> loo.LeaveOneOut:

@@ -144,10 +144,13 @@ class Posterior(ABC):
     def row_cost(self) -> int:
         """About how many numbers one query row needs, from which callers size their chunks."""
 
-    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> "Posterior | None":
+    def extended(
+        self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: "Plan | None" = None
+    ) -> "Posterior | None":
         """The posterior with the rows X added, if that is quicker than starting again.
 
-        ``problem`` and ``targets`` describe all the rows, the new ones included.
+        ``problem`` and ``targets`` describe all the rows, the new ones included. ``plan`` is from
+        :meth:`Plan.widened`, and is given where starting again is impossible.
         """
         return None
 
@@ -214,6 +217,10 @@ class Plan(ABC):
         """
         return [(self, torch.arange(len(self.problem.X), device=self.problem.X.device))]
 
+    def widened(self, problem: Problem, X: Tensor) -> "Plan":
+        """For a solver that streams: the plan of a problem that has gained the rows X, far from its others."""
+        return self
+
     def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
         """Errors and variances in predicting some rows from the others, if the likelihood is a poor guide."""
         return None
@@ -266,6 +273,10 @@ class Solver(ABC):
     def choose(self, problem: Problem, noise_var: float | None) -> "Solver":
         """The solver to use, given first estimates of the hyperparameters if there are any yet."""
         return self
+
+    def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
+        """The precision to work in, which is the problem's unless so little noise would be lost in it."""
+        return problem.dtype
 
     def stages(self, problem: Problem) -> list[Stage]:
         """How to tune, after a pilot fit. None at all means on the solver's own objective."""

@@ -37,6 +37,8 @@ from gpframe.solvers.parts import WHOLE, Part
 _KEPT_NUMBERS = 2**26
 # The sums are right to about this many units in the last place.
 _ROUNDINGS = 16
+# Noise of this many times the rounding floor is raised by only 5% when the floor is added.
+_CLEAR_OF_FLOOR = 3
 
 
 class Basis(ABC):
@@ -59,6 +61,15 @@ def check_memory(problem: Problem, size: int, option: str) -> None:
     devices.require_memory(32 * size * size, problem.X.device, f"{option}={size:,}", f"Lower {option}")
 
 
+def sufficient_dtype(problem: Problem, size: int, noise_var: float) -> torch.dtype:
+    """float64 for data with less noise than the rounding of float32 sums. It costs time, but hardly any memory."""
+    if problem.dtype == torch.float64:
+        return problem.dtype
+    signal = max(float(problem.bound_kernel().diag(problem.X).mean()), problem.mean.variance)
+    floor = rounding_floor(max(problem.rows**2 / size, problem.rows), problem.dtype) * signal
+    return problem.dtype if noise_var > _CLEAR_OF_FLOOR * floor else torch.float64
+
+
 @dataclass(frozen=True)
 class Sums:
     """The lower triangle of [Φ H r]ᵀD⁻¹[Φ H r], and the three scalars Σ 1, Σ log D and Σ leftover / D."""
@@ -68,6 +79,16 @@ class Sums:
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.gram + other.gram, self.scalars + other.scalars)
+
+    def padded(self, size: int, wider: int) -> "Sums":
+        """For a basis that has grown from ``size`` functions, by some that all but vanish at these rows."""
+        if wider == size:
+            return self
+        places = torch.arange(len(self.gram), device=self.gram.device)
+        places[size:] += wider - size
+        gram = self.gram.new_zeros([len(places) + wider - size] * 2)
+        gram[places[:, None], places] = self.gram
+        return Sums(gram, self.scalars)
 
     def with_noise_times(self, factor: float) -> "Sums":
         count, log_noise, leftover = self.scalars
@@ -239,20 +260,24 @@ class BasisPosterior(Posterior):
         return Moments(self.targets.y - (self.targets.y - mean) / remaining, variance / remaining + leftover)
 
     @torch.no_grad()
-    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> Posterior | None:
+    def extended(
+        self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: Plan | None = None
+    ) -> Posterior | None:
         if self.basis.follows_rows or problem.mean is not self.problem.mean:
             return None
-        plan, spans = self.plan, linalg.spans(len(X), self.plan.chunk)
-        chunks = ((X[rows], added.y[rows], added.noise[rows], *plan.features(self.basis, X[rows])) for rows in spans)
-        new = plan.total(self.basis.size, chunks)
-        # New rows that the basis explains far worse than the old, as past the end of a series, need a new one.
-        count, _, leftover = self.sums.scalars.tolist()
-        if problem.stream is None and new.scalars[2] / len(X) > 0.01 + 3 * leftover / count:
-            return None
-        wider = copy.copy(plan)
+        wider = copy.copy(plan or self.plan)
+        assert isinstance(wider, BasisPlan)
         wider.problem = problem
         wider.tidy()
-        return wider.finish(BasisPosterior(wider, self.logs, self.basis, targets, self.sums + new))
+        basis, spans = wider.basis(self.logs) if plan else self.basis, linalg.spans(len(X), wider.chunk)
+        chunks = ((X[rows], added.y[rows], added.noise[rows], *wider.features(basis, X[rows])) for rows in spans)
+        new = wider.total(basis.size, chunks)
+        # New rows that the basis explains far worse than the old, as past the end of a series, need a new one.
+        count, _, leftover = self.sums.scalars.tolist()
+        if plan is None and new.scalars[2] / len(X) > 0.01 + 3 * leftover / count:
+            return None
+        old = self.sums.padded(self.basis.size, basis.size)
+        return wider.finish(BasisPosterior(wider, self.logs, basis, targets, old + new))
 
     def state(self) -> dict[str, Tensor]:
         if self.basis.follows_rows:

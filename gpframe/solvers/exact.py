@@ -294,7 +294,9 @@ class ExactPosterior(Posterior):
         return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
 
     @torch.no_grad()
-    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> Posterior:
+    def extended(
+        self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: Plan | None = None
+    ) -> Posterior:
         Exact().check(replace(problem, X=X))
         below = self.factors.L.solve(self.kernel.matrix(X, self.problem.X).mT).mT
         corner = self.kernel.matrix(X, X)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.inputs import require_count
 from gpframe.solvers.base import Moments, Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
-from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory
+from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory, sufficient_dtype
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts
 from gpframe.solvers.parts import WHOLE, Part
@@ -52,6 +52,9 @@ class Features(Solver):
         if any(feature_counts(problem.bound_kernel(), problem.X[:1], self.num_rffs)):
             check_memory(problem, min(self.num_rffs, 2 * problem.rows), "num_rffs")
 
+    def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
+        return sufficient_dtype(problem, self.num_rffs, noise_var)
+
     def stages(self, problem: Problem) -> list[Stage]:
         n, m = problem.rows, self.num_rffs
         if n * m * min(n, m) <= _TUNING_WORK:
@@ -67,13 +70,16 @@ class Features(Solver):
         return math.log(self.num_rffs / tuned.num_rffs) if isinstance(tuned, Features) else 0.0
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
-        return FeaturesPlan(problem, self, state["origin"] if state else problem.X.mean(0, keepdim=True))
+        origin = state["origin"] if state else problem.X.mean(0, keepdim=True)
+        return FeaturesPlan(problem, self, origin, int((state or {}).get("fitted_rows", problem.rows)))
 
 
 class FeaturesPlan(BasisPlan):
-    def __init__(self, problem: Problem, options: Features, origin: Tensor) -> None:
+    """Any rows beyond the first ``fitted_rows`` came with updates."""
+
+    def __init__(self, problem: Problem, options: Features, origin: Tensor, fitted_rows: int) -> None:
         super().__init__(problem, options.num_rffs)
-        self.options, self.origin = options, origin
+        self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
         self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
 
     def basis(self, logs: Tensor) -> Basis:
@@ -91,10 +97,10 @@ class FeaturesPlan(BasisPlan):
         return _CappedSpread(L, rank) if rank is not None and rank < len(L) else WeightSpread(L)
 
     def finish(self, posterior: BasisPosterior) -> Posterior:
-        return Guarded(posterior, self.options.num_rffs) if self.random else posterior
+        return Guarded(posterior, self.options.num_rffs, self.fitted_rows) if self.random else posterior
 
     def state(self) -> dict[str, Tensor]:
-        return {"origin": self.origin}
+        return {"origin": self.origin, "fitted_rows": self.origin.new_tensor([self.fitted_rows])}
 
 
 class _Spanned(Basis):
@@ -150,15 +156,20 @@ class Guarded(Posterior):
     is: by the odds of unexplained to explained variance, against the largest that its own rows show.
     """
 
-    def __init__(self, inner: BasisPosterior, num_rffs: int) -> None:
+    def __init__(self, inner: BasisPosterior, num_rffs: int, fitted_rows: int) -> None:
         self.inner, self.problem, self.jitter, self.num_rffs = inner, inner.problem, inner.jitter, num_rffs
+        self._updated_rows = inner.problem.rows - fitted_rows
 
     @functools.cached_property
     def _guard(self) -> tuple[Posterior, float, Tensor]:
         problem, targets = self.problem, self.inner.targets
-        order = np.random.default_rng(problem.seed).permutation(len(problem.X))[
-            : np.clip(self.num_rffs // 2, *_ANCHORS)
-        ]
+        order, count = (
+            np.random.default_rng(problem.seed).permutation(len(problem.X)),
+            np.clip(self.num_rffs // 2, *_ANCHORS),
+        )
+        # Updates often go where there was no data, and may be too few to show in a sample. They are the last rows.
+        updates = order[count:][order[count:] >= len(order) - self._updated_rows]
+        order = np.append(order[:count], updates[: _ANCHORS[0]])
         with torch.inference_mode(False), torch.no_grad():
             rows = torch.as_tensor(order, device=problem.X.device)
             # A sample may not identify every coefficient of the mean, so their prior is wide and not flat.
@@ -198,8 +209,10 @@ class Guarded(Posterior):
     def row_cost(self) -> int:
         return max(self.num_rffs, _ANCHORS[0])
 
-    def extended(self, problem: Problem, targets: Targets, X: Tensor, added: Targets) -> Posterior | None:
-        return self.inner.extended(problem, targets, X, added)
+    def extended(
+        self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: Plan | None = None
+    ) -> Posterior | None:
+        return self.inner.extended(problem, targets, X, added, plan)
 
     def state(self) -> dict[str, Tensor]:
         return self.inner.state()

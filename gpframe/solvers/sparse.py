@@ -1,7 +1,8 @@
 """Titsias' collapsed bound, on inducing points that a randomly pivoted Cholesky factorisation chooses."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,13 +12,15 @@ from gpframe import linalg
 from gpframe.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Plan, Problem, Solver, Stage
-from gpframe.solvers.basis import Basis, BasisPlan, check_memory
+from gpframe.solvers.basis import Basis, BasisPlan, check_memory, sufficient_dtype
 from gpframe.solvers.parts import WHOLE, Part
 
 # A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
 _JITTER = 1e-10
 # Pivots are proposed this many at a time, so that the work is in matrix products.
 _BLOCK = 48
+# They are drawn from a sample of at least this many rows.
+_FEWEST_CANDIDATES = 2048
 # Tuning uses about this many multiplications a pass, and between these numbers of rows.
 _TUNING_WORK, _TUNING_ROWS = 2e9, (6000, 20_000)
 
@@ -41,6 +44,9 @@ class Sparse(Solver):
     def check(self, problem: Problem) -> None:
         check_memory(problem, min(self.num_inducing, len(problem.X)), "num_inducing")
 
+    def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
+        return sufficient_dtype(problem, self.num_inducing, noise_var)
+
     def stages(self, problem: Problem) -> list[Stage]:
         rows = max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
         return [Stage(self, rows)] * 3
@@ -58,31 +64,37 @@ class Pivots:
 
 
 @torch.no_grad()
-def pivots(problem: Problem, most: int, enough: float = 0.0) -> Pivots:
+def pivots(problem: Problem, most: int, enough: float = 0.0, known: Basis | None = None) -> Pivots:
     """Draw rows in proportion to their unexplained variance, until its average falls to ``enough``.
 
+    What a ``known`` basis explains counts as explained from the start.
     Always taking the largest would spend the points on outliers (Chen, Epperly, Tropp and Webber).
     """
     rng, kernel, X = np.random.default_rng(problem.seed), problem.bound_kernel(), problem.X
-    if len(X) > (count := max(8 * most, 2048)):
+    if len(X) > (count := max(8 * most, _FEWEST_CANDIDATES)):
         X = X[torch.as_tensor(rng.choice(len(X), count, replace=False), device=X.device)]
     most, variance = min(most, len(X)), kernel.diag(X)
-    F, left, chosen = X.new_empty(most, len(X)), variance.clone(), list[int]()
+    first = X.new_empty(0, len(X)) if known is None else known(X).mT.double()
+    F, left, chosen = (
+        torch.cat([first, X.new_empty(most, len(X))]),
+        (variance - first.square().sum(0)).relu(),
+        list[int](),
+    )
     while len(chosen) < most and left.mean() > enough:
         odds = torch.where(left > _JITTER * variance, left, 0).cpu().numpy()
         if not odds.any():
             break
         block = np.searchsorted(np.cumsum(odds), rng.uniform(size=_BLOCK) * odds.sum()).clip(max=len(X) - 1).tolist()
-        known = F[: len(chosen), block]
-        among = (kernel(X[block], X[block]) - known.mT @ known).cpu().numpy()
+        done = F[: len(first) + len(chosen)]
+        among = (kernel(X[block], X[block]) - done[:, block].mT @ done[:, block]).cpu().numpy()
         thresholds = np.maximum(rng.uniform(size=_BLOCK) * odds[block], _JITTER * variance[block].cpu().numpy())
         kept, factor = _thin(among, thresholds, most - len(chosen))
         left[block[0]] = 0  # It is either kept or no use, so every round makes progress.
         if kept:
             block = [block[i] for i in kept]
-            rows = torch.addmm(kernel.matrix(X[block], X), known[:, kept].mT, F[: len(chosen)], alpha=-1)
+            rows = torch.addmm(kernel.matrix(X[block], X), done[:, block].mT, done, alpha=-1)
             rows = torch.linalg.solve_triangular(X.new_tensor(factor), rows, upper=False)
-            F[len(chosen) : len(chosen) + len(kept)] = rows
+            F[len(done) : len(done) + len(kept)] = rows
             left = (left - rows.square().sum(0)).clamp_min_(0)
             chosen += block
     return Pivots(X[chosen or [0]], float(left.mean()))
@@ -106,6 +118,17 @@ class SparsePlan(BasisPlan):
 
     def basis(self, logs: Tensor) -> Basis:
         return Nystrom(self.problem.kernel.bind(logs), self.inducing, self.problem.dtype)
+
+    @torch.no_grad()
+    def widened(self, problem: Problem, X: Tensor) -> Plan:
+        """Points are added until the new rows are explained as well as the old. The old functions stay as they are."""
+        basis, old = Nystrom(self.problem.bound_kernel(), self.inducing, torch.float64), self.problem.X
+        usual = (
+            basis.prior(rows := old[:: math.ceil(len(old) / _FEWEST_CANDIDATES)]) - linalg.outer(basis(rows))
+        ).mean()
+        added = pivots(replace(problem, X=X), max(basis.size, Sparse.num_inducing), float(usual), basis).points
+        check_memory(problem, basis.size + len(added), "num_inducing")
+        return SparsePlan(problem, torch.cat([self.inducing, added]))
 
     def state(self) -> dict[str, Tensor]:
         return {"inducing": self.inducing}
