@@ -63,7 +63,7 @@ def _same_inputs(X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     distances = [np.abs((X[a] - X[b]) / gaps).max(1) for a, b in pairs]
     # Chance puts twice as many pairs between t and 3t as below t. Copies show as a clear excess below t.
     below, below_triple = np.searchsorted(np.sort(distances[0]), [_TOLERANCES, 3 * _TOLERANCES])
-    excess = below - 2 * (below_triple - below) - 3 * (_TOLERANCES > _TOLERANCES[0])
+    excess = below - 2 * (below_triple - below) - 3 * (_TOLERANCES[0] < _TOLERANCES)
     links = np.hstack(pairs)[:, np.concatenate(distances) < _TOLERANCES[excess.argmax()]]
     if not links.size:
         return None

@@ -94,7 +94,8 @@ class Data:
         return len(self.y)
 
     def take(self, rows: Any) -> "Data":
-        return Data(self.X[rows], self.y[rows], self.y_var[rows], self.layout)
+        whole = isinstance(rows, slice) and rows == slice(None)
+        return Data(self.X[rows], self.y[rows], self.y_var[rows], self.layout, self.kept_as if whole else None)
 
     def merged(self, group: np.ndarray) -> "Data":
         """With one row for each group: its first inputs, and its mean y."""

@@ -57,6 +57,13 @@ def like(result: Tensor, given: Any) -> Any:
     return result.numpy(force=True)
 
 
+def to_host(values: Any) -> Any:
+    """A tensor as a numpy array, from any device, for code that knows only numpy. Anything else is left as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    return (values.double() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
 def _as_tensor(values: Any, what: str) -> Tensor:
     if values is None:
         raise InputTypeError(

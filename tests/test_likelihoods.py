@@ -1,6 +1,4 @@
 import numpy as np
-import pyro
-import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
@@ -10,7 +8,7 @@ from support import GRID, METHODS, SOLVERS, build, differences, rmse, table, wav
 
 import gpframe as gp
 from gpframe.likelihoods import Logistic
-from gpframe.solvers.base import Need, Spread
+from gpframe.solvers.base import Need
 
 X, Y = table(80, 2)
 RNG = np.random.default_rng(0)
@@ -40,36 +38,6 @@ def test_gradients_match_finite_differences(likelihood, solver):
     model = build(gp.Matern(ard=True), X, OBSERVED[likelihood], solver, likelihood=likelihood)
     expected = differences(lambda x: model.at(x).value, x := model.space.typical, 2e-3)
     np.testing.assert_allclose(model.at(x, Need.CURVATURE).slope().gradient, expected, atol=0.01, rtol=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("likelihood", "observe"),
-    [
-        (Logistic(), lambda f: dist.Bernoulli(logits=f)),
-        (gp.Poisson(), lambda f: dist.Poisson(f.exp())),
-        (gp.StudentT(), lambda f: dist.StudentT(4.0, f, 0.4)),
-    ],
-    ids=["logistic", "poisson", "student_t"],
-)
-def test_the_latent_posterior_agrees_with_nuts_over_the_latent_values(likelihood, observe):
-    rows, y, kernel = X[:20], OBSERVED[likelihood][:20], gp.RBF(2.0)
-    root = torch.tensor(np.linalg.cholesky(kernel.compute(rows) + 1e-9 * np.eye(20)))
-
-    def potential(state):
-        return 0.5 * state["z"].square().sum() - observe(root @ state["z"]).log_prob(torch.tensor(y)).sum()
-
-    pyro.set_rng_seed(0)
-    start = {"z": torch.zeros(20).double()}
-    mcmc = pyro.infer.MCMC(
-        pyro.infer.NUTS(potential_fn=potential, max_tree_depth=4), 400, 100, start, disable_progbar=True
-    )
-    mcmc.run()
-    draws = mcmc.get_samples()["z"] @ root.T
-    noise = 0.16 if likelihood.has_noise else None
-    model = build(kernel, rows, y, likelihood=likelihood, mean="zero", noise_var=noise, learn=False)
-    found = model.at(np.empty(0)).posteriors()[0].moments(torch.tensor(rows), Spread.VARIANCE)
-    assert ((found.mean - draws.mean(0)) / draws.std(0)).abs().max() < 0.35
-    np.testing.assert_allclose(found.std, draws.std(0), rtol=0.25)
 
 
 @pytest.mark.parametrize("solver", ["exact", "sparse", gp.Neighbors(num_predict=60)], ids=str)

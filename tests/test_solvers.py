@@ -229,3 +229,38 @@ def test_no_tensor_strays_from_the_models_device(solver, dtype, device):
         assert model.sample(X[:3], 2).shape == (2, 3)
         assert set(model.components(X[:3])) == {"matern", "linear", "mean"}
         assert "Matern52" in model.summary()
+
+
+@pytest.mark.parametrize("solver", [gp.Sparse(64), gp.Features(256)], ids=str)
+def test_a_streamed_model_learns_from_updates_beyond_its_rows(solver, tmp_path, rng):
+    def rows(count, low, high):
+        x = rng.uniform(low, high, (count, 1))
+        return x, np.sin(x[:, 0]) + 0.1 * rng.normal(size=count)
+
+    for name, values in zip("Xy", rows(100_001, 0, 10), strict=True):
+        np.save(tmp_path / name, values)
+    model = gp.GPRegressor(solver=solver).fit(tmp_path / "X.npy", tmp_path / "y.npy")
+    model.update(*rows(20_000, 10, 20)).update(*rows(200, 30, 40)).save(tmp_path / "model.gpf")
+    for start, error in [(0, 0.004), (10, 0.006), (30, 0.04)]:
+        x = np.linspace(start, start + 10, 100)
+        assert rmse(gp.load(tmp_path / "model.gpf").predict(x), np.sin(x)) < error
+
+
+@pytest.mark.parametrize("solver", ["sparse", gp.Features(256)], ids=str)
+@pytest.mark.parametrize("rows", [300, 3000])
+def test_float32_covers_noise_free_data(solver, rows, rng):
+    x = rng.uniform(-3, 3, (rows, 1))
+    model = gp.GPRegressor(solver=solver, dtype="float32").fit(x, np.sin(2 * x[:, 0]))
+    low, high = model.predict_interval(GRID)
+    assert np.mean((low < np.sin(2 * GRID)) & (np.sin(2 * GRID) < high)) > 0.9
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=str)
+def test_autocast_and_tensors_that_numpy_cannot_read_change_nothing(solver, device):
+    X, y = (torch.tensor(values, device=device, requires_grad=True) for values in table(100, 2))
+    model = gp.GPRegressor(solver=solver, dtype="float32", device=device)
+    mean, std = model.fit(X, y).predict(X, True)
+    with torch.autocast(device):
+        torch.testing.assert_close(model.fit(X, y).predict(X, True), (mean, std))
+        assert model.score(X, y) == pytest.approx(1 - ((y - mean).square().mean() / y.var(correction=0)).item())
+        assert gp.find_periods(x := 10 * X[:, 0], torch.sin(x))[0] == pytest.approx(2 * np.pi, rel=0.02)

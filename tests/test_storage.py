@@ -34,8 +34,7 @@ for path in folder.glob("*.gpf"):
 def test_a_new_process_predicts_the_same_for_each_solver_and_method(tmp_path):
     models = [gp.GPRegressor(solver=solver, inference=method).fit(X, Y) for solver in SOLVERS for method in METHODS]
     models += [
-        gp.GPRegressor(solver=s, likelihood="poisson", inference=METHODS[1]).fit(X, (3 * Y**2).round())
-        for s in SOLVERS[:3]
+        gp.GPRegressor(solver=s, likelihood="poisson", inference=METHODS[1]).fit(X, (3 * Y**2).round()) for s in SOLVERS
     ]
     models += [gp.GPRegressor(solver=gp.Features(300)).fit(X, Y), gp.GPRegressor(dtype="float32").fit(X, Y)]
     np.save(tmp_path / "X", queries := 3 * X[:9])

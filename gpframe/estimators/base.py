@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from gpframe import devices
+from gpframe.autocast import without_autocast
 from gpframe.data import Data
 from gpframe.errors import warn
 from gpframe.estimators import diagnostics, export, importance, options, plots, storage
@@ -115,6 +116,7 @@ class GPEstimator(Estimator):
         return rows
 
     @torch.inference_mode(False)
+    @without_autocast
     def _update(self, X: Any, y: Any, y_var: Any = None) -> Self:
         fit = self._fitted
         y_var = fit.model.data.usual_y_var if y_var is None else y_var
@@ -140,6 +142,7 @@ class GPEstimator(Estimator):
         """The same shares, one for each column."""
         return np.array(list(importance.shares(self._fitted, importance.single_columns(self._fitted.model)).values()))
 
+    @without_autocast
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         """The fit as an ``xarray.DataTree``, in ArviZ's groups and with its ``(chain, draw)`` dimensions.
 

@@ -8,12 +8,13 @@ import torch
 from sklearn.base import ClassifierMixin
 
 from gpframe import devices
+from gpframe.autocast import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators import probabilities
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y
 from gpframe.inference.base import Inference
-from gpframe.inputs import like
+from gpframe.inputs import like, to_host
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods import Logistic
 from gpframe.solvers.base import Solver
@@ -23,14 +24,15 @@ MAX_CLASSES = 200
 
 
 class GPClassifier(ClassifierMixin, GPEstimator):
-    """Gaussian-process classification, by Laplace's approximation with a logistic link.
+    """Gaussian-process classification, with a logistic link and a variational posterior on the latent values.
 
     With more than two classes, each has a latent function against the rest, and all share one kernel.
     The arguments and fitted attributes are those of :class:`GPRegressor`.
 
     Attributes:
         classes_: The labels, sorted, in the order of :meth:`predict_proba`'s columns.
-        sharpness_: The factor on the log-odds that calibrates the leave-one-out probabilities.
+        sharpness_: The factor on the log-odds that calibrates the leave-one-out probabilities of more than two
+            classes. It is 1 for two.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         self._remember(locals())
 
     @torch.inference_mode(False)
+    @without_autocast
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows and their labels, which may be of any one type that can be sorted."""
         classes, codes = _encode(y)
@@ -72,6 +75,10 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         """The most probable label."""
         found = probabilities.predict(self._fitted, self._read(X), self.sharpness_)
         return self.classes_[found.argmax(1).cpu().numpy()]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the labels that are predicted correctly."""
+        return super().score(to_host(X), to_host(y), to_host(sample_weight))
 
     def update(self, X_new: Any, y_new: Any) -> Self:
         """Condition on more rows of the known classes, in place, keeping the hyperparameters."""
@@ -98,7 +105,7 @@ def _encode(y: Any) -> tuple[np.ndarray, np.ndarray]:
 
     if y is None:
         raise InputError("The model requires y to be passed, but the target y is None")
-    labels = np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y)
+    labels = np.asarray(to_host(y))
     if labels.ndim == 2 and labels.shape[1] == 1:
         warn_of_column_y(labels)
         labels = labels[:, 0]

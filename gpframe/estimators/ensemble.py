@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
+from gpframe.autocast import without_autocast
 from gpframe.data import Data
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
@@ -39,6 +40,7 @@ class Member:
     posteriors: Sequence[Posterior] = ()
 
 
+@without_autocast
 def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
     """In chunks, and on X's device whichever the model is on."""
     device = posterior.problem.X.device
@@ -77,11 +79,10 @@ class Ensemble:
             tick(f"conditioning on {model.data.rows:,} rows")
             try:
                 point = model.spare_points.pop(x.tobytes(), None) or model.at(x)
+                members.append(cls.member(model, len(members), x, point.targets, point.posteriors()))
+                del point
             except FactorizationError as error:  # Such a draw has no posterior weight.
                 failure = error
-                continue
-            members.append(cls.member(model, len(members), x, point.targets, point.posteriors()))
-            del point
         if failure and not members:
             raise failure
         model.spare_points.clear()
@@ -102,6 +103,7 @@ class Ensemble:
         """Each member, with its posteriors."""
         return map(self.conditioned, self.members)
 
+    @without_autocast
     def conditioned(self, member: Member) -> Member:
         if member.posteriors:
             return member

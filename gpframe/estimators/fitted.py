@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from gpframe.autocast import without_autocast
 from gpframe.estimators.ensemble import Ensemble, member_count
 from gpframe.inference.base import Inference, Result, Tick
 from gpframe.inference.learn import Learnt
 from gpframe.kernels.base import Kernel
-from gpframe.model import Model
+from gpframe.model import LatentPoint, Model
+from gpframe.solvers.base import Need
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,11 @@ class Fitted:
         return self.ensemble.model
 
     @functools.cached_property
+    @without_autocast
     def log_marginal_likelihood(self) -> float:
         first = self.ensemble.members[0]
         if not self.model.likelihood.conjugate:
-            return self.model.fresh().at(self.result.x).log_marginal_likelihood
+            return LatentPoint(self.model.fresh(), self.result.x, Need.VALUE).log_marginal_likelihood
         posteriors = (
             first.posteriors if np.array_equal(first.x, self.result.x) else self.model.at(self.result.x).posteriors()
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gpframe.autocast import without_autocast
 from gpframe.errors import ModelFileError
 from gpframe.estimators import storage
 from gpframe.estimators.classifier import GPClassifier
@@ -14,6 +15,7 @@ ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (GPRegressor, GPClass
 
 
 @torch.inference_mode(False)
+@without_autocast
 def load(path: str | os.PathLike, device: str | torch.device = "cpu") -> Any:
     """The model that ``save`` wrote, on this device whichever it was fitted on. No code in the file is run."""
     stored = storage.read(path, device)

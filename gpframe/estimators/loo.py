@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.autocast import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators.fitted import Fitted
 from gpframe.model import Model
@@ -51,6 +52,7 @@ class HeldOut:
         return torch.cat(pieces)
 
 
+@without_autocast
 def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior]) -> HeldOut:
     noise = model.data.y_var + model.noise_var(x)
     density = torch.zeros_like(noise)

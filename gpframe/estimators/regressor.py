@@ -10,12 +10,13 @@ from sklearn.base import RegressorMixin
 from torch import Tensor
 
 from gpframe import devices
+from gpframe.autocast import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators import components, loo, options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
-from gpframe.inputs import as_variances, like, require_count, require_share
+from gpframe.inputs import as_variances, like, require_count, require_share, to_host
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods import Likelihood
 from gpframe.solvers.base import Solver, Spread
@@ -82,6 +83,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         self._remember(locals())
 
     @torch.inference_mode(False)
+    @without_autocast
     def fit(self, X: Any, y: Any = None, y_var: Any = None) -> Self:
         """Learn the hyperparameters and condition on the data. If that fails, an earlier fit is kept.
 
@@ -130,6 +132,10 @@ class GPRegressor(RegressorMixin, GPEstimator):
         rows, levels = self._read(X), [(1 - level) / 2, (1 + level) / 2]
         low, high = self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows))
         return like(low, X), like(high, X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R², of the predicted means."""
+        return super().score(to_host(X), to_host(y), to_host(sample_weight))
 
     def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor | None:
         if y_var is None:

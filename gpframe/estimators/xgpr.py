@@ -13,6 +13,7 @@ from gpframe.errors import InputError, InputTypeError, unknown
 from gpframe.estimators.datasets import Dataset
 from gpframe.estimators.regressor import GPRegressor
 from gpframe.expressions import get_kernel
+from gpframe.inputs import to_host
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.naming import Slot
 from gpframe.layout import Layout
@@ -129,7 +130,7 @@ class xGPRegression:
             _check(dataset, {})
             self._kernel = self._kernel.resolved(Layout.parse(dataset.blocks[0].X[:1])[0])
         shape = (1 + sum(slot.size for slot in self._slots("length")), *tail)
-        array = np.array(values, dtype=float)
+        array = np.array(to_host(values), dtype=float)
         if array.shape != shape or not (np.abs(array) < 150).all() or (tail and (np.diff(array) <= 0).any()):
             raise InputError(f"{what} must be finite logs shaped {shape}: λ, then a σ for each length scale")
         return array

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,10 +96,10 @@ def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
             continue
         own, factors = spreads[columns], np.ones(len(spreads))
         factors[columns] = np.sqrt(np.mean(own**2)) / own
-        if own.max() > _EVEN * own.min() and _gain_from_scaling(model, x, X.new_tensor(factors)) > _PROOF:
+        if (ratio := own.max() / own.min()) > _EVEN and _gain_from_scaling(model, x, X.new_tensor(factors)) > _PROOF:
             found.append(
-                f"{node.name()} has one length scale for columns whose spreads differ {own.max() / own.min():,.0f}-fold, "
-                "and fits far worse than with equal spreads. Give it ard=True for one length scale per column"
+                f"{node.name()} has one length scale for columns whose spreads differ {ratio:,.0f}-fold, and it "
+                "fits far worse than with equal spreads. Give it ard=True for one length scale per column"
             )
     return tuple(found)
 
@@ -129,12 +130,17 @@ def _likelihood(model: Model, mode: Optimum) -> float:
 
 
 def _evidence(model: Model) -> float:
-    """Laplace's approximation to the integral over the hyperparameters, less a constant that depends on their number."""
+    """Laplace's approximation to the integral over the hyperparameters, less a constant for each of them."""
     mode = _mode(model.on(slice(None)))
     return mode.value - 0.5 * np.linalg.slogdet(mode.information)[1]
 
 
-def _with_space(model: Model, **changes: object) -> Model:
+def _with_space(model: Model, **changes: Any) -> Model:
     space = model.space
-    parts = {"given": space.given, "typical": space.typical, "widths": space.widths, "fixed": space.fixed} | changes
+    parts: dict[str, Any] = {
+        "given": space.given,
+        "typical": space.typical,
+        "widths": space.widths,
+        "fixed": space.fixed,
+    } | changes
     return replace(model, space=Space(space.slots, priors=space.own_priors, device=space.device, **parts))

@@ -1,6 +1,10 @@
 """Candidate periods of a signal that may be unevenly sampled and may ride on a trend."""
 
+from typing import Any
+
 import numpy as np
+
+from gpframe.inputs import to_host
 
 # Frequencies per resolution element, enough to place a peak within a few percent of a cycle over the span.
 _OVERSAMPLING = 8
@@ -11,8 +15,9 @@ _MOST_CELLS = 2**20
 _BAND = 24
 
 
-def find_periods(x: np.ndarray, y: np.ndarray, count: int = 4) -> list[float]:
-    """The periods of the periodogram's most prominent peaks, best first, for flat arrays x and y."""
+def find_periods(x: Any, y: Any, count: int = 4) -> list[float]:
+    """The periods of the periodogram's most prominent peaks, best first, for flat arrays or tensors x and y."""
+    x, y = (np.asarray(to_host(values), dtype=float) for values in (x, y))
     distinct = np.unique(x)
     if len(distinct) < 6:
         return []

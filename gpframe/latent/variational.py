@@ -8,7 +8,6 @@ Archambeau, 2009). So rounds alternate: find the means for the present variances
 precision towards the averaged curvature.
 """
 
-import math
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +17,7 @@ from gpframe.errors import FactorizationError
 from gpframe.latent.ascent import Ascent
 from gpframe.solvers.base import Moments, Targets
 
-# A fit that this many rounds do not settle is taken to be out of reach. Three to six are usual.
+# A fit is given up after this many rounds. Three to six are usual, and 50 for extreme priors.
 _MOST_ROUNDS = 200
 # The fit has settled when the precisions are within this share of the averaged curvatures, over all rows together.
 _TOLERANCE = 0.05
@@ -47,22 +46,21 @@ class Sites(Targets):
 
 def refine(ascent: Ascent) -> Sites:
     """From Laplace's mode to the pseudo-observations whose posterior is the variational one."""
-    rate, change = _FIRST_RATE, math.inf
-    used = torch.zeros_like(ascent.f)
+    safe, rate = ascent.likelihood.safe_variance, torch.full_like(ascent.f, _FIRST_RATE)
+    used, last_move = torch.zeros_like(rate), torch.zeros_like(rate)
     for _ in range(_MOST_ROUNDS):
         variance, precision = ascent.gaussian.variances().clamp_min(0), 1 / ascent.targets.known
-        used = variance.minimum(2 * used + ascent.likelihood.safe_variance)
-        ascent.average_over(used)
+        ascent.average_over(used := variance.minimum(2 * used + safe))
         found = _find_means(ascent)
         wanted = ascent.local.precision + ascent.least_precision
-        if found and (used == variance).all():
-            # Precision times variance is a row's share of the effective degrees of freedom.
-            previous, change = change, float((wanted - precision).abs() @ variance / (wanted @ variance))
-            if change < _TOLERANCE:
-                return Sites(*_centred(ascent, precision), cavity=_cavity(ascent, variance, precision))
-            if change > 0.9 * previous:  # The rounds swing to and fro.
-                rate /= 2
-        ascent.factorize(Targets(*_centred(ascent, precision.lerp(wanted, rate))))
+        move = wanted - precision
+        # Precision times variance is a row's share of the effective degrees of freedom.
+        if found and (used == variance).all() and move.abs() @ variance < _TOLERANCE * (wanted @ variance):
+            return Sites(*_centred(ascent, precision), cavity=_cavity(ascent, variance, precision))
+        # A row whose precision swings to and fro slows down. So does one whose variance is far beyond the safe one,
+        # since its averaged curvature is then very sensitive to that variance.
+        rate, last_move = torch.where(move * last_move < 0, rate / 2, (1.2 * rate).clamp_max(_FIRST_RATE)), move
+        ascent.factorize(Targets(*_centred(ascent, precision + move * rate / (1 + used / (3 * safe)))))
     raise FactorizationError("The latent function's posterior was not found at these hyperparameters")
 
 

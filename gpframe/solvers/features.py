@@ -167,9 +167,11 @@ class Guarded(Posterior):
             np.random.default_rng(problem.seed).permutation(len(problem.X)),
             np.clip(self.num_rffs // 2, *_ANCHORS),
         )
-        # Updates often go where there was no data, and may be too few to show in a sample. They are the last rows.
-        updates = order[count:][order[count:] >= len(order) - self._updated_rows]
-        order = np.append(order[:count], updates[: _ANCHORS[0]])
+        # Updates often go where there was no data, and may be too few to show in a sample. They are the last rows,
+        # so the very newest are added, with a sample of the others.
+        rest, first_update = order[count:], len(order) - self._updated_rows
+        updates, newest = rest[rest >= first_update], np.arange(max(first_update, len(order) - _ANCHORS[0]), len(order))
+        order = np.append(order[:count], np.union1d(updates[: _ANCHORS[0]], np.intersect1d(updates, newest)))
         with torch.inference_mode(False), torch.no_grad():
             rows = torch.as_tensor(order, device=problem.X.device)
             # A sample may not identify every coefficient of the mean, so their prior is wide and not flat.
