@@ -1,17 +1,15 @@
 """Where a model runs, in what precision, and whether a job fits there."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from gpframe import limits
 from gpframe.errors import DeviceError, TooLargeError, unknown
 
 _DTYPES = {"float64": torch.float64, "float32": torch.float32}
-# A container's limit, under cgroups 2 and 1. psutil sees only the host.
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # Smaller jobs are not worth the system calls.
 _ALWAYS_FITS = 2**26
 
@@ -48,9 +46,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(int(n) - used for n in limits if n.isdecimal())])
+    return max(min([psutil.virtual_memory().available, *limits.memory_left()]), 0)
 
 
 def require_memory(size: float, device: torch.device, job: str, way_out: str) -> None:

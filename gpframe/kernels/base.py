@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,14 +15,24 @@ from gpframe import linalg
 from gpframe.errors import InputError, InputTypeError
 from gpframe.hyperparameters import positive
 from gpframe.inputs import like
-from gpframe.kernels import naming, tangents
+from gpframe.kernels import naming, shortcuts, tangents
+from gpframe.kernels.codes import Coding
 from gpframe.kernels.declaration import Declared
 from gpframe.kernels.distances import Pairs
-from gpframe.kernels.spectra import Finite, Spectrum, Term, Wave
+from gpframe.kernels.spectra import Finite, Select, Spectrum, Term, Wave
 from gpframe.layout import Layout
 
 # The default diagonal is read off square blocks of this many rows.
 _DIAGONAL_BLOCK = 128
+
+
+def _diagonal_of(cls: type[Kernel]) -> Callable[[Kernel, Tensor], Tensor]:
+    """The diagonal of this class's own formula, so that ``super().diagonal`` matches ``super().covariance``."""
+    return lambda self, X: _read_diagonal(functools.partial(cls.covariance, self), X)
+
+
+def _read_diagonal(covariance: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> Tensor:
+    return torch.cat([covariance(block, block).diagonal(0, -2, -1) for block in X.split(_DIAGONAL_BLOCK, -2)], -1)
 
 
 class Kernel(Declared):
@@ -29,6 +40,7 @@ class Kernel(Declared):
 
     A subclass declares its hyperparameters as :class:`Hyper` attributes and its options in a nested
     ``Settings`` class, and writes :meth:`covariance`. The constructor and everything else are derived.
+    A subclass that changes any part of its parent's formula inherits none of the parent's shortcuts.
 
     Args:
         ard: Give each column its own value of every ``per_column`` hyperparameter.
@@ -38,13 +50,27 @@ class Kernel(Declared):
 
     #: Whether the parts of a composite multiply. If not, they add.
     multiplies: ClassVar[bool] = False
+    #: Set it to True to be given each category column as one column of codes 0, 1, 2, ..., and not as indicators.
+    category_codes: ClassVar[bool] = False
+    #: The shortcuts that were written for this class's formula.
+    _trusted: ClassVar[frozenset[str]] = frozenset()
+    #: Parts of the formula that a base class leaves to its subclasses, and that its own shortcuts allow for.
+    _left_open: ClassVar[tuple[str, ...]] = ()
 
     parts: tuple[Kernel, ...] = ()
     __array_ufunc__ = None  # So that a numpy number times a kernel reaches __rmul__.
 
     def __init_subclass__(cls) -> None:
-        cls._declare(reserved={*dir(Kernel), "groups", "layout", "input_layout"})
+        cls._declare(reserved={*dir(Kernel), "groups", "layout", "input_layout", "categories"})
         cls.__signature__ = cls._signature if cls.__init__ is Kernel.__init__ else None  # type: ignore[attr-defined]
+        cls._trusted = shortcuts.trusted(cls, Kernel)
+        for name in shortcuts.WITH_FALLBACK:
+            if name in cls._trusted or cls.covariance is Kernel.covariance:
+                continue
+            if name == "diagonal":
+                cls.diagonal = _diagonal_of(cls)  # type: ignore[assignment]
+            elif shortcuts.author(cls, name) is not Kernel:
+                setattr(cls, name, getattr(Kernel, name))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self).covariance is Kernel.covariance:
@@ -54,7 +80,10 @@ class Kernel(Declared):
         self.groups: tuple[int, ...] | None = None
         #: Once resolved, the columns that the kernel sees, and those that it is given.
         self.layout = self.input_layout = Layout(())
+        #: Once resolved, the labels of each column that the kernel sees, in the order of their codes.
+        self.categories: tuple[tuple[str, ...], ...] = ()
         self._selected: list[int] | None = None
+        self._coding: Coding | None = None
         #: Once bound, the logs of the whole kernel, and which are this part's.
         self._logs: tuple[Tensor, slice] | None = None
 
@@ -66,15 +95,17 @@ class Kernel(Declared):
 
     def diagonal(self, X: Tensor) -> Tensor:
         """k(x, x) for each row. Optional: override it where there is a quicker way than the formula."""
-        blocks = X.split(_DIAGONAL_BLOCK, -2)
-        return torch.cat([self.covariance(block, block).diagonal(0, -2, -1) for block in blocks], -1)
+        return _read_diagonal(self.covariance, X)
 
     def check_inputs(self, X: Tensor) -> None:
         """Raise ``ValueError`` for rows that the formula is not defined on. Optional."""
 
     def example_inputs(self, X: Tensor) -> Tensor:
-        """Turn normal draws into rows that the formula is defined on, for checks and the gallery. Optional."""
-        return X
+        """Turn normal draws into rows that the formula is defined on, for checks and the gallery. Optional.
+
+        By default they are left as they are, or with ``category_codes`` become the codes 0, 1 and 2.
+        """
+        return (3 * X.abs()).floor().remainder(3) if self.category_codes else X
 
     @classmethod
     def example(cls) -> Self:
@@ -92,6 +123,10 @@ class Kernel(Declared):
     def features(self, X: Tensor) -> Tensor:
         """A few features φ(x) such that the kernel, less any spectrum, is exactly φ(x)ᵀφ(x'). Optional."""
         raise NotImplementedError
+
+    def coordinates(self, X: Tensor) -> Tensor | None:
+        """Rescale X so that nearby rows are highly correlated. Optional: it speeds up the search for neighbours."""
+        return None
 
     def column_groups(self, count: int) -> Sequence[int] | None:
         """For each column, the entry of a per-column hyperparameter that it uses. None if all share one."""
@@ -211,46 +246,31 @@ class Kernel(Declared):
         return [self]
 
     @classmethod
-    def _keeps_up(cls, method: str, formula: str, base: type) -> bool:
-        """Whether a subclass of ``base`` wrote this method, and no later one has changed the formula."""
-        order = cls.__mro__
-        written, changed = (next(i for i, c in enumerate(order) if name in vars(c)) for name in (method, formula))
-        return written <= changed and order[written] is not base
-
-    @classmethod
     def has_spectrum(cls) -> bool:
-        return cls._keeps_up("spectrum", "covariance", Kernel)
+        return "spectrum" in cls._trusted and cls.spectrum is not Kernel.spectrum
 
     @classmethod
     def has_features(cls) -> bool:
-        """Whether the features solver takes it. A spectrum inherited from another formula does not count."""
-        current = cls._keeps_up("spectrum", "covariance", Kernel) and cls.has_spectrum()
-        return current or cls._keeps_up("features", "covariance", Kernel)
+        """Whether the features solver takes it. A spectrum and features add up, so each that it has must be valid."""
+        valid = {"spectrum": cls.has_spectrum(), "features": "features" in cls._trusted}
+        written = [name for name in valid if getattr(cls, name) is not getattr(Kernel, name)]
+        return bool(written) and all(valid[name] for name in written)
 
-    def terms(self, columns: tuple[int, ...]) -> list[Term]:
-        """A bound kernel as a sum of products that have features. It is given these columns of the data."""
-        if self._selected is not None:
-            columns = tuple(columns[i] for i in self._selected)
-        return self._terms(columns)
+    def terms(self, given: Select = lambda X: X) -> list[Term]:
+        """A bound kernel as a sum of products that have features. ``given`` picks its input from the data."""
+        return self._terms(lambda X: self.select(given(X)))
 
-    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
-        finite, spectral = self._keeps_up("features", "covariance", Kernel), self.has_spectrum()
+    def _terms(self, seen: Select) -> list[Term]:
         if not self.has_features():
             raise InputError(
-                f"{self.name()} gives no spectrum, so it has no random features. "
+                f"{type(self).__name__} gives no spectrum for its formula, so it has no random features. "
                 "Use solver='sparse', 'neighbors' or 'exact', which take any kernel"
             )
         factors: list[tuple[bool, Wave | Finite]] = [
-            (spectral, Wave(self.spectrum, columns)),
-            (finite, Finite(self.features, columns)),
+            (self.has_spectrum(), Wave(self.spectrum, seen)),
+            (type(self).features is not Kernel.features, Finite(self.features, seen)),
         ]
         return [(factor,) for present, factor in factors if present]
-
-    def coordinates(self, X: Tensor) -> Tensor | None:
-        """From the columns that a bound kernel sees: points that are near where it is large, if it has such."""
-        lengths = [name for name, hyper in self.hypers.items() if hyper.unit == "length" and hyper.per_column]
-        others = [hyper for hyper in self.hypers.values() if hyper.unit in ("length", "period")]
-        return X / self._values[lengths[0]] if len(lengths) == len(others) == 1 else None
 
     def suggests_starts(self) -> bool:
         return type(self).starts is not Kernel.starts
@@ -264,7 +284,9 @@ class Kernel(Declared):
         twin.input_layout = layout
         if self.columns is not None:
             layout, twin._selected = layout.select(self.columns)
-        twin.layout = layout
+        twin.categories = tuple(column.categories for column in layout.columns)
+        twin._coding = Coding(layout) if self.category_codes and any(twin.categories) else None
+        twin.layout = layout = twin._coding.layout if twin._coding else layout
         if (groups := self.column_groups(len(layout.columns))) is not None:
             twin._spread(max(groups) + 1)
             spread = tuple(groups[source] for source in layout.sources)
@@ -302,7 +324,8 @@ class Kernel(Declared):
 
     def select(self, X: Tensor) -> Tensor:
         """The columns that this resolved kernel sees."""
-        return X if self._selected is None else X[..., self._selected]
+        X = X if self._selected is None else X[..., self._selected]
+        return self._coding(X) if self._coding else X
 
     def visit(self, X: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
         """Like :meth:`walk`, with the columns that each one sees."""
@@ -334,6 +357,8 @@ class Kernel(Declared):
 
     def linearize(self, pairs: Pairs) -> tangents.Linearization:
         """A bound kernel's covariances and their derivatives, from all the columns. Its logs must have no graph."""
+        if self._coding:
+            return self._linearize(Pairs(self.select(pairs.X1), self.select(pairs.X2)))
         return self._linearize(pairs.select(self._selected))
 
     def _linearize(self, pairs: Pairs) -> tangents.Linearization:
@@ -346,4 +371,4 @@ class Kernel(Declared):
 
     def linearization_cost(self) -> int:
         """Roughly how many evaluations of the formula its tangents take."""
-        return max(part.linearization_cost() for part in self.parts) if self.parts else 1 + self.num_params()
+        return 1 + self.num_params()

@@ -12,7 +12,7 @@ from gpframe.errors import InputError, InputTypeError
 from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
-from gpframe.kernels.spectra import Finite, Term
+from gpframe.kernels.spectra import Finite, Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent, contract
 
 # Far more than a useful model has, and few enough to walk by recursion.
@@ -42,8 +42,16 @@ class _Composite(Kernel):
             found[-1].parts = (summand,)
         return found
 
-    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
-        terms = [part.terms(columns) for part in self.parts]
+    def linearization_cost(self) -> int:
+        return max(part.linearization_cost() for part in self.parts)
+
+    @classmethod
+    def has_features(cls) -> bool:
+        """Whether the features solver takes it, provided that it takes the parts."""
+        return cls._terms is not Kernel._terms or super().has_features()
+
+    def _terms(self, seen: Select) -> list[Term]:
+        terms = [part.terms(seen) for part in self.parts]
         return (
             [sum(factors, ()) for factors in itertools.product(*terms)]
             if self.multiplies
@@ -80,9 +88,9 @@ class Scale(_Composite):
     def name(self) -> str:
         return f"Scale({self.base.name()})"
 
-    def _terms(self, columns: tuple[int, ...]) -> list[Term]:
-        root = Finite(lambda X: self.scale.sqrt().expand(len(X), 1), columns)
-        return [(root, *term) for term in super()._terms(columns)]
+    def _terms(self, seen: Select) -> list[Term]:
+        root = Finite(lambda X: self.scale.sqrt().expand(len(X), 1), seen)
+        return [(root, *term) for term in super()._terms(seen)]
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.scale * self.base(X1, X2)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
 # Up to here, subtracting column by column is as quick as a matrix product.
@@ -62,7 +63,9 @@ class Pairs:
         if not far:
             return _by_product(Z, rows)
         r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], each[far], 2)
-        return r2 + _by_product(Z[..., [k for k in range(d) if k not in far]], rows).clamp_min(0)
+        rest = _by_product(Z[..., [k for k in range(d) if k not in far]], rows)
+        # This clamps the value at zero and keeps its derivatives, of which the second is not zero for equal rows.
+        return r2 + (rest - rest.detach().clamp_max(0) if tracked(self.X1, self.X2) else rest.clamp_min(0))
 
     def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:
         """Σⱼ Mᵢⱼ vⱼ Δ²ᵢⱼₖ for each row i and column k, by one thin matrix product."""
@@ -108,6 +111,11 @@ class Pairs:
         if (far := verdicts.get(weights)) is None:
             far = verdicts[weights] = [k for k, wide in enumerate((weights > heaviest).tolist()) if wide]
         return far
+
+
+def tracked(*inputs: Tensor) -> bool:
+    """Whether derivatives are being taken in any of these, in reverse or in forward mode."""
+    return any(X.requires_grad or forward_ad.unpack_dual(X).tangent is not None for X in inputs)
 
 
 def manhattan_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:

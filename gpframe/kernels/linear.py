@@ -1,12 +1,17 @@
 """Kernels of constant and linear functions."""
 
+from dataclasses import replace
+
 from pydantic import Field
 from torch import Tensor
 
 from gpframe import hyperparameters
 from gpframe.errors import InputError
 from gpframe.hyperparameters import Hyper
+from gpframe.kernels import tangents
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.distances import Pairs
+from gpframe.kernels.radial import RadialTerm
 from gpframe.kernels.stationary import RBF
 
 
@@ -73,6 +78,8 @@ class RBFLinear(_Offset, RBF):
     """k = σ² exp(-r²/2) + linear_var · (x - offset)ᵀ(x' - offset): a linear trend with smooth departures."""
 
     linear_var = Hyper(1.0, "variance")
+    # The RBF's spectrum still describes the first term, and the features describe the second.
+    spectrum = RBF.spectrum
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return super().covariance(X1, X2) + (self.linear_var * self.shifted(X1)) @ self.shifted(X2).mT
@@ -83,5 +90,11 @@ class RBFLinear(_Offset, RBF):
     def features(self, X: Tensor) -> Tensor:
         return self.linear_var.sqrt() * self.shifted(X)
 
-    def coordinates(self, X: Tensor) -> None:
-        return None
+    def _linearize(self, pairs: Pairs) -> tangents.Linearization:
+        whole = tangents.by_autograd(self, pairs)
+        if not self._separable:
+            return whole
+        # The length scales and signal_var move only the first term.
+        return replace(whole, tangents=lambda: RadialTerm(self, pairs).tangents(whole.value))
+
+    linearization_cost = RBF.linearization_cost

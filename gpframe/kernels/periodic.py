@@ -36,7 +36,8 @@ class Periodic(Kernel):
 
     def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
         # On the circle it is an RBF.
-        return Spectrum(normal_draws(rng, count, 2 * d).to(self.signal_var), self.signal_var, self._on_circle)
+        frequencies = normal_draws(rng, count, 2 * d).to(self.signal_var)
+        return Spectrum(frequencies, self.signal_var, self._on_circle, shift_invariant=True)
 
     def _on_circle(self, X: Tensor) -> Tensor:
         angle = X * (2 * math.pi / self.period)

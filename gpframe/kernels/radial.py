@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -15,16 +15,29 @@ from torch.nn.functional import hardtanh
 from gpframe import linalg
 from gpframe.errors import InputTypeError
 from gpframe.hyperparameters import Hyper
-from gpframe.kernels import powers, spectra, tangents
+from gpframe.kernels import powers, shortcuts, spectra, tangents
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.distances import Pairs
+from gpframe.kernels.distances import Pairs, tracked
 from gpframe.kernels.tangents import Linearization, Tangent
 
 # The range of r² that a profile sees. Within it, two derivatives of any root of r² are finite.
 _NEAREST, _FARTHEST = 1e-140, 1e60
+# The values of r² at which a profile's slope is followed towards zero. Rounding ruins it somewhere along them.
+_APPROACH = [10.0**-power for power in range(6, 33)]
+# A slope has a finite limit if it changes by less than this share from one of those values to the next. That
+# of a Matérn with ν = 1, the smoothest that has no second derivative, never changes by less than 1.3%.
+_SETTLED = 0.01
 
 
 @dataclass(frozen=True)
+class _Limit:
+    """The slope of a smooth profile at r = 0, and the smallest r² at which autograd still gets it right."""
+
+    slope: float
+    r2: float
+
+
+@dataclass
 class _Origin:
     """The profile at r = 0. A very rough one has already fallen at the edge of the clamp: it has a ``cusp``."""
 
@@ -32,6 +45,9 @@ class _Origin:
     cusp: float | None
     #: Whether its slope is given in closed form, and is finite.
     has_slope: bool
+    #: Only derivatives in the inputs need the slope's limit, so it is looked for when they are first taken.
+    searched: bool = False
+    limit: _Limit | None = None
 
 
 class Radial(Kernel):
@@ -43,7 +59,10 @@ class Radial(Kernel):
     length_scale = Hyper(1.0, "length", per_column=True)
     signal_var = Hyper(1.0, "variance")
 
+    _left_open = ("profile",)
     _origin: _Origin
+    #: Once bound, whether the length scales and the variance come first, and act only outside the profile.
+    _separable: bool
     #: Once bound, one over the length scale squared.
     _weights: Tensor
 
@@ -79,10 +98,22 @@ class Radial(Kernel):
 
     @classmethod
     def has_spectrum(cls) -> bool:
-        return cls._keeps_up("scale_mixture", "profile", Radial) or cls._keeps_up("spectrum", "profile", Radial)
+        has_mixture = "scale_mixture" in cls._trusted and cls.scale_mixture is not Radial.scale_mixture
+        return super().has_spectrum() and (has_mixture or shortcuts.author(cls, "spectrum") is not Radial)
+
+    def coordinates(self, X: Tensor) -> Tensor | None:
+        # With a second length or a period, the nearest rows need not be the most correlated.
+        lengths = sum(hyper.unit in ("length", "period") for hyper in self.hypers.values())
+        return X / self.length_scale if lengths == 1 else None
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
-        return self.signal_var * self._correlation(Pairs(X1, X2).squared_distance(self._weights))
+        r2 = Pairs(X1, X2).squared_distance(self._weights)
+        if not tracked(X1, X2) or (limit := self._slope_limit()) is None:
+            return self.signal_var * self._correlation(r2)
+        # At r = 0 the second derivative in x is a multiple of the profile's slope, which a clamp would hide.
+        # So the closest pairs are moved out to where the slope can be computed, and brought back along it.
+        lift = (limit.r2 - r2.detach()).clamp_min(0)
+        return self.signal_var * (self._correlation(r2 + lift) - limit.slope * lift.clamp_max(limit.r2))
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
@@ -102,7 +133,10 @@ class Radial(Kernel):
     def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(logs, values, start)
         twin._weights = twin.length_scale.pow(-2)
-        constant = len(self.hypers) == len(Radial.hypers)  # Then the profile is the same at every bind.
+        if "_separable" not in vars(self):
+            self._separable = twin._separable = twin._is_separable()
+        # Then the profile is the same at every bind.
+        constant = self._separable and len(self.hypers) == len(Radial.hypers)
         if not (constant and "_origin" in vars(self)):
             twin._origin = twin._probe(logs.new_tensor([0.0, _NEAREST]), constant)
             if constant:
@@ -110,20 +144,43 @@ class Radial(Kernel):
         return twin, stop
 
     @torch.no_grad()
+    def _is_separable(self) -> bool:
+        if list(self.hypers)[: len(Radial.hypers)] != list(Radial.hypers):
+            return False
+        without = self._shallow()
+        without._values = {name: value for name, value in self._values.items() if name not in Radial.hypers}
+        try:
+            without.profile(self._weights.new_ones(1))
+        except KeyError:
+            return False
+        return True
+
+    @torch.no_grad()
     def _probe(self, r2: Tensor, constant: bool) -> _Origin:
-        usable = constant and self._keeps_up("profile_and_slope", "profile", Radial)
-        known = self.profile_and_slope(r2) if usable else None
+        known = self.profile_and_slope(r2) if constant and "profile_and_slope" in self._trusted else None
         peak, edge = (known[0] if known else self.profile(r2)).tolist()
         cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
         return _Origin(edge == 1 or cusp == 1, cusp, known is not None and math.isfinite(known[1][0]))
 
+    def _slope_limit(self) -> _Limit | None:
+        """None for a rough profile, whose slope grows without bound."""
+        if not self._origin.searched:
+            with torch.inference_mode(False), torch.enable_grad():
+                r2 = self._weights.new_tensor(_APPROACH, requires_grad=True)
+                slopes = linalg.pullback(self._within_range(r2), torch.ones_like(r2), [r2])[0]
+            changes = (slopes.diff() / slopes[1:]).abs().nan_to_num(math.inf).tolist()
+            # The changes shrink as the slope nears its limit, until rounding takes over.
+            best = next((i for i in range(len(changes) - 1) if changes[i + 1] >= changes[i]), len(changes) - 1)
+            if changes[best] < _SETTLED:
+                self._origin.limit = _Limit(slopes[best + 1].item(), _APPROACH[best + 1])
+            self._origin.searched = True
+        return self._origin.limit
+
     def _linearize(self, pairs: Pairs) -> Linearization:
-        if type(self).covariance is Radial.covariance:
-            radial = _Linearized(self, pairs)
-            return Linearization(radial.value, radial.pull, lambda: radial.tangents(radial.value))
-        # A subclass adds a term. The length scales and the variance still move only the radial one.
-        whole = super()._linearize(pairs)
-        return replace(whole, tangents=lambda: _Linearized(self, pairs).tangents(whole.value))
+        if not self._separable:
+            return super()._linearize(pairs)
+        radial = RadialTerm(self, pairs)
+        return Linearization(radial.value, radial.pull, lambda: radial.tangents(radial.value))
 
     def linearization_cost(self) -> int:
         return 2 + len(self._other_indices())
@@ -135,7 +192,7 @@ class Radial(Kernel):
         return range((self._length("length_scale") or 1) + 1, self.num_params())
 
 
-class _Linearized:
+class RadialTerm:
     """A bound radial kernel on some pairs. Autograd sees the profile at most, and never the distances."""
 
     def __init__(self, kernel: Radial, pairs: Pairs) -> None:

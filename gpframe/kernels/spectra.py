@@ -17,11 +17,18 @@ class Spectrum:
         frequencies: Shaped (count, d), and differentiable in the hyperparameters.
         variance: One number, or one for each draw to weight them.
         warp: Applied to the rows first, for a kernel that is stationary in other coordinates.
+        shift_invariant: Whether the kernel still depends on x - x' alone, in spite of its warp. The rows are
+            then centred before they are warped, which keeps the digits of large inputs such as timestamps.
     """
 
     frequencies: Tensor
     variance: Tensor
     warp: Callable[[Tensor], Tensor] | None = None
+    shift_invariant: bool = False
+
+
+#: From rows of the data, the columns that one kernel sees.
+Select = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Wave:
     """A stationary factor: the function that draws its spectrum, and the columns that it sees."""
 
     draw: Callable[[np.random.Generator, int, int], Spectrum]
-    columns: tuple[int, ...]
+    select: Select
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Finite:
     """A factor that is exactly φ(x)ᵀφ(x'), for a few features φ of some columns."""
 
     features: Callable[[Tensor], Tensor]
-    columns: tuple[int, ...]
+    select: Select
 
 
 #: A product of factors. A kernel is a sum of these.

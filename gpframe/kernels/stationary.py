@@ -102,6 +102,9 @@ class Laplace(Kernel):
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
 
+    def coordinates(self, X: Tensor) -> Tensor:
+        return X / self.length_scale
+
     def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
         cauchy = np.tan(np.pi * (np.column_stack([strata(rng, count) for _ in range(d)]) - 0.5))
         return Spectrum(self.signal_var.new_tensor(cauchy) / self.length_scale, self.signal_var)

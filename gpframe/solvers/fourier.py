@@ -17,10 +17,8 @@ from gpframe.solvers.parts import WHOLE, Part
 
 def feature_counts(kernel: Kernel, row: Tensor, budget: int) -> list[int]:
     """How many random features each of a bound kernel's terms gets, after the exact ones are paid for."""
-    terms = kernel.terms(tuple(range(row.shape[1])))
-    widths = [
-        math.prod(f.features(row[:, f.columns]).shape[1] for f in term if isinstance(f, Finite)) for term in terms
-    ]
+    terms = kernel.terms()
+    widths = [math.prod(f.features(f.select(row)).shape[1] for f in term if isinstance(f, Finite)) for term in terms]
     random = [any(isinstance(factor, Wave) for factor in term) for term in terms]
     exact = sum(width for width, drawn in zip(widths, random, strict=True) if not drawn)
     least = exact + 2 * sum(random) * max((w for w, drawn in zip(widths, random, strict=True) if drawn), default=0)
@@ -40,8 +38,8 @@ class Fourier(Basis):
     """The same seed gives the same draws at any hyperparameters, so the features are smooth in them."""
 
     def __init__(self, kernel: Kernel, origin: Tensor, budget: int, seed: int) -> None:
-        self._arguments, columns = (kernel, origin, budget, seed), tuple(range(origin.shape[1]))
-        terms = [(i, term) for i, summand in enumerate(kernel.summands()) for term in summand.terms(columns)]
+        self._arguments = kernel, origin, budget, seed
+        terms = [(i, term) for i, summand in enumerate(kernel.summands()) for term in summand.terms()]
         counts = feature_counts(kernel, origin, budget)
         self.maps = [
             (summand, _feature_map(term, origin, count, np.random.default_rng([seed, index])))
@@ -62,7 +60,7 @@ class Fourier(Basis):
 
 def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
     pairs = math.ceil(count / 2)
-    waves = [(f.columns, f.draw(rng, pairs, len(f.columns))) for f in term if isinstance(f, Wave)]
+    waves = [(f.select, f.draw(rng, pairs, f.select(origin).shape[1])) for f in term if isinstance(f, Wave)]
     amplitude = origin.new_ones(pairs) / max(pairs, 1)
     if count % 2:
         amplitude[-1] *= 2  # The last frequency has a cosine and no sine.
@@ -71,12 +69,12 @@ def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generato
     amplitude = amplitude.sqrt().repeat(2)[:count]
 
     def features(X: Tensor) -> Tensor:
-        blocks = [f.features(X[:, f.columns]) for f in term if isinstance(f, Finite)]
+        blocks = [f.features(f.select(X)) for f in term if isinstance(f, Finite)]
         if waves:
             # The frequencies of a product add. An eighth of a turn makes a lone cosine unbiased.
             phase = X.new_full((), math.pi / 4)
-            for columns, spectrum in waves:
-                seen = (X - origin)[:, columns]
+            for select, spectrum in waves:
+                seen = select(X) - select(origin) if spectrum.shift_invariant or not spectrum.warp else select(X)
                 phase = torch.addmm(phase, spectrum.warp(seen) if spectrum.warp else seen, spectrum.frequencies.mT)
             blocks.append(_Circle.apply(phase, count) * amplitude)
         Phi = blocks[0]

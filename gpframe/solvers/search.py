@@ -24,12 +24,16 @@ class Search:
     """
 
     def __init__(self, kernel: Kernel, X: Tensor) -> None:
-        self.kernel, self.X, self.origin = kernel, X, X.mean(0)
-        self.points = self._coordinates(X)
+        self.kernel, self.X = kernel, X
+        points = kernel.coordinates(kernel.select(X))
+        # A scan compares dot products, which keep their digits only near the origin.
+        self.origin = None if points is None else points.mean(0)
+        self.points = None if points is None else points - points.mean(0)
         self.by_tree = self.points is not None and len(X) > _ROWS_PER_CORNER * 2 ** min(self.points.shape[1], 40)
 
     def _coordinates(self, X: Tensor) -> Tensor | None:
-        return self.kernel.coordinates(self.kernel.select(X - self.origin))
+        points = self.kernel.coordinates(self.kernel.select(X))
+        return None if points is None or self.origin is None else points - self.origin
 
     @functools.cached_property
     def _tree(self) -> Any:
