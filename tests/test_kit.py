@@ -22,7 +22,7 @@ class Indefinite(gp.Radial):
 
 
 class RingOnly(gp.Radial):
-    """Valid on a line, but not in five columns."""
+    """Valid on a line, but not in two columns."""
 
     def profile(self, r2):
         return torch.cos(3 * r2.sqrt())
@@ -61,11 +61,93 @@ class Stray(Quadratic):
         return super().covariance(X1, X2) * torch.ones(X2.shape[-2])
 
 
+class Triangle(gp.Radial):
+    """Valid only on a line."""
+
+    def profile(self, r2):
+        return (1 - r2.sqrt()).clamp_min(0)
+
+
+class Spherical(gp.Radial):
+    """Valid in up to three dimensions."""
+
+    def profile(self, r2):
+        r = r2.sqrt().clamp_max(1)
+        return 1 - 1.5 * r + 0.5 * r**3
+
+
+class SphericalInSpace(Spherical):
+    def check_inputs(self, X):
+        if X.shape[-1] > 3:
+            raise ValueError("at most three columns")
+
+
+class GreatCircle(gp.Kernel):
+    """Of degrees and kilometres. A Matérn of this distance is valid only for ν ≤ 1/2."""
+
+    length_scale = gp.Hyper(500.0, "length")
+
+    def check_inputs(self, X):
+        if X.shape[-1] != 2:
+            raise ValueError("latitude and longitude")
+
+    def covariance(self, X1, X2):
+        a, b = X1.deg2rad()[..., :, None, :], X2.deg2rad()[..., None, :, :]
+        half = ((a - b) / 2).sin() ** 2
+        haversine = half[..., 0] + a[..., 0].cos() * b[..., 0].cos() * half[..., 1]
+        return self.decay(2 * 6371 * haversine.clamp(1e-40, 1).sqrt().asin() / self.length_scale)
+
+    def decay(self, r):
+        return torch.exp(-r)
+
+
+class GreatCircleMatern(GreatCircle):
+    def decay(self, r):
+        return (1 + r + r**2 / 3) * torch.exp(-r)
+
+
+class WrongSlope(gp.RBF):
+    def profile_and_slope(self, r2):
+        return self.profile(r2), self.profile(r2), -1.0
+
+
+class WrongValue(gp.RBF):
+    """Its values are a little off, which a check of gradients cannot see."""
+
+    def profile_and_slope(self, r2):
+        return self.profile(r2) + 1e-5 * (r2 > 1), self.profile(r2), -0.5
+
+
+class WrongCoordinates(gp.Periodic):
+    def coordinates(self, X):
+        return X
+
+
+class WrongFeatures(gp.Linear):
+    def features(self, X):
+        return 1.005 * super().features(X)
+
+
+class WrongOrigin(gp.Linear):
+    recentre = gp.Linear.recentre
+
+    def covariance(self, X1, X2):
+        return super().covariance(X1, X2) ** 2
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
         (Indefinite, "not positive semi-definite"),
-        (RingOnly, "not positive semi-definite in 5 columns"),
+        (RingOnly, "not positive semi-definite in 2 columns"),
+        (Triangle, "not positive semi-definite in 2 columns"),
+        (Spherical, "not positive semi-definite in 5 columns"),
+        (GreatCircleMatern, "not positive semi-definite in 2 columns"),
+        (WrongSlope, "gradient disagrees"),
+        (WrongValue, "fit uses differ from its formula"),
+        (WrongCoordinates, "coordinates"),
+        (WrongFeatures, "features do not match"),
+        (WrongOrigin, "recentre changes"),
         (WrongDiagonal, "diagonal"),
         (NakedRoot, "gradient is NaN.*zero distance"),
         (WrongSpectrum, "spectrum does not match"),
@@ -77,3 +159,23 @@ class Stray(Quadratic):
 def test_a_faulty_kernel_is_rejected_for_the_right_reason(kernel, message):
     with pytest.raises(AssertionError, match=f"{kernel.__name__}.*{message}"):
         gp.testing.check_kernel(kernel())
+
+
+def test_a_wrong_slope_is_also_found_in_what_a_fit_uses():
+    with pytest.raises(AssertionError, match="derivatives that a fit uses differ"):
+        gp.testing.check_kernel(WrongSlope, ["fast paths"])
+
+
+@pytest.mark.parametrize("kernel", [Triangle(columns=[0]), SphericalInSpace(), GreatCircle()], ids=str)
+def test_a_kernel_is_passed_where_it_is_valid(kernel):
+    gp.testing.check_kernel(kernel, ["positive semi-definiteness"])
+
+
+def test_a_masked_root_that_hides_the_second_derivative_is_pointed_out():
+    class Masked(gp.Kernel):
+        def covariance(self, X1, X2):
+            r = ((X1[..., :, None, :] - X2[..., None, :, :]) ** 2).sum(-1).clamp_min(1e-30).sqrt()
+            return (1 + r) * torch.exp(-r)
+
+    with pytest.warns(gp.GPFrameWarning, match="autograd gives -?0 for"):
+        gp.testing.check_kernel(Masked, ["second derivative"])

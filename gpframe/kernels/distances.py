@@ -16,6 +16,8 @@ _FEW_COLUMNS = 3
 _FEW_NUMBERS = 2**15
 # The product's rounding error is eps·|z|². A column that spans more length scales than this is subtracted.
 _FARTHEST = 40.0
+# Below this share of |z|², a squared distance from the product has lost more than half of its digits.
+_CANCELLED = 1e-8
 
 
 class Pairs:
@@ -60,12 +62,13 @@ class Pairs:
         if len(far := self._subtracted(weights)) == d:
             return _ColumnSum.apply(self.X1, self.X2, each, 2)
         Z = self._centred * each.sqrt()
+        moving = tracked(self.X1, self.X2)
+        by_product = _by_product_or_gaps if moving else _by_product
         if not far:
-            return _by_product(Z, rows)
+            return by_product(Z, rows)
         r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], each[far], 2)
-        rest = _by_product(Z[..., [k for k in range(d) if k not in far]], rows)
-        # This clamps the value at zero and keeps its derivatives, of which the second is not zero for equal rows.
-        return r2 + (rest - rest.detach().clamp_max(0) if tracked(self.X1, self.X2) else rest.clamp_min(0))
+        rest = by_product(Z[..., [k for k in range(d) if k not in far]], rows)
+        return r2 + (rest if moving else rest.clamp_min(0))
 
     def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:
         """Σⱼ Mᵢⱼ vⱼ Δ²ᵢⱼₖ for each row i and column k, by one thin matrix product."""
@@ -137,6 +140,14 @@ def _by_product(Z: Tensor, rows: int) -> Tensor:
     left = torch.cat([Z, norms, ones], -1).narrow(-2, 0, rows)
     right = torch.cat([Z * -2.0, ones, norms], -1).narrow(-2, rows, Z.shape[-2] - rows)
     return left @ right.mT
+
+
+def _by_product_or_gaps(Z: Tensor, rows: int) -> Tensor:
+    """The same, but by subtraction for the closest pairs, whose derivatives in the rows need every digit."""
+    r2 = _by_product(Z, rows)
+    close = (r2.detach() <= _CANCELLED * Z.detach()[..., :rows, :].square().sum(-1, keepdim=True)).nonzero().unbind(1)
+    *batch, first, second = close
+    return r2.index_put(close, (Z[*batch, first] - Z[*batch, rows + second]).square().sum(-1))
 
 
 def _gaps(X1: Tensor, X2: Tensor, k: int) -> Tensor:

@@ -69,7 +69,9 @@ def _table(nu: float) -> np.ndarray:
     torch has no Bessel function of real order. But the correlation is the mean of exp(-r²/2u) over
     u ~ Gamma(ν, rate ν), and the trapezoid rule in log u gives that mean to full precision.
     """
-    log_u = np.arange(-40 / nu - 9 / math.sqrt(nu), math.log1p(40 / nu + 9 / math.sqrt(nu)), 0.2 / math.sqrt(1 + nu))
+    # The slope at r = 0 is a mean of 1/u, so where it is finite it needs smaller u than the values do.
+    lowest = max(-40 / (nu - 1), _LOW) if nu > 1 else -40 / nu
+    log_u = np.arange(lowest - 9 / math.sqrt(nu), math.log1p(40 / nu + 9 / math.sqrt(nu)), 0.2 / math.sqrt(1 + nu))
     weights = np.exp(nu * (log_u - np.expm1(log_u)))
     nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)) / 2
     log_r2 = np.arange(_LOW, _HIGH + _WIDTH, _WIDTH) + _WIDTH * nodes[:, None]

@@ -112,8 +112,9 @@ class Radial(Kernel):
             return self.signal_var * self._correlation(r2)
         # At r = 0 the second derivative in x is a multiple of the profile's slope, which a clamp would hide.
         # So the closest pairs are moved out to where the slope can be computed, and brought back along it.
-        lift = (limit.r2 - r2.detach()).clamp_min(0)
-        return self.signal_var * (self._correlation(r2 + lift) - limit.slope * lift.clamp_max(limit.r2))
+        near = r2.detach().clamp_max(limit.r2)
+        back = limit.slope * (limit.r2 - near.clamp_min(0))
+        return self.signal_var * (self._correlation((r2 - near) + limit.r2) - back)
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
@@ -167,7 +168,7 @@ class Radial(Kernel):
         if not self._origin.searched:
             with torch.inference_mode(False), torch.enable_grad():
                 r2 = self._weights.new_tensor(_APPROACH, requires_grad=True)
-                slopes = linalg.pullback(self._within_range(r2), torch.ones_like(r2), [r2])[0]
+                slopes = torch.autograd.grad((self.profile(r2) + 0 * r2).sum(), r2)[0]
             changes = (slopes.diff() / slopes[1:]).abs().nan_to_num(math.inf).tolist()
             # The changes shrink as the slope nears its limit, until rounding takes over.
             best = next((i for i in range(len(changes) - 1) if changes[i + 1] >= changes[i]), len(changes) - 1)
