@@ -157,6 +157,8 @@ def describe_column(name: Hashable, series: Any, what: str) -> Column:
             f"Column {name!r} of {what} has {len(categories):,} distinct values, and a category may have at most "
             f"{MAX_CATEGORIES:,}. Drop it if it is an identifier"
         )
+    if isinstance(series.dtype, pd.CategoricalDtype):  # A kernel that asks for codes gets them in its own order.
+        categories = tuple(present.sort_values().astype(str).unique())
     return Column(name, "category", categories)
 
 

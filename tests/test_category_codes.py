@@ -71,6 +71,12 @@ def test_each_inference_method_learns_with_codes(method):
     np.testing.assert_allclose(model.predict(FRAME), TRUTH, atol=0.15)
 
 
+@pytest.mark.parametrize("levels", [["low", "middle", "high"], [2, 9, 10]])
+def test_a_pandas_category_keeps_its_own_codes(levels):
+    frame = pd.DataFrame({"level": pd.Categorical.from_codes(CODES, levels)})
+    np.testing.assert_allclose(Sites().compute(frame), LOADINGS[CODES] @ LOADINGS[CODES].T)
+
+
 def test_an_unseen_category_gets_the_next_code():
     with pytest.warns(gp.GPFrameWarning, match="south"):
         K = Sites(columns=["site"]).compute(FRAME, pd.DataFrame({"site": ["south", "west"], "x": 0.0}))
