@@ -211,8 +211,12 @@ def _second_derivative(case: _Case) -> None:
         K = kernel(pair, pair)
         return (K[0, 0] - K[0, 1] - K[1, 0] + K[1, 1]) / (2 * step) ** 2
 
+    try:
+        kernel.check(torch.cat([x + 1e-3, x - 1e-3]))
+    except ValueError:  # Its inputs are not continuous here.
+        return
     coarse, fine = curvature(1e-3), curvature(1e-4)
-    # A rough kernel has no second derivative, and one of codes or counts has none that means anything.
+    # A rough kernel has no second derivative, and one that is lost in rounding cannot be compared.
     if not (_close(coarse, fine, 0.01) and fine > 1e-4 * kernel(x, x).abs().max()):
         return
     shifts = x.new_zeros(2, requires_grad=True)
@@ -229,11 +233,15 @@ def _second_derivative(case: _Case) -> None:
 
 
 def _fast_paths(case: _Case) -> None:
+    try:
+        many = _rows(case.kernel, _MANY_ROWS // 2, 1.0)
+    except ValueError:
+        many = case.X.repeat(_MANY_ROWS // 2 // _ROWS, 1)
     # Many rows take another route to their distances than few.
-    for X in (case.X, _rows(case.kernel, _MANY_ROWS // 2, 1.0)):
+    for X in (case.X, many):
         for kernel in list(case.variants())[:2]:
             _derivatives_agree(kernel, X, X[: 3 * len(X) // 4], case.where)
-    kernel = list(case.variants())[1]
+    kernel, X = list(case.variants())[1], many
     K = kernel(X, X)
     total = torch.stack([summand(X, X) for summand in kernel.summands()]).sum(0)
     _require(_close(total, K), f"its summands do not add up to its formula {case.where}")
@@ -390,7 +398,7 @@ def check_kernel(kernel: Kernel | type[Kernel] | str, checks: Any = tuple(CHECKS
         try:
             # That check varies the spread for itself.
             wide = CHECKS[name] is _positive_semidefinite
-            for case in _cases(built, *((_PSD_COLUMNS, (1.0,)) if wide else ((1, 5), (0.3, 1.5)))):
+            for case in _cases(built, *((_PSD_COLUMNS, (0.3,)) if wide else ((1, 5), (0.3, 1.5)))):
                 CHECKS[name](case)
         except AssertionError as error:
             raise AssertionError(f"{built.name()}: {error}") from None

@@ -171,6 +171,15 @@ def test_a_kernel_is_passed_where_it_is_valid(kernel):
     gp.testing.check_kernel(kernel, ["positive semi-definiteness"])
 
 
+def test_a_kernel_may_refuse_the_rows_that_are_spread_out():
+    class Bounded(gp.RBF):
+        def check_inputs(self, X):
+            if X.abs().max() > 1:
+                raise ValueError("rows must lie in the unit box")
+
+    gp.testing.check_kernel(Bounded)
+
+
 def test_a_masked_root_that_hides_the_second_derivative_is_pointed_out():
     class Masked(gp.Kernel):
         def covariance(self, X1, X2):
