@@ -272,9 +272,10 @@ def _derivatives_agree(kernel: Kernel, X1: Tensor, X2: Tensor, where: str) -> No
         products.append(slope @ v)
         sums.append((slope * W).sum())
     tangents = torch.cat([tangent.apply(v) for tangent in linear.tangents()], 1)
-    for found, expected in [(tangents, torch.cat(products, 1)), (linear.pull(W), torch.stack(sums))]:
+    # Tangents only steer the optimiser and may be rough. The gradient decides where it stops.
+    for found, expected, share in [(tangents, torch.cat(products, 1), 0.1), (linear.pull(W), torch.stack(sums), 1e-3)]:
         # The second term allows for rounding, where the derivatives are nearly zero.
-        allowed = 1e-3 * expected.abs().max() + 1e-6 * K.norm()
+        allowed = share * expected.abs().max() + 1e-6 * K.norm()
         agrees = found.shape == expected.shape and (found - expected).abs().max() <= allowed
         _require(agrees, f"the derivatives that a fit uses differ from its formula's {advice}")
 

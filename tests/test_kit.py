@@ -180,6 +180,10 @@ def test_a_kernel_may_refuse_the_rows_that_are_spread_out():
     gp.testing.check_kernel(Bounded)
 
 
+def test_a_sharply_varying_kernel_is_not_taken_for_a_wrong_fast_path():
+    gp.testing.check_kernel(gp.Periodic(0.2, 0.05), ["fast paths"])
+
+
 def test_a_masked_root_that_hides_the_second_derivative_is_pointed_out():
     class Masked(gp.Kernel):
         def covariance(self, X1, X2):
