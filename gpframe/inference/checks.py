@@ -91,6 +91,8 @@ def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
     spreads, numbers = scales.spreads(X), torch.arange(X.shape[1], device=X.device)[None]
     owners = {slot.owner for slot in model.space.free_slots if slot.hyper.per_column and slot.hyper.unit == "length"}
     for node, seen in model.kernel.visit(numbers):
+        if node.category_codes:  # Its codes are not columns of X.
+            continue
         columns = [column for column in seen[0].tolist() if spreads[column] > 0]
         if node not in owners or not columns or node.column_groups(seen.shape[1]) is not None:
             continue

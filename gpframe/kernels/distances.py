@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
 # Up to here, subtracting column by column is as quick as a matrix product.
@@ -15,6 +16,8 @@ _FEW_COLUMNS = 3
 _FEW_NUMBERS = 2**15
 # The product's rounding error is eps·|z|². A column that spans more length scales than this is subtracted.
 _FARTHEST = 40.0
+# Below this share of |z|², a squared distance from the product has lost more than half of its digits.
+_CANCELLED = 1e-8
 
 
 class Pairs:
@@ -59,10 +62,13 @@ class Pairs:
         if len(far := self._subtracted(weights)) == d:
             return _ColumnSum.apply(self.X1, self.X2, each, 2)
         Z = self._centred * each.sqrt()
+        moving = tracked(self.X1, self.X2)
+        by_product = _by_product_or_gaps if moving else _by_product
         if not far:
-            return _by_product(Z, rows)
+            return by_product(Z, rows)
         r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], each[far], 2)
-        return r2 + _by_product(Z[..., [k for k in range(d) if k not in far]], rows).clamp_min(0)
+        rest = by_product(Z[..., [k for k in range(d) if k not in far]], rows)
+        return r2 + (rest if moving else rest.clamp_min(0))
 
     def weighted_rows(self, M: Tensor, v: Tensor | None = None) -> Tensor:
         """Σⱼ Mᵢⱼ vⱼ Δ²ᵢⱼₖ for each row i and column k, by one thin matrix product."""
@@ -110,6 +116,11 @@ class Pairs:
         return far
 
 
+def tracked(*inputs: Tensor) -> bool:
+    """Whether derivatives are being taken in any of these, in reverse or in forward mode."""
+    return any(X.requires_grad or forward_ad.unpack_dual(X).tangent is not None for X in inputs)
+
+
 def manhattan_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
     """Σ |x - x'| / ℓ for each pair of rows."""
     return _ColumnSum.apply(X1, X2, length_scale.reciprocal().expand(X1.shape[-1]), 1)
@@ -129,6 +140,14 @@ def _by_product(Z: Tensor, rows: int) -> Tensor:
     left = torch.cat([Z, norms, ones], -1).narrow(-2, 0, rows)
     right = torch.cat([Z * -2.0, ones, norms], -1).narrow(-2, rows, Z.shape[-2] - rows)
     return left @ right.mT
+
+
+def _by_product_or_gaps(Z: Tensor, rows: int) -> Tensor:
+    """The same, but by subtraction for the closest pairs, whose derivatives in the rows need every digit."""
+    r2 = _by_product(Z, rows)
+    close = (r2.detach() <= _CANCELLED * Z.detach()[..., :rows, :].square().sum(-1, keepdim=True)).nonzero().unbind(1)
+    *batch, first, second = close
+    return r2.index_put(close, (Z[*batch, first] - Z[*batch, rows + second]).square().sum(-1))
 
 
 def _gaps(X1: Tensor, X2: Tensor, k: int) -> Tensor:
