@@ -85,6 +85,11 @@ class Network:
 
         single = Examples(*(array.astype(np.float32) for array in vars(seen).values()))
 
+        def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+            # The loss is worked out in float32 for speed, but L-BFGS-B takes only float64.
+            loss, gradient = Network(self.p, parameters.astype(np.float32)).loss(single)
+            return loss, gradient.astype(np.float64)
+
         def stop(intermediate_result: dict) -> None:
             if intermediate_result["fun"] < _CLOSE_ENOUGH:
                 raise StopIteration
@@ -92,7 +97,7 @@ class Network:
         # numpy and SciPy each bring a BLAS, and their threads fight: the same steps take twelve times as long.
         with _LIMITING, threadpool_limits(1, "blas"):
             found = minimize(
-                lambda parameters: Network(self.p, parameters.astype(np.float32)).loss(single),
+                objective,
                 self.parameters,
                 jac=True,
                 method="L-BFGS-B",
