@@ -68,7 +68,11 @@ def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
         low, high = np.exp(np.quantile(draws, [0.025, 0.975], axis=(0, 1)))
         columns = {"2.5%": (low, ".4g"), "97.5%": (high, ".4g")}
         if fit.result.diverging is not None:
-            columns |= {"R-hat": (chains.r_hat(draws), ".3f"), "ESS": (chains.effective_size(draws), ".0f")}
+            columns |= {
+                "R-hat": (chains.r_hat(draws), ".3f"),
+                "Bulk ESS": (chains.effective_size(draws), ".0f"),
+                "Tail ESS": (chains.tail_effective_size(draws), ".0f"),
+            }
     free_cells = zip(*([format(v, style) for v in values] for values, style in columns.values()), strict=True)
     rows, values = (
         [["Hyperparameter", "Median" if columns else "Value", *columns, "Prior"]],

@@ -1,33 +1,43 @@
-"""Diagnostics of Markov chains, on rank-normalised draws (Vehtari and others, 2021)."""
+"""ArviZ's diagnostics of Markov chains, for draws shaped (chain, draw, p)."""
+
+import functools
+from typing import Any
 
 import numpy as np
-import torch
-from pyro.ops import stats
 
-from gpframe.devices import on_host
+# The tail effective size is the worse of these two quantiles', as it is by default in ArviZ and Stan.
+_TAILS = (0.05, 0.95)
 
 
-def _normal_scores(draws: np.ndarray) -> torch.Tensor:
-    """Each chain is split in two, so that a drift within one shows as a disagreement."""
-    half = draws.shape[1] // 2
-    split = np.concatenate([draws[:, :half], draws[:, -half:]])
-    scores = []
-    for column in split.reshape(-1, split.shape[-1]).T:
-        _, which, counts = np.unique(column, return_inverse=True, return_counts=True)
-        scores.append((np.cumsum(counts)[which] - (counts[which] - 1) / 2 - 0.375) / (len(column) + 0.25))
-    return torch.special.ndtri(torch.from_numpy(np.stack(scores, -1).reshape(split.shape)))
+@functools.cache
+def _arviz() -> Any:
+    """Imported on first use, since only NUTS needs it."""
+    from arviz_stats.base.array import BaseArray
+
+    class Diagnostics(BaseArray):
+        def autocov(self, ary: np.ndarray, axis: int = -1) -> np.ndarray:
+            """ArviZ's own silences all warnings while it runs, which would swallow those of other threads."""
+            count = ary.shape[axis]
+            power = np.abs(np.fft.rfft(ary - ary.mean(axis, keepdims=True), 2 * count, axis)) ** 2
+            return np.fft.irfft(power, axis=axis).take(range(count), axis) / count
+
+    return Diagnostics()
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
-    """For draws shaped (chain, draw, p): the worse of the chains' disagreement in location and in spread."""
-    folded = np.abs(draws - np.median(draws, axis=(0, 1)))
-    return np.fmax(*(stats.gelman_rubin(_normal_scores(d)).numpy() for d in (draws, folded)))
+    """The rank-normalised split R-hat. It needs two chains, so a single one is compared with itself, in halves."""
+    if len(draws) == 1:
+        half = draws.shape[1] // 2
+        draws = np.concatenate([draws[:, :half], draws[:, -half:]])
+    with np.errstate(divide="ignore", invalid="ignore"):  # A chain that never moved has no variance.
+        return _arviz().rhat(draws, chain_axis=0, draw_axis=1)
 
 
 def effective_size(draws: np.ndarray) -> np.ndarray:
-    """The bulk effective sample size, capped as Stan caps it for chains that alternate."""
-    count = draws.shape[0] * draws.shape[1]
-    with on_host():
-        size = stats.effective_sample_size(_normal_scores(draws)).numpy()
-    most = count * np.log10(count)
-    return np.where(size < 0, most, np.minimum(size, most))
+    """The bulk effective sample size, which says how well the centre of the posterior is known."""
+    return _arviz().ess(draws, chain_axis=0, draw_axis=1, method="bulk")
+
+
+def tail_effective_size(draws: np.ndarray) -> np.ndarray:
+    """The effective sample size for the ends of a credible interval."""
+    return _arviz().ess(draws, chain_axis=0, draw_axis=1, method="tail", prob=_TAILS)

@@ -69,7 +69,8 @@ def _feasible(target: Target, normal: Normal, rng: np.random.Generator) -> Densi
 
 def _concerns(draws: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
     concerns = []
-    r_hat, size = chains.r_hat(draws).max(), chains.effective_size(draws).min()
+    r_hat = chains.r_hat(draws).max()
+    size = np.minimum(chains.effective_size(draws), chains.tail_effective_size(draws)).min()
     if not (r_hat <= _WORST_R_HAT and size >= _FEWEST_EFFECTIVE):
         concerns.append(
             f"The chains mixed poorly (R-hat {r_hat:.2f}, {size:.0f} effective draws). Try more warmup and draws "
