@@ -9,6 +9,7 @@ from gpframe import scales
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.climb import Climber
 from gpframe.inference.map import ModeFinder
+from gpframe.inference.modes import find_modes
 from gpframe.inference.tuning import Tuned, tune
 from gpframe.model import Model
 
@@ -40,7 +41,9 @@ def learn(
     if best.point and method.name == "map":
         best.point.spare()
     best.point = finder.best.point = None
-    result = method.run(Mode(tuned, best.x, best.information, best.converged), rng, tick)
+    optima = [best] if method.name == "map" else find_modes(finder, tuned, best, climber)
+    highest, *others = (Mode(tuned, optimum.x, optimum.information, optimum.converged) for optimum in optima)
+    result = method.run(replace(highest, others=tuple(others)), rng, tick)
     if complete and not stream:
         return _retune_amplitude(Learnt(tuned, result))
     tuned.spare_points.clear()

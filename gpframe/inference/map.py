@@ -47,6 +47,8 @@ class ModeFinder:
         self.stages = model.solver.stages(model.problem)
         #: How many rows ``best`` was found on.
         self.rows = len(model.data)
+        #: Where the search's climbs ended.
+        self.met: list[np.ndarray] = []
 
     def find(self, start: np.ndarray | None = None) -> Optimum:
         """Search from scratch or, given a start, only climb from it."""
@@ -58,20 +60,23 @@ class ModeFinder:
             self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
         return self.best
 
-    def _search(self) -> None:
+    def ladder(self) -> list[Model]:
+        """Exact models on more and more rows. The last is the model itself, or else the pilot."""
         model = self.model
         n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
         fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
         sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
         ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
-        ladder += [model] * (not self.stages)
+        return ladder + [model] * (not self.stages)
 
+    def _search(self) -> None:
+        model, ladder = self.model, self.ladder()
         self.best = self._best_of_starts(search := Search(ladder[0], model))
         for rung in ladder[1:]:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
-        self.rows = n
+        self.rows = len(ladder[-1].data)
         self._look_closer(search)
 
     def _best_of_starts(self, search: Search) -> Optimum:
@@ -84,6 +89,7 @@ class ModeFinder:
         if not results:
             assert failure is not None
             raise failure
+        self.met += [optimum.x for optimum, _ in results]
         return max(results, key=lambda result: result[0].value - result[1])[0]
 
     def _look_closer(self, first: Search) -> None:
@@ -95,6 +101,7 @@ class ModeFinder:
         if finer is None or search.score(finer) < search.score(logs) - margin * (block is smallest):
             return
         rival = self.climber.climb(block, finer[model.space.free], last=block is model)
+        self.met.append(rival.x)
         if block is not smallest:
             shrinkage = max((logs - model.space.full(rival.x))[slot.span].max() for slot in search.lengths)
             if rival.value < search.score(logs) + margin or shrinkage < 1:

@@ -66,6 +66,12 @@ class Search:
                 found.append(self._start(best, _CLEARLY_BETTER))
         return list({start.x.tobytes(): start for start in reversed(found)}.values())[::-1]
 
+    def regimes(self) -> list[np.ndarray]:
+        """Free logs for every trial length scale with little noise and with much."""
+        seed = self.space.full(self.starts()[0].x)
+        trials = [trial for slot in self.lengths for trial in self._length_trials(self._without_fit(seed, slot), slot)]
+        return [self._start(logs).x for logs in trials]
+
     def finer(self, logs: np.ndarray) -> np.ndarray | None:
         """The best trial with a length scale well short of its value in ``logs``."""
         trials = []
