@@ -4,18 +4,22 @@ It has two layers of units √(1 + t²), and both feed the output. A sampler ask
 thousand times, so it is in numpy, whose calls cost a fraction of torch's.
 """
 
-import threading
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 # A value weighs as much as this many components of a gradient.
 _VALUE_WEIGHT = 4.0
 # Training ends at this mean loss, where the error in a value is about a tenth of a nat.
 _CLOSE_ENOUGH = 0.03
-# A thread limit belongs to the process, and two at once would not be undone in order.
-_LIMITING = threading.Lock()
+# How many recent steps L-BFGS remembers.
+_MEMORY = 20
+# A step is taken if it gains this share of what the slope promised (Armijo's rule).
+_SUFFICIENT_GAIN = 1e-4
+# Training also ends when a step this short, as a share of the full one, gains nothing.
+_SHORTEST_STEP = 1e-6
 
 
 @dataclass(frozen=True)
@@ -81,30 +85,44 @@ class Network:
         return float(w @ size) - 1, np.vstack(rows).ravel()
 
     def trained(self, seen: Examples, steps: int) -> "Network":
-        from scipy.optimize import minimize
-
         single = Examples(*(array.astype(np.float32) for array in vars(seen).values()))
 
         def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            # The loss is worked out in float32 for speed, but L-BFGS-B takes only float64.
-            loss, gradient = Network(self.p, parameters.astype(np.float32)).loss(single)
+            loss, gradient = Network(self.p, parameters.astype(np.float32)).loss(single)  # float32 is for speed.
             return loss, gradient.astype(np.float64)
 
-        def stop(intermediate_result: dict) -> None:
-            if intermediate_result["fun"] < _CLOSE_ENOUGH:
-                raise StopIteration
+        return Network(self.p, _minimize(objective, self.parameters, steps))
 
-        # numpy and SciPy each bring a BLAS, and their threads fight: the same steps take twelve times as long.
-        with _LIMITING, threadpool_limits(1, "blas"):
-            found = minimize(
-                objective,
-                self.parameters,
-                jac=True,
-                method="L-BFGS-B",
-                callback=stop,
-                options={"maxiter": steps, "maxcor": 20},
-            )
-        return Network(self.p, found.x)
+
+def _minimize(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], x: np.ndarray, steps: int) -> np.ndarray:
+    """L-BFGS with a backtracking line search.
+
+    SciPy's L-BFGS-B calls a second BLAS, whose threads fight numpy's and make it twelve times as slow. Limiting
+    them would slow every other thread of the process too.
+    """
+    from scipy.optimize import LbfgsInvHessProduct
+
+    loss, gradient = objective(x)
+    history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
+    direction = -gradient / max(np.linalg.norm(gradient), 1.0)
+    for _ in range(steps):
+        length = 1.0
+        while loss >= _CLOSE_ENOUGH and length > _SHORTEST_STEP:
+            new_loss, new_gradient = objective(x + length * direction)
+            if new_loss < loss + _SUFFICIENT_GAIN * length * (gradient @ direction):
+                break
+            length /= 3
+        else:
+            break
+        move, change = length * direction, new_gradient - gradient
+        x, loss, gradient = x + move, new_loss, new_gradient
+        if move @ change > 0:
+            history.append((move, change))
+        if history:
+            moves, changes = map(np.array, zip(*history, strict=True))
+            scale = moves[-1] @ changes[-1] / (changes[-1] @ changes[-1])
+            direction = -scale * LbfgsInvHessProduct(moves, scale * changes).matvec(gradient)
+    return x
 
 
 def _width(p: int) -> int:

@@ -6,20 +6,22 @@ Broderick's deterministic ADVI).
 """
 
 import math
-import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import Trace_ELBO
+from pyro.poutine import Trace
+from torch import Tensor
 
+from gpframe.devices import on_host
 from gpframe.errors import FactorizationError, unknown
 from gpframe.inference import laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.laplace import Normal
-from gpframe.inference.target import Target, private_pyro
+from gpframe.inference.target import Target
 from gpframe.inputs import require_count
 
 GUIDES = ("full_rank", "mean_field")
@@ -122,30 +124,51 @@ class _Iterate:
     @classmethod
     def at(cls, target: Target, normal: Normal, standard: np.ndarray, metric: np.ndarray | None) -> "_Iterate":
         """``metric`` marks a mean-field guide, whose own shape is a poor one to move its centre in."""
-        p = len(normal.loc)
-        with private_pyro(), warnings.catch_warnings(action="ignore"):  # Pyro warns of an infinite loss.
-            loc, root = (torch.tensor(a, requires_grad=True) for a in (normal.loc, normal.root))
-            epsilon = torch.from_numpy(standard)
-
-            def model() -> None:
-                with pyro.plate("particles", len(standard)):
-                    u = pyro.sample("u", dist.ImproperUniform(dist.constraints.real, (), (p,)))
-                    pyro.factor("log_joint", target.log_density(u))
-
-            def guide() -> None:
-                log_q = -0.5 * (epsilon.square().sum(1) + p * math.log(2 * math.pi)) - root.slogdet().logabsdet
-                with pyro.plate("particles", len(standard)):
-                    pyro.sample("u", dist.Delta(loc + epsilon @ root.mT, log_q, event_dim=1))
-
-            elbo = -Trace_ELBO(max_plate_nesting=1).differentiable_loss(model, guide) / len(standard)
-        by_loc, by_root = (g.numpy() for g in torch.autograd.grad(elbo, [loc, root]))
+        elbo, by_loc, by_root = _elbo(target, normal, standard)
         axes = normal.root if metric is None else metric
         whitened, stretch = axes.T @ by_loc, normal.root.T @ by_root
         stretch = (stretch + stretch.T) / 4 if metric is None else np.diag(stretch.diagonal() / 2)
         ascent = whitened @ whitened + 2 * (stretch**2).sum()
         size = max(np.abs(whitened).max(), 2 * np.linalg.norm(stretch, 2), 1e-12)
-        return cls(normal, elbo.item(), axes @ whitened, stretch, ascent, size)
+        return cls(normal, elbo, axes @ whitened, stretch, ascent, size)
 
     def moved(self, rate: float) -> Normal:
         logs, axes = np.linalg.eigh(self.stretch)
         return Normal(self.normal.loc + rate * self.shift, self.normal.root @ (axes * np.exp(rate * logs)) @ axes.T)
+
+
+def _elbo(target: Target, normal: Normal, standard: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """Pyro's ELBO on these standard normal draws, and its gradients in the guide's ``loc`` and ``root``."""
+    found = [target.at(u) for u in normal.place(standard)]
+    values, gradients = np.array([point.value for point in found]), np.array([point.gradient for point in found])
+    if not np.isfinite(values).all():
+        return -math.inf, np.zeros_like(normal.loc), np.zeros_like(normal.root)
+    with on_host(), torch.enable_grad():
+        loc, root = (torch.tensor(a, requires_grad=True) for a in (normal.loc, normal.root))
+        epsilon = torch.from_numpy(standard)
+        u = loc + epsilon @ root.mT
+        # The model has been differentiated already. This tangent passes its values and gradients on to autograd.
+        log_p = torch.from_numpy(values) + ((u - u.detach()) * torch.from_numpy(gradients)).sum(1)
+        log_q = -0.5 * (epsilon.square().sum(1) + len(loc) * math.log(2 * math.pi)) - root.slogdet().logabsdet
+        elbo = -_ELBOOfTraces().differentiable_loss(_trace(u, log_p), _trace(u, log_q)) / len(standard)
+        by_loc, by_root = torch.autograd.grad(elbo, [loc, root])
+    return elbo.item(), by_loc.numpy(), by_root.numpy()
+
+
+class _ELBOOfTraces(Trace_ELBO):
+    """Takes the model's and the guide's traces ready-made.
+
+    Recording them would use Pyro's stack of effect handlers, which all the threads of a process share.
+    """
+
+    def _get_trace(self, model: Trace, guide: Trace, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
+        model.compute_log_prob()
+        guide.compute_score_parts()
+        return model, guide
+
+
+def _trace(u: Tensor, log_density: Tensor) -> Trace:
+    """One sample site, with a row of ``u`` for each particle."""
+    trace, site = Trace(), dist.Delta(u, log_density, event_dim=1)
+    trace.add_node("u", type="sample", fn=site, value=u, args=(), kwargs={}, scale=1.0, mask=None)
+    return trace

@@ -1,35 +1,18 @@
 """The log joint on an unbounded space, as the methods that explore it need."""
 
-import contextlib
 import math
-import threading
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import pyro
-import torch
-from pyro import poutine
-from torch import Tensor
 
-from gpframe.devices import on_host
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
 from gpframe.model import Model, Slope
 from gpframe.solvers.base import Need
 
-_PYRO_LOCK = threading.RLock()
 # A draw's factorisation is kept for the predictions if it is no larger than this.
 _SPARE_BYTES = 2**22
-
-
-@contextlib.contextmanager
-def private_pyro() -> Iterator[None]:
-    """Pyro's handler stack belongs to the process. Take turns on it, and hide our sites from a caller's trace."""
-    with _PYRO_LOCK, poutine.block(), pyro.validation_enabled(False), on_host():
-        yield
 
 
 @dataclass(frozen=True)
@@ -98,22 +81,3 @@ class Target:
         if gradient:
             self.seen.append(found)
         return found
-
-    def log_density(self, u: Tensor) -> Tensor:
-        """For Pyro: differentiable once, for each vector along the last axis of a CPU tensor."""
-        found = [self.at(row) for row in np.atleast_2d(u.detach().numpy())]
-        values, gradients = np.array([d.value for d in found]), np.array([d.gradient for d in found])
-        return _Known.apply(u, values.reshape(u.shape[:-1]), gradients.reshape(u.shape))
-
-
-class _Known(torch.autograd.Function):
-    """A function of u whose value and gradient have been worked out already."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, value: np.ndarray, gradient: np.ndarray) -> Tensor:
-        ctx.gradient = torch.from_numpy(gradient)
-        return torch.from_numpy(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad[..., None] * ctx.gradient, None, None

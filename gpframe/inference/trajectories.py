@@ -2,23 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from types import FunctionType, MethodType, SimpleNamespace
 
 import numpy as np
 import pyro.infer
 import torch
 from pyro.infer.mcmc.nuts import _TreeInfo
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from gpframe.devices import on_host
 from gpframe.inference.frame import Field, Frame
-from gpframe.inference.target import private_pyro
 
 _SITE = ("z",)
 
 
 @dataclass(frozen=True)
 class Transition:
-    """Where a trajectory ended, how far it went, the log density there, and NUTS's own statistics."""
+    """Where a trajectory ended, how far it went, the log density there, and NUTS's own statistics.
+
+    ``kinetic`` holds the kinetic energy at its start and at its end.
+    """
 
     u: np.ndarray
     jump: np.ndarray
@@ -26,6 +29,7 @@ class Transition:
     acceptance: float
     steps: int
     diverged: bool
+    kinetic: tuple[float, float]
 
 
 class Trajectories(pyro.infer.NUTS):
@@ -36,32 +40,38 @@ class Trajectories(pyro.infer.NUTS):
     """
 
     def __init__(self, frame: Frame, max_tree_depth: int, rng: np.random.Generator) -> None:
-        self.frame, self._choices = frame, _Choices(rng)
+        self.frame, self.rng = frame, rng
         super().__init__(
             potential_fn=lambda state: state["z"].sum(),  # Only to set up. Leaves ask the field.
             adapt_step_size=False,
             adapt_mass_matrix=False,
             max_tree_depth=max_tree_depth,
         )
-        with private_pyro():
+        with on_host(), torch.enable_grad():
             self.initial_params = {"z": torch.zeros(len(frame.centre), dtype=torch.float64)}
             self.setup(0)
+        for method in (pyro.infer.NUTS.sample, pyro.infer.NUTS._build_tree):
+            setattr(self, method.__name__, MethodType(_drawing_from(rng, method), self))
 
-    def transition(self, field: Field, u: np.ndarray, step: float, stride: int = 1) -> Transition:
+    def transition(
+        self, field: Field, u: np.ndarray, step: float, stride: int = 1, momentum: np.ndarray | None = None
+    ) -> Transition:
+        """The momentum is drawn at random unless it is given."""
         self._field, self._step, self._stride, self._steps = field, step, stride, 0
+        self._momentum = self.rng.standard_normal(len(u)) if momentum is None else momentum
         # With its counters reset, its running figures describe this transition alone.
         self._t, self._divergences = 0, list[int]()
-        z = self.frame.standardize(u)
+        z, first = self.frame.standardize(u), 0.5 * self._momentum.dot(self._momentum)
         value, force, (_, own) = self.frame.density(field, z)
-        start = {"z": z, "found": (u, own)}
+        start = {"z": z, "found": (u, own, first)}
         self._cache(start, torch.tensor(-value, device="cpu", dtype=torch.float64), force)
-        with private_pyro(), self._choices, np.errstate(all="ignore"):  # A divergence may overflow.
-            end, own = self.sample(start)["found"]
-        return Transition(end, end - u, own, self._mean_accept_prob, self._steps, bool(self._divergences))
+        with on_host(), np.errstate(all="ignore"):  # A divergence may overflow.
+            end, own, last = self.sample(start)["found"]
+        diverged = bool(self._divergences)
+        return Transition(end, end - u, own, self._mean_accept_prob, self._steps, diverged, (first, last))
 
     def _sample_r(self, name: str) -> tuple[dict, dict]:
-        momentum = self._choices.rng.standard_normal(len(self.frame.centre))
-        return {"z": momentum}, {_SITE: momentum}
+        return {"z": self._momentum}, {_SITE: self._momentum}
 
     def _build_basetree(
         self, z: dict, r: dict, force: np.ndarray, log_slice: Tensor, direction: int, energy_current: Tensor
@@ -73,25 +83,26 @@ class Trajectories(pyro.infer.NUTS):
             value, force, found = self.frame.density(self._field, position)
             momentum = momentum + (step if left else 0.5 * step) * force
         self._steps += self._stride
-        error = 0.5 * momentum.dot(momentum) - value - energy_current.item()
+        kinetic = 0.5 * momentum.dot(momentum)
+        error = kinetic - value - energy_current.item()
         error = math.inf if math.isnan(error) else error
         potential, weight, acceptance = torch.from_numpy(np.array([-value, -error, math.exp(min(-error, 0))])).unbind()
-        z, plain = {"z": position, "found": found}, {_SITE: momentum}
+        z, plain = {"z": position, "found": (*found, kinetic)}, {_SITE: momentum}
         end = z, {"z": momentum}, plain, force
         return _TreeInfo(
             *end, *end, z, potential, force, plain, weight, False, error > self._max_sliced_energy, acceptance, 1
         )
 
 
-class _Choices(Messenger):
-    """Answers Pyro's random choices from our own generator."""
+def _drawing_from(rng: np.random.Generator, method: FunctionType) -> FunctionType:
+    """A copy of a method of Pyro's NUTS whose ``pyro.sample`` statements draw from our own generator.
 
-    def __init__(self, rng: np.random.Generator) -> None:
-        super().__init__()
-        self.rng = rng
-
-    def _pyro_sample(self, site: dict) -> None:
-        choice, uniform = site["fn"], self.rng.random()
-        if isinstance(choice, torch.distributions.Bernoulli):
-            uniform = uniform < choice.probs.item()
-        site.update(value=np.float64(uniform), done=True, stop=True)
+    An effect handler could do that, but all the threads of a process share Pyro's stack of handlers, so it
+    would answer their statements too. The copy is the same code, with two of its module's names replaced.
+    """
+    distributions = SimpleNamespace(
+        Bernoulli=lambda probs: np.float64(rng.random() < probs.item()),
+        Uniform=lambda low, high: rng.uniform(low.item(), high.item()),
+    )
+    statements = SimpleNamespace(sample=lambda name, drawn: drawn, validation_enabled=lambda enabled: None)
+    return FunctionType(method.__code__, method.__globals__ | {"pyro": statements, "dist": distributions})
