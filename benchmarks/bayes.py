@@ -18,7 +18,7 @@ from common import Split, announce, arguments, once, row, uci
 import gpframe as gp
 from gpframe.data import Data
 from gpframe.inference.chains import effective_size
-from gpframe.inference.laplace import normal_draws
+from gpframe.inference.normals import normal_draws
 from gpframe.model import Model
 
 NAMES = ("concrete", "airfoil", "energy")

@@ -14,8 +14,8 @@ import gpframe as gp
 from gpframe.estimators import ensemble
 from gpframe.inference import chains
 from gpframe.inference.frame import Frame
-from gpframe.inference.laplace import Normal
 from gpframe.inference.network import Examples, Network
+from gpframe.inference.normals import Normal
 
 X, Y = wave(14, noise=0.3)
 QUERIES = np.array([-2.0, 0.3, 3.6])

@@ -116,7 +116,7 @@ def _tensors(fit: Fitted) -> dict[str, Tensor]:
         ("data", model.data, ("X", "y", "y_var", "kept_as")),
         ("mean", model.mean, ("centre", "directions", "coefficients")),
         ("space", model.space, ("given", "typical")),
-        ("result", fit.result, ("x", "draws", "diverging")),
+        ("result", fit.result, ("x", "draws", "diverging", "modes", "energy")),
     ]:
         found |= {f"{prefix}/{name}": getattr(owner, name) for name in names}
     found |= {f"plan/{name}": tensor for name, tensor in model.plan.state().items()}

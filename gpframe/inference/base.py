@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,10 +32,12 @@ class Result:
     """What was learnt about the free logs.
 
     Attributes:
-        x: The mode, or the median of the draws.
+        x: The mode, or the median of the draws. If they have several modes, it is that of the heaviest.
         draws: Shaped (chain, draw, p).
         diverging: For Markov chains, which draws ended a divergent trajectory.
         concerns: Why the result may be poor, each with what to try.
+        modes: Which mode each draw belongs to. They are numbered from 0, heaviest first.
+        energy: For Markov chains, the Hamiltonian at each draw.
     """
 
     x: np.ndarray
@@ -44,15 +46,28 @@ class Result:
     diverging: np.ndarray | None = None
     elbo: float | None = None
     concerns: tuple[str, ...] = ()
+    modes: np.ndarray | None = None
+    energy: np.ndarray | None = None
+
+    @classmethod
+    def of_draws(cls, draws: np.ndarray, labels: np.ndarray, **rest: Any) -> "Result":
+        """``labels`` tells the draws' modes apart, in any order."""
+        heaviest_first = np.argsort(-np.bincount(labels.ravel()), kind="stable")
+        modes = np.argsort(heaviest_first)[labels]
+        # The median of all the draws could lie in the valley between two modes.
+        return cls(np.median(draws[modes == 0], axis=0), draws=draws, modes=modes, **rest)
 
     def representatives(self, count: int) -> np.ndarray:
-        """At most ``count`` points that stand for the posterior."""
+        """At most ``count`` points that stand for the posterior, with each mode in its share."""
         if self.draws is None:
             return self.x[None]
         flat = self.draws.reshape(-1, len(self.x))
         if self.diverging is None:
             return flat[:count]  # Quasi-random draws, whose every prefix is evenly spread.
-        return flat[np.linspace(0, len(flat) - 1, min(count, len(flat))).astype(int)]
+        if self.modes is not None:
+            flat = flat[np.argsort(self.modes, axis=None, kind="stable")]
+        count = min(count, len(flat))
+        return flat[(2 * np.arange(count) + 1) * len(flat) // (2 * count)]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
 """Coordinates in which a posterior is nearly a standard normal."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference.laplace import Normal
+from gpframe.inference.normals import Normal
+from gpframe.inference.target import Field
 
-#: From a point, a log density and its gradient.
-Field = Callable[[np.ndarray], tuple[float, np.ndarray]]
 # One tail is stretched at most (1 + this) / (1 - this) times as much as the other.
 _MOST_SKEW = 0.8
 # The standard normal's upper decile, where the skew is matched.
@@ -52,6 +50,15 @@ class Frame:
     def standardize(self, u: np.ndarray) -> np.ndarray:
         t, flat = (u - self.centre) / self.scale, 1 - self.skew**2
         return np.linalg.solve(self.mixing, ((t - self.skew * np.sqrt(t * t + flat)) / flat).T).T
+
+    def place(self, z: np.ndarray) -> np.ndarray:
+        y = self.mixing.dot(z)
+        return self.centre + self.scale * (y + self.skew * np.hypot(1, y))
+
+    def log_jacobian(self, z: np.ndarray) -> float:
+        """log |du/dz|."""
+        y = self.mixing.dot(z)
+        return np.log(self.scale * (1 + self.skew * y / np.hypot(1, y))).sum() + np.linalg.slogdet(self.mixing)[1]
 
     def density(self, field: Field, z: np.ndarray) -> tuple[float, np.ndarray, tuple[np.ndarray, float]]:
         """A field's log density and gradient in these coordinates, and then u and the field's own value."""

@@ -1,14 +1,13 @@
-"""A normal approximation at the posterior mode, which is also where SVI and NUTS begin."""
+"""A normal approximation at each of the posterior's modes, which is also where SVI and NUTS begin."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from gpframe.devices import on_host
 from gpframe.inference import newton
 from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
 from gpframe.inputs import require_count
 
@@ -16,27 +15,21 @@ from gpframe.inputs import require_count
 _STEP = 0.05
 # No direction is taken to be wider than this many logs, however flat the mode is there.
 _WIDEST = 5.0
-# Draws that judge the approximation, and the share of them that must be effective as importance samples.
-_CHECK_DRAWS, _LEAST_EFFECTIVE = 64, 0.06
-
-
-@dataclass(frozen=True)
-class Normal:
-    """u = loc + root @ ε, for standard normal ε."""
-
-    loc: np.ndarray
-    root: np.ndarray
-
-    def place(self, normal: np.ndarray) -> np.ndarray:
-        return self.loc + normal @ self.root.T
-
-    def std(self) -> np.ndarray:
-        return np.sqrt((self.root**2).sum(1))
+# This many draws judge the approximation.
+_CHECK_DRAWS = 64
+# It is poor if a smaller share of them is effective as importance samples.
+_LEAST_EFFECTIVE = 0.06
+# If there are several modes, this many importance samples weigh each.
+_WEIGHING_DRAWS = 128
+#: A mode with less than this share of the posterior is left out.
+LEAST_SHARE = 0.002
 
 
 @dataclass(frozen=True)
 class LaplaceApproximation(Inference):
     """A normal distribution over the log-hyperparameters, from the curvature at their mode.
+
+    If the search meets several modes, it is a mixture with a normal at each.
 
     Args:
         draws: How many draws ``samples_`` holds.
@@ -50,12 +43,28 @@ class LaplaceApproximation(Inference):
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "Laplace")
-        normal, converged = approximate(target, mode)
-        return replace(sample(target, normal, self.draws, rng, converged, "inference='svi' or 'nuts'"), elbo=None)
+        mixture, converged = approximate(target, mode)
+        return replace(sample(target, mixture, self.draws, rng, converged, "inference='svi' or 'nuts'"), elbo=None)
 
 
-def approximate(target: Target, mode: Mode) -> tuple[Normal, bool]:
-    """The Laplace approximation, and whether the mode was reached."""
+def approximate(target: Target, mode: Mode) -> tuple[Mixture, bool]:
+    """The Laplace approximation at each mode, weighted by its evidence, and whether the highest mode was reached."""
+    highest, converged = _at_mode(target, mode)
+    normals = [highest]
+    for other in mode.others:
+        normal, _ = _at_mode(target, other)
+        if not any(_coincide(normal, known) for known in normals):
+            normals.append(normal)
+    log_masses = [target.value(normal.loc) + normal.log_volume for normal in normals] if mode.others else [0.0]
+    return Mixture.of(normals, log_masses, LEAST_SHARE), converged
+
+
+def _coincide(a: Normal, b: Normal) -> bool:
+    """Whether each one's centre is within a standard deviation of the other's."""
+    return bool(max(np.linalg.norm(a.standardize(b.loc)), np.linalg.norm(b.standardize(a.loc))) < 1)
+
+
+def _at_mode(target: Target, mode: Mode) -> tuple[Normal, bool]:
     u, information, converged = mode.x, mode.information, mode.converged
     if target.bounded.any():
         # The Jacobian moves the mode, and off the boundary if it was on one.
@@ -78,31 +87,37 @@ def _inverse_root(precision: np.ndarray) -> np.ndarray:
     return axes / np.sqrt(np.maximum(np.abs(curvatures), _WIDEST**-2)) @ axes.T
 
 
-def normal_draws(count: int, p: int, rng: np.random.Generator) -> np.ndarray:
-    """Quasi-random standard normal draws, each followed by its negative."""
-    with on_host():
-        engine = torch.quasirandom.SobolEngine(p, scramble=True, seed=int(rng.integers(2**31)))
-        uniform = engine.draw(math.ceil(count / 2), dtype=torch.float64)
-    half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).numpy()
-    return np.stack([half, -half], 1).reshape(-1, p)[:count]
-
-
 def sample(
-    target: Target, normal: Normal, count: int, rng: np.random.Generator, converged: bool, instead: str
+    target: Target, mixture: Mixture, count: int, rng: np.random.Generator, converged: bool, instead: str
 ) -> Result:
-    """Draws from a normal approximation, with its ELBO, and a concern if they are far from the posterior."""
-    standard = normal_draws(max(count, _CHECK_DRAWS), len(normal.loc), rng)
-    u = normal.place(standard)
-    log_weights = np.array([target.value(row, drawn=True) for row in u[:_CHECK_DRAWS]])
-    log_weights += 0.5 * (standard[:_CHECK_DRAWS] ** 2).sum(1)
+    """Draws from a mixture of normals, with its ELBO, and a concern if they are far from the posterior."""
+    p = len(mixture.normals[0].loc)
+    standard = normal_draws(max(count, _WEIGHING_DRAWS), p, rng)
+    if len(mixture.normals) > 1:
+        mixture = _reweighed(target, mixture, standard[:_WEIGHING_DRAWS])
+    u, turns = np.empty_like(standard), mixture.turns(len(standard))
+    for index, normal in enumerate(mixture.normals):
+        u[turns == index] = normal.place(standard[: (turns == index).sum()])
+
+    checked = u[:_CHECK_DRAWS]
+    log_weights = np.array([target.value(row, drawn=True) for row in checked]) - mixture.log_density(checked)
     weights = np.exp(log_weights - max(log_weights.max(), -1e300))
     effective = weights.sum() ** 2 / max(weights @ weights, 1e-300) / _CHECK_DRAWS
     concerns = []
-    if effective < _LEAST_EFFECTIVE or np.median(log_weights) < log_weights.max() - 10 - len(normal.loc):
+    if effective < _LEAST_EFFECTIVE or np.median(log_weights) < log_weights.max() - 10 - p:
         concerns.append(
             f"The normal approximation fits the posterior poorly ({effective:.0%} of its draws are effective "
             f"as importance samples). Try {instead}, or firmer priors"
         )
-    draws = target.constrain(u[None, :count])
-    elbo = log_weights.mean() + np.linalg.slogdet(normal.root * math.sqrt(2 * math.pi))[1]
-    return Result(np.median(draws[0], axis=0), converged, draws, elbo=float(elbo), concerns=tuple(concerns))
+    u = u[None, :count]
+    labels, elbo = mixture.log_responsibilities(u).argmax(-1), float(log_weights.mean())
+    return Result.of_draws(target.constrain(u), labels, converged=converged, elbo=elbo, concerns=tuple(concerns))
+
+
+def _reweighed(target: Target, mixture: Mixture, standard: np.ndarray) -> Mixture:
+    """With each normal's weight set to the mass of its part of the posterior, found by importance sampling."""
+    log_masses = []
+    for part, normal in zip(target.parts(mixture), mixture.normals, strict=True):
+        u = normal.place(standard)
+        log_masses.append(np.logaddexp.reduce([part.value(row) for row in u] - normal.log_density(u)))
+    return Mixture.of(mixture.normals, log_masses, LEAST_SHARE)

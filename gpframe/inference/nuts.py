@@ -7,7 +7,8 @@ import numpy as np
 
 from gpframe.inference import chains, laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
-from gpframe.inference.laplace import Normal
+from gpframe.inference.jumps import Jumps
+from gpframe.inference.normals import Normal
 from gpframe.inference.sampler import Sampler
 from gpframe.inference.svi import SVI
 from gpframe.inference.target import Density, Target
@@ -44,20 +45,35 @@ class NUTS(Inference):
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "NUTS warm-up")
-        normal = SVI(max_steps=2).optimize(target, laplace.approximate(target, mode)[0], rng)[0]
-        states = [_feasible(target, normal, rng) for _ in range(self.chains)]
-        sampler = Sampler(target, normal, self.target_accept, self.max_tree_depth, rng)
-        sampler.warm_up(states, self.warmup, self.surrogate)
+        mixture, _ = laplace.approximate(target, mode)
+        samplers, starts, elbos = [], [], []
+        for part, normal in zip(target.parts(mixture), mixture.normals, strict=True):
+            normal, elbo, _ = SVI(max_steps=2).optimize(part, normal, rng)
+            states = [_feasible(part, normal, rng) for _ in range(self.chains)]
+            samplers.append(Sampler(part, normal, self.target_accept, self.max_tree_depth, rng))
+            samplers[-1].warm_up(states, self.warmup, self.surrogate)
+            starts.append(states)
+            elbos.append(elbo)
+        jumps = Jumps(mixture, samplers, np.exp(np.subtract(elbos, max(elbos))), rng)
 
-        draws = np.empty((self.chains, self.draws, len(normal.loc)))
-        diverging = np.empty(draws.shape[:2], bool)
-        for chain, state in enumerate(states):
-            target.stage = f"NUTS chain {chain + 1} of {self.chains}"
-            for index in range(self.draws):
-                move = sampler.move(state)
-                state, draws[chain, index], diverging[chain, index] = move.state, move.state.u, move.diverged
-        draws = target.constrain(draws)
-        return Result(np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging))
+        u = np.empty((self.chains, self.draws, len(mode.x)))
+        diverging, energy = np.empty(u.shape[:2], bool), np.empty(u.shape[:2])
+        for chain in range(self.chains):
+            for sampler in samplers:
+                sampler.target.stage = f"NUTS chain {chain + 1} of {self.chains}"
+            # Chains start in different modes, so that R-hat shows it if they fail to cross between them.
+            index = chain % len(samplers)
+            state = starts[index][chain]
+            for draw in range(self.draws):
+                index, state = jumps.move(index, state)
+                state = (move := samplers[index].move(state)).state
+                u[chain, draw], diverging[chain, draw], energy[chain, draw] = (
+                    state.u,
+                    move.diverged,
+                    move.kinetic - state.value,
+                )
+        draws, labels = target.constrain(u), mixture.log_responsibilities(u).argmax(-1)
+        return Result.of_draws(draws, labels, diverging=diverging, energy=energy, concerns=_concerns(draws, diverging))
 
 
 def _feasible(target: Target, normal: Normal, rng: np.random.Generator) -> Density:

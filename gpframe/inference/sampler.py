@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference.frame import Field, Frame
-from gpframe.inference.laplace import Normal
+from gpframe.inference.frame import Frame
+from gpframe.inference.normals import Normal
 from gpframe.inference.surrogate import Surrogate
-from gpframe.inference.target import Density, Target
+from gpframe.inference.target import Density, Field, Target
 from gpframe.inference.trajectories import Trajectories, Transition
 from gpframe.solvers.base import Need
 
@@ -42,12 +42,16 @@ _AGREEMENTS, _EXACT_SHARES = (0.2, 0.35, 0.6, 0.8), (1.0, 0.15, 0.03, 0.005)
 
 @dataclass(frozen=True)
 class Move:
-    """``last`` is its last trajectory, and ``agreement`` the chance that the true density accepted its end."""
+    """``last`` is its last trajectory, and ``agreement`` the chance that the true density accepted its end.
+
+    ``energy`` is the true Hamiltonian at the state, in the frame's coordinates.
+    """
 
     state: Density
     last: Transition
     agreement: float
     diverged: bool
+    kinetic: float
 
 
 class Sampler:
@@ -65,11 +69,12 @@ class Sampler:
         """Move the chains in turn, in place, and tune to what they see together."""
         visited, agreement = np.empty((0, len(self.normal.loc))), 0.0
         for window, draws in enumerate(np.diff([round(share * length) for share in _WINDOWS])):
-            self.trajectories = Trajectories(Frame.of(self.normal, visited), self.depth, self.rng)
+            self.frame = Frame.of(self.normal, visited)
+            self.trajectories = Trajectories(self.frame, self.depth, self.rng)
             if assisted and not (window >= _VERDICT_WINDOW and agreement > _GOOD_AGREEMENT):
                 self._scout(states)
                 steps = min(_TRAINING * length, _MOST_TRAINING)
-                self.surrogate = Surrogate(self.target, self.trajectories.frame, self.surrogate, steps, self.rng)
+                self.surrogate = Surrogate(self.target, self.frame, self.surrogate, steps, self.rng)
             if not draws:
                 continue
             moves = self._tune_step(states, draws * len(states))
@@ -117,12 +122,12 @@ class Sampler:
     def _move(self, state: Density, surrogate: Field | None, need: Need) -> Move:
         if surrogate is None:
             end = self.trajectories.transition(self.target.field, state.u, self.step)
-            return Move(Density(end.u, end.value), end, 1.0, end.diverged)
+            return Move(Density(end.u, end.value), end, 1.0, end.diverged, end.kinetic[1])
         end = self._follow(surrogate, state.u)
         proposal = self.target.at(end.u, need)
         agreement = math.exp(min(proposal.value - end.value - state.value + surrogate(state.u)[0], 0))
-        chosen = proposal if self.rng.random() < agreement else state
-        return Move(chosen, end, agreement, end.diverged or not math.isfinite(proposal.value))
+        chosen, kinetic = (proposal, end.kinetic[1]) if self.rng.random() < agreement else (state, end.kinetic[0])
+        return Move(chosen, end, agreement, end.diverged or not math.isfinite(proposal.value), kinetic)
 
     def _follow(self, field: Field, u: np.ndarray) -> Transition:
         """The same step serves every repeat, which keeps the whole move reversible."""

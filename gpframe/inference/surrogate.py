@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from gpframe.inference.frame import Field, Frame
+from gpframe.inference.frame import Frame
 from gpframe.inference.network import Examples, Network
-from gpframe.inference.target import Target
+from gpframe.inference.target import Field, Target
 
 # The power of a hyperparameter that the covariance is linear in, once it has ceased to matter.
 _POWERS = {"length": -2.0, "variance": 1.0, "noise": 1.0}

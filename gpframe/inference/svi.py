@@ -20,7 +20,7 @@ from gpframe.devices import on_host
 from gpframe.errors import FactorizationError, unknown
 from gpframe.inference import laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
-from gpframe.inference.laplace import Normal
+from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
 from gpframe.inputs import require_count
 
@@ -35,6 +35,8 @@ _TOO_NARROW = 0.5
 @dataclass(frozen=True)
 class SVI(Inference):
     """A normal guide over the log-hyperparameters, started from the Laplace fit.
+
+    If the search meets several modes, the guide is a mixture with a normal for each.
 
     Args:
         guide: ``"full_rank"``, or ``"mean_field"`` for independent logs.
@@ -61,12 +63,15 @@ class SVI(Inference):
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "SVI")
         start, _ = laplace.approximate(target, mode)
-        normal, elbo, converged = self.optimize(target, start, rng)
+        parts = zip(target.parts(start), start.normals, strict=True)
+        normals, elbos, settled = zip(*(self.optimize(part, normal, rng) for part, normal in parts), strict=True)
+        mixture, elbo = Mixture.of(normals, elbos, laplace.LEAST_SHARE), float(np.logaddexp.reduce(elbos))
         full = self.guide == "full_rank"
         instead = "inference='nuts'" if full else "the full-rank guide"
-        result = laplace.sample(target, normal, self.draws, rng, converged, instead)
+        result = laplace.sample(target, mixture, self.draws, rng, all(settled), instead)
         concerns = result.concerns
-        if not full and not concerns and (narrow := (normal.std() / start.std()).min()) < _TOO_NARROW:
+        narrow = (normals[0].std() / start.normals[0].std()).min()
+        if not full and not concerns and narrow < _TOO_NARROW:
             concerns = (
                 f"The mean-field guide is only {narrow:.0%} as wide as the posterior, whose hyperparameters "
                 f"are correlated. Try {instead}",
@@ -79,7 +84,7 @@ class SVI(Inference):
         p, full = len(start.loc), self.guide == "full_rank"
         # With their first two moments made exact, the draws get a normal posterior exactly right.
         pairs = max(math.ceil((self.particles or max(3 * p, 24)) / 2), p)
-        standard = laplace.normal_draws(2 * pairs, p, rng)
+        standard = normal_draws(2 * pairs, p, rng)
         left, _, right = np.linalg.svd(standard, full_matrices=False)
         standard = left @ right * math.sqrt(len(standard))
 

@@ -1,16 +1,21 @@
 """The log joint on an unbounded space, as the methods that explore it need."""
 
+import functools
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
+from gpframe.inference.normals import Mixture
 from gpframe.model import Model, Slope
 from gpframe.solvers.base import Need
 
+#: From a point, a log density and its gradient.
+Field = Callable[[np.ndarray], tuple[float, np.ndarray]]
 # A draw's factorisation is kept for the predictions if it is no larger than this.
 _SPARE_BYTES = 2**22
 
@@ -26,16 +31,30 @@ class Density:
 
 
 class Target:
-    """A prior's bounds are removed by a softplus on each side, so that far from them u is x itself."""
+    """A prior's bounds are removed by a softplus on each side, so that far from them u is x itself.
 
-    def __init__(self, model: Model, tick: Tick, stage: str) -> None:
-        self.model, self.tick, self.stage = model, tick, stage
+    ``log_factor`` is added to the log joint.
+    """
+
+    def __init__(self, model: Model, tick: Tick, stage: str, log_factor: Field | None = None) -> None:
+        self.model, self.tick, self.stage, self.log_factor = model, tick, stage, log_factor
         self.lower, self.upper = model.space.lower, model.space.upper
         #: The latest points whose gradients are known.
         self.seen: deque[Density] = deque(maxlen=1200)
         self.bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
         # Softplus corners this sharp, so that a narrow interval is still mapped smoothly.
         self._width = np.minimum(self.upper - self.lower, 4) / 4
+
+    def parts(self, mixture: Mixture) -> list["Target"]:
+        """The posterior times each normal's responsibility.
+
+        These add up to the posterior, so nothing is counted twice however the normals overlap. Each has one of
+        the modes, and a method for one mode can work on it.
+        """
+        if len(mixture.normals) == 1:
+            return [self]
+        factors = (functools.partial(mixture.log_responsibility, index) for index in range(len(mixture.normals)))
+        return [Target(self.model, self.tick, self.stage, factor) for factor in factors]
 
     def constrain(self, u: np.ndarray) -> np.ndarray:
         if not self.bounded.any():
@@ -75,6 +94,9 @@ class Target:
         if self.bounded.any():
             log_slope, derivative = self._log_slope(u)
             value, slope = value + log_slope.sum(), slope * np.exp(log_slope) + derivative
+        if self.log_factor:
+            log_factor, derivative = self.log_factor(u)
+            value, slope = value + log_factor, slope + derivative
         if not (math.isfinite(value) and np.isfinite(slope).all()):
             return failed
         found = Density(u.copy(), value, slope)

@@ -11,7 +11,8 @@ from pyro.infer.mcmc.nuts import _TreeInfo
 from torch import Tensor
 
 from gpframe.devices import on_host
-from gpframe.inference.frame import Field, Frame
+from gpframe.inference.frame import Frame
+from gpframe.inference.target import Field
 
 _SITE = ("z",)
 
