@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -46,6 +47,10 @@ class Likelihood(ABC):
         """The observations of each latent function."""
         return [y]
 
+    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Random observations. The latent functions lie along f's first axis."""
+        raise NotImplementedError
+
     def observe(self, latent: Moments, noise: Tensor) -> Moments:
         """The moments of a new observation."""
         raise NotImplementedError
@@ -75,6 +80,9 @@ class Gaussian(Likelihood):
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         return -0.5 * ((y - f) ** 2 / noise + torch.log(2 * math.pi * noise))
+
+    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.normal(f[0], np.sqrt(noise))
 
     def observe(self, latent: Moments, noise: Tensor) -> Moments:
         return _with_noise(latent, noise)
@@ -117,6 +125,9 @@ class StudentT(Likelihood):
         low, high = y.kthvalue(1 + len(y) // 10).values, y.kthvalue(len(y) - len(y) // 10).values
         return y.clamp(1.5 * low - 0.5 * high, 1.5 * high - 0.5 * low) if high > low else y
 
+    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return f[0] + np.sqrt(noise) * rng.standard_t(self.df, f[0].shape)
+
     def observe(self, latent: Moments, noise: Tensor) -> Moments:
         return _with_noise(latent, noise * self.df / (self.df - 2))
 
@@ -152,6 +163,9 @@ class Poisson(Likelihood):
     def proxy(self, y: Tensor) -> Tensor:
         return torch.log(y + 0.5)
 
+    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(np.exp(f[0].clip(max=34)))  # numpy refuses rates that could overflow an integer.
+
     def observe(self, latent: Moments, noise: Tensor) -> Moments:
         joint = latent.variance.ndim > latent.mean.ndim
         rate = torch.exp(latent.mean + (latent.variance.diagonal() if joint else latent.variance) / 2)
@@ -183,6 +197,10 @@ class Logistic(Likelihood):
 
     def proxy(self, y: Tensor) -> Tensor:
         return 2 * y - 1 if self.classes == 2 else torch.zeros_like(y)
+
+    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        log_chances = -np.logaddexp(0, -(np.concatenate([-f, f]) if self.classes == 2 else f))
+        return (log_chances + rng.gumbel(size=log_chances.shape)).argmax(0)  # The Gumbel-max trick.
 
     def outputs(self, y: Tensor) -> list[Tensor]:
         return [y] if self.classes == 2 else [(y == c).to(y.dtype) for c in range(self.classes)]

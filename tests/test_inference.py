@@ -13,9 +13,9 @@ from support import GRID, table, wave
 import gpframe as gp
 from gpframe.estimators import ensemble
 from gpframe.inference import chains
-from gpframe.inference.frame import Frame
 from gpframe.inference.network import Examples, Network
 from gpframe.inference.normals import Normal
+from gpframe.inference.whitening import Whitening
 
 X, Y = wave(14, noise=0.3)
 QUERIES = np.array([-2.0, 0.3, 3.6])
@@ -185,18 +185,18 @@ def test_the_surrogates_training_gradient_matches_differences(rng):
 
 
 @given(st.integers(0, 99), st.integers(1, 4))
-def test_a_frame_carries_a_density_with_its_jacobian(seed, p):
+def test_a_whitening_carries_a_density_with_its_jacobian(seed, p):
     rng = np.random.default_rng(seed)
     draws, z = rng.gamma(2, size=(80, p)) @ rng.normal(size=(p, p)), rng.normal(size=p)
-    frame = Frame.of(Normal(draws.mean(0), np.diag(draws.std(0))), draws)
+    whitening = Whitening.of(Normal(draws.mean(0), np.diag(draws.std(0))), draws)
 
     def density(z):
-        return frame.density(lambda u: (-np.cos(u).sum(), np.sin(u)), z)
+        return whitening.density(lambda u: (-np.cos(u).sum(), np.sin(u)), z)
 
     value, gradient, (u, own) = density(z)
-    np.testing.assert_allclose(frame.standardize(u), z, atol=1e-8)
+    np.testing.assert_allclose(whitening.standardize(u), z, atol=1e-8)
     jacobian = optimize.approx_fprime(z, lambda z: density(z)[2][0]).reshape(p, p)
     # The constant part of the Jacobian is left out.
-    expected = np.linalg.slogdet(jacobian)[1] - np.linalg.slogdet(frame.normal().root)[1]
+    expected = np.linalg.slogdet(jacobian)[1] - np.linalg.slogdet(whitening.normal().root)[1]
     assert value - own == pytest.approx(expected, abs=1e-4)
     np.testing.assert_allclose(gradient, optimize.approx_fprime(z, lambda z: density(z)[0]), atol=1e-4)

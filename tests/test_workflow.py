@@ -101,6 +101,8 @@ def test_leave_one_out_equals_refitting(mean):
 def test_leave_one_out_is_near_the_exact_solvers_under_every_fit(solver, method):
     model, expected = fitted(solver, method), fitted(SOLVERS[0], 0).loo()
     assert model.loo().nlpd == pytest.approx(expected.nlpd, abs=0.06)
+    if model.samples_ is None:
+        return
     pointwise = model.to_arviz()["log_likelihood"]["y"]
     assert pointwise.dims == ("chain", "draw", "row")
     assert -float(pointwise.mean()) == pytest.approx(expected.nlpd, abs=0.08)

@@ -143,8 +143,9 @@ class GPEstimator(BaseEstimator):
         """The fit as an ``xarray.DataTree``, in ArviZ's groups and with its ``(chain, draw)`` dimensions.
 
         Args:
-            pointwise: Include each row's log density given the others, for ``arviz.loo``. That costs a
-                factorisation for every draw, so by default it is done for up to 500 rows or for one draw.
+            pointwise: Include each row's log density given the others, for ``arviz.loo``, and replicates
+                of y, for ``arviz.plot_ppc``. That costs a factorisation for every draw, so by default it is done
+                for up to 500 rows. A fit without posterior draws can only be exported with ``False``.
         """
         return export.to_tree(self._fitted, pointwise)
 

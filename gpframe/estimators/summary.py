@@ -49,6 +49,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
         table(facts),
         table(rows),
     ]
+    blocks += _mode_blocks(fit)
     if len(groups := importance.column_groups(model)) not in (1, columns):
         shares = importance.shares(fit, groups)
         blocks.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
@@ -84,6 +85,26 @@ def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
             cells = [""] * len(columns) if prior == "fixed" else next(free_cells, ())
             rows.append([name, f"{value:.5g}", *cells, prior])
     return rows
+
+
+def _mode_blocks(fit: Fitted) -> list[str]:
+    draws, modes = fit.result.draws, fit.result.modes
+    if draws is None or modes is None or not modes.any():
+        return []
+    shares = np.bincount(modes.ravel()) / modes.size
+    medians = np.exp([np.median(draws[modes == mode], axis=0) for mode in range(len(shares))])
+    names = [name for slot in fit.model.space.free_slots for name in entry_names(slot)]
+    rows = [
+        ["Mode", *(str(mode + 1) for mode in range(len(shares)))],
+        ["Probability", *(f"{share:.1%}" for share in shares)],
+        *([name, *(f"{value:.4g}" for value in values)] for name, values in zip(names, medians.T, strict=True)),
+    ]
+    return [
+        f"The posterior has {len(shares)} modes: the data can be explained in {len(shares)} different ways.\n"
+        "Predictions and the intervals above weight each mode by its probability.\n"
+        "The medians above are those of mode 1, and each mode's own are below.",
+        table(rows),
+    ]
 
 
 def entry_names(slot: Slot) -> list[str]:

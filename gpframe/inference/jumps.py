@@ -42,9 +42,9 @@ class Jumps:
         other = self.rng.choice(len(self.aim), p=self.aim)
         if other == part:
             return part, state
-        here, there = self.samplers[part].frame, self.samplers[other].frame
+        here, there = self.samplers[part].whitening, self.samplers[other].whitening
         z = here.standardize(state.u)
-        proposal = self.samplers[other].target.at(there.place(z), Need.VALUE)
+        proposal = self.samplers[other].target.at(there.unstandardize(z), Need.VALUE)
         log_ratio = proposal.value + there.log_jacobian(z) - state.value - here.log_jacobian(z)
         log_ratio += math.log(self.aim[part] / self.aim[other])
         return (other, proposal) if self.rng.random() < math.exp(min(log_ratio, 0)) else (part, state)

@@ -97,7 +97,7 @@ def sample(
         mixture = _reweighed(target, mixture, standard[:_WEIGHING_DRAWS])
     u, turns = np.empty_like(standard), mixture.turns(len(standard))
     for index, normal in enumerate(mixture.normals):
-        u[turns == index] = normal.place(standard[: (turns == index).sum()])
+        u[turns == index] = normal.unstandardize(standard[: (turns == index).sum()])
 
     checked = u[:_CHECK_DRAWS]
     log_weights = np.array([target.value(row, drawn=True) for row in checked]) - mixture.log_density(checked)
@@ -118,6 +118,6 @@ def _reweighed(target: Target, mixture: Mixture, standard: np.ndarray) -> Mixtur
     """With each normal's weight set to the mass of its part of the posterior, found by importance sampling."""
     log_masses = []
     for part, normal in zip(target.parts(mixture), mixture.normals, strict=True):
-        u = normal.place(standard)
+        u = normal.unstandardize(standard)
         log_masses.append(np.logaddexp.reduce([part.value(row) for row in u] - normal.log_density(u)))
     return Mixture.of(mixture.normals, log_masses, LEAST_SHARE)

@@ -51,7 +51,8 @@ def learn(
         result = _moved(whole, result, np.clip(result.x + found.drift, *whole.space.box()))
     if stream:
         draws = None if result.draws is None else stream.agreed(result.draws)
-        result = replace(result, x=stream.agreed(result.x), draws=draws)
+        modes = None if result.modes is None else stream.agreed(result.modes)
+        result = replace(result, x=stream.agreed(result.x), draws=draws, modes=modes)
     model = replace(tuned, data=whole.data, state=tuned.plan.state()) if complete else whole.settled(result.x)
     if stream:
         choices = model.solver.prepare(model.problem, model.state).state()

@@ -18,7 +18,7 @@ class Normal:
     loc: np.ndarray
     root: np.ndarray
 
-    def place(self, normal: np.ndarray) -> np.ndarray:
+    def unstandardize(self, normal: np.ndarray) -> np.ndarray:
         return self.loc + normal @ self.root.T
 
     def std(self) -> np.ndarray:

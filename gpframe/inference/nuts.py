@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference import chains, laplace
+from gpframe.inference import chains, divergences, laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.jumps import Jumps
 from gpframe.inference.normals import Normal
@@ -14,12 +14,19 @@ from gpframe.inference.svi import SVI
 from gpframe.inference.target import Density, Target
 from gpframe.inputs import require_count, require_share
 
-_WORST_R_HAT, _FEWEST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
+# Chains with a higher R-hat than this disagree, and the fit warns.
+_WORST_R_HAT = 1.05
+# With fewer effective draws than this, a mean's error exceeds a tenth of a standard deviation, and the fit warns.
+_FEWEST_EFFECTIVE = 100
+# The fit warns if a larger share of the draws diverge. The summary counts them however few they are.
+_MOST_DIVERGENT = 0.01
 
 
 @dataclass(frozen=True)
 class NUTS(Inference):
     """Markov chains over the log-hyperparameters.
+
+    If the search meets several modes, the chains also jump between them.
 
     Args:
         draws: Draws kept from each chain.
@@ -56,22 +63,23 @@ class NUTS(Inference):
             elbos.append(elbo)
         jumps = Jumps(mixture, samplers, np.exp(np.subtract(elbos, max(elbos))), rng)
 
-        u = np.empty((self.chains, self.draws, len(mode.x)))
-        diverging, energy = np.empty(u.shape[:2], bool), np.empty(u.shape[:2])
+        moves, movers = [], []
         for chain in range(self.chains):
             for sampler in samplers:
                 sampler.target.stage = f"NUTS chain {chain + 1} of {self.chains}"
             # Chains start in different modes, so that R-hat shows it if they fail to cross between them.
             index = chain % len(samplers)
             state = starts[index][chain]
-            for draw in range(self.draws):
+            for _ in range(self.draws):
                 index, state = jumps.move(index, state)
-                state = (move := samplers[index].move(state)).state
-                u[chain, draw], diverging[chain, draw], energy[chain, draw] = (
-                    state.u,
-                    move.diverged,
-                    move.kinetic - state.value,
-                )
+                movers.append(samplers[index])
+                moves.append(samplers[index].move(state))
+                state = moves[-1].state
+
+        shape = self.chains, self.draws
+        u = np.reshape([move.state.u for move in moves], (*shape, -1))
+        energy = np.reshape([move.energy for move in moves], shape)
+        diverging = divergences.find(moves, movers).reshape(shape)
         draws, labels = target.constrain(u), mixture.log_responsibilities(u).argmax(-1)
         return Result.of_draws(draws, labels, diverging=diverging, energy=energy, concerns=_concerns(draws, diverging))
 
@@ -79,7 +87,7 @@ class NUTS(Inference):
 def _feasible(target: Target, normal: Normal, rng: np.random.Generator) -> Density:
     """A start drawn from the approximation, pulled in if the model fails there."""
     standard = rng.standard_normal(len(normal.loc))
-    starts = (target.at(normal.place(standard * shrink)) for shrink in (1, 0.5, 0.25, 0.1, 0))
+    starts = (target.at(normal.unstandardize(standard * shrink)) for shrink in (1, 0.5, 0.25, 0.1, 0))
     return next(start for start in starts if math.isfinite(start.value))
 
 

@@ -10,41 +10,62 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference.frame import Frame
 from gpframe.inference.normals import Normal
 from gpframe.inference.surrogate import Surrogate
-from gpframe.inference.target import Density, Field, Target
+from gpframe.inference.target import Density, LogDensity, Target
 from gpframe.inference.trajectories import Trajectories, Transition
+from gpframe.inference.whitening import Whitening
 from gpframe.solvers.base import Need
 
-# The shares of the warm-up at which the frame and the surrogate are fitted again.
+# The whitening and the surrogate are fitted again at these shares of the warm-up.
 _WINDOWS = (0, 0.15, 0.35, 0.6, 0.85, 1)
-# From this window on, a surrogate is dropped if it is poor, and left alone if it is accepted this often.
-_VERDICT_WINDOW, _GOOD_AGREEMENT = 3, 0.93
-# Before each fit, scouts try this many points a parameter, from the posterior raised to this power.
-_SCOUTS, _MOST_SCOUTS, _TEMPER = 5, 200, 0.6
-# Steps of the surrogate's training for each draw of the warm-up, and the most.
-_TRAINING, _MOST_TRAINING = 5, 600
-# A surrogate's steps are cheap. They are short enough to be rejected this many times less often than the
-# target allows, and a leaf takes enough of them for a tree to have about this many leaves.
-_FINER, _LEAVES = 4, 3.5
-# Steps vary by this share, so that none keeps time with an orbit.
+# In this window of the warm-up, a surrogate that is still poor is dropped.
+_VERDICT_WINDOW = 3
+# From that window on, a surrogate whose proposals are accepted this often is not trained any further.
+_GOOD_AGREEMENT = 0.93
+# Before the surrogate is trained, the density is evaluated in the tails, at this many points for each parameter.
+_TAIL_POINTS = 5
+# The most such points, which limits the cost when there are many parameters.
+_MOST_TAIL_POINTS = 200
+# They are drawn from the posterior raised to this power, which widens it.
+_TAIL_POWER = 0.6
+# The surrogate is trained for this many steps for each draw of the warm-up, so a short warm-up stays quick.
+_TRAINING_STEPS = 5
+# The most training steps in one window.
+_MOST_TRAINING_STEPS = 600
+# A surrogate's steps are cheap, so they are tuned to be rejected this many times less often than the user allows.
+_FEWER_REJECTIONS = 4
+# Steps that are tuned on the true density, to the user's own rate, come out about this many times as long.
+_EXACT_STEP_RATIO = 1.6
+# Pyro's work on a leaf costs more than a surrogate's step, so a leaf takes enough steps for a tree to have
+# about this many leaves.
+_LEAVES = 3.5
+# The step size varies by this share, so that it cannot keep time with an orbit.
 _JITTER = 0.2
-# A move chains up to this many trajectories, to shift the slowest parameter about as far as a fresh draw would.
-_MOST_REPEATS, _WANTED_JUMP = 3, 0.8
-# A chain sticks in a tail that the surrogate makes too thin. This share of the moves follow a wider one, which
-# frees it. Its variance is greater by this over the root of the number of parameters.
-_WIDE_SHARE, _WIDENING = 0.12, 1.4
-# Some trajectories follow the true gradient. They go where the surrogate will not, and they show
-# divergences. The less often the surrogate is accepted, the greater their share.
-_AGREEMENTS, _EXACT_SHARES = (0.2, 0.35, 0.6, 0.8), (1.0, 0.15, 0.03, 0.005)
+# A move joins enough trajectories for each parameter's mean squared jump to be this share of an independent draw's.
+_WANTED_JUMP = 0.8
+# The most trajectories in one move.
+_MOST_REPEATS = 3
+# A chain sticks in a tail that the surrogate makes too thin. To free it, this share of the moves use a wider one.
+_WIDE_SHARE = 0.12
+# The wider surrogate's variance is 1 + this / √p times as large, for p parameters.
+_WIDENING = 1.4
+# Some trajectories follow the true gradient, and go where the surrogate will not. This maps the rate at which the
+# surrogate's proposals are accepted to their share, by linear interpolation.
+_EXACT_SHARES = {0.2: 1.0, 0.35: 0.15, 0.6: 0.03, 0.8: 0.005}
+# A proposal has diverged if its true energy is this many nats too high. Pyro and Stan use the same limit.
+_DIVERGENT_ERROR = 1000.0
 
 
 @dataclass(frozen=True)
 class Move:
-    """``last`` is its last trajectory, and ``agreement`` the chance that the true density accepted its end.
+    """One draw of a chain.
 
-    ``energy`` is the true Hamiltonian at the state, in the frame's coordinates.
+    Attributes:
+        last: The last of its trajectories.
+        agreement: The chance that the true density accepted that trajectory's end.
+        kinetic: The kinetic energy at the state.
+        energy: The true Hamiltonian at the state, in whitened coordinates.
     """
 
     state: Density
@@ -52,6 +73,7 @@ class Move:
     agreement: float
     diverged: bool
     kinetic: float
+    energy: float
 
 
 class Sampler:
@@ -69,12 +91,12 @@ class Sampler:
         """Move the chains in turn, in place, and tune to what they see together."""
         visited, agreement = np.empty((0, len(self.normal.loc))), 0.0
         for window, draws in enumerate(np.diff([round(share * length) for share in _WINDOWS])):
-            self.frame = Frame.of(self.normal, visited)
-            self.trajectories = Trajectories(self.frame, self.depth, self.rng)
+            self.whitening = Whitening.of(self.normal, visited)
+            self.trajectories = Trajectories(self.whitening, self.depth, self.rng)
             if assisted and not (window >= _VERDICT_WINDOW and agreement > _GOOD_AGREEMENT):
-                self._scout(states)
-                steps = min(_TRAINING * length, _MOST_TRAINING)
-                self.surrogate = Surrogate(self.target, self.frame, self.surrogate, steps, self.rng)
+                self._visit_tails(states)
+                steps = min(_TRAINING_STEPS * length, _MOST_TRAINING_STEPS)
+                self.surrogate = Surrogate(self.target, self.whitening, self.surrogate, steps, self.rng)
             if not draws:
                 continue
             moves = self._tune_step(states, draws * len(states))
@@ -82,30 +104,30 @@ class Sampler:
             if self.surrogate is None:
                 continue
             agreement = float(np.mean([move.agreement for move in moves]))
-            self.exact_share = float(np.interp(agreement, _AGREEMENTS, _EXACT_SHARES))
+            self.exact_share = float(np.interp(agreement, [*_EXACT_SHARES], [*_EXACT_SHARES.values()]))
             self.stride = max(round(float(np.mean([move.last.steps for move in moves])) / _LEAVES), 1)
             jumps = np.mean([move.last.jump**2 for move in moves], 0)
             self.repeats = round(np.clip(_WANTED_JUMP * 2 * visited.var(0) / (jumps + 1e-300), 1, _MOST_REPEATS).max())
             if window == _VERDICT_WINDOW and self.exact_share == 1:
                 assisted, self.surrogate = False, None
 
-    def _scout(self, states: list[Density]) -> None:
+    def _visit_tails(self, states: list[Density]) -> None:
         """The surrogate must know the tails too, or the chains would be slow to enter them and to leave."""
         p, surrogate = len(self.normal.loc), self.surrogate
         places = [state.u for state in states]
-        for _ in range(min(_SCOUTS * p, _MOST_SCOUTS)):
+        for _ in range(min(_TAIL_POINTS * p, _MOST_TAIL_POINTS)):
             if surrogate is None:
-                places.append(self.normal.place(self.rng.standard_normal(p) / math.sqrt(_TEMPER)))
+                places.append(self.normal.unstandardize(self.rng.standard_normal(p) / math.sqrt(_TAIL_POWER)))
             else:
-                places.append(self._follow(surrogate.tempered(_TEMPER), places[-len(states)]).u)
+                places.append(self._follow(surrogate.tempered(_TAIL_POWER), places[-len(states)]).u)
             self.target.at(places[-1])
 
     def _tune_step(self, states: list[Density], count: int) -> list[Move]:
         """By Robbins and Monro's rule. Dual averaging swings widely, which a good first guess does not need."""
-        rejected = (1 - self.target_accept) / (_FINER if self.surrogate else 1)
-        field, moves, steps = self.surrogate.at if self.surrogate else None, [], []
+        rejected = (1 - self.target_accept) / (_FEWER_REJECTIONS if self.surrogate else 1)
+        log_density, moves, steps = self.surrogate.at if self.surrogate else None, [], []
         for index in range(count):
-            moves.append(move := self._move(states[index % len(states)], field, Need.GRADIENT))
+            moves.append(move := self._move(states[index % len(states)], log_density, Need.GRADIENT))
             states[index % len(states)] = move.state
             self.step *= math.exp((move.last.acceptance - 1 + rejected) / math.sqrt(index + 4))
             steps.append(self.step)
@@ -119,19 +141,29 @@ class Sampler:
             return self._move(state, self.surrogate.tempered(1 / (1 + _WIDENING / math.sqrt(len(state.u)))), Need.VALUE)
         return self._move(state, self.surrogate.at, Need.VALUE)
 
-    def _move(self, state: Density, surrogate: Field | None, need: Need) -> Move:
-        if surrogate is None:
-            end = self.trajectories.transition(self.target.field, state.u, self.step)
-            return Move(Density(end.u, end.value), end, 1.0, end.diverged, end.kinetic[1])
-        end = self._follow(surrogate, state.u)
-        proposal = self.target.at(end.u, need)
-        agreement = math.exp(min(proposal.value - end.value - state.value + surrogate(state.u)[0], 0))
-        chosen, kinetic = (proposal, end.kinetic[1]) if self.rng.random() < agreement else (state, end.kinetic[0])
-        return Move(chosen, end, agreement, end.diverged or not math.isfinite(proposal.value), kinetic)
+    def diverges_from(self, move: Move) -> bool:
+        """Whether a trajectory from this draw, with its energy, diverges as NUTS without a surrogate would run it."""
+        u, momentum = move.state.u, self.rng.standard_normal(len(move.state.u))
+        momentum *= math.sqrt(2 * move.kinetic / momentum.dot(momentum))
+        step = _EXACT_STEP_RATIO * self.step
+        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum).diverged
 
-    def _follow(self, field: Field, u: np.ndarray) -> Transition:
+    def _move(self, state: Density, surrogate: LogDensity | None, need: Need) -> Move:
+        if surrogate is None:
+            end = self.trajectories.transition(self.target.log_density, state.u, self.step)
+            state, kinetic, agreement, diverged = Density(end.u, end.value), end.kinetic[1], 1.0, end.diverged
+        else:
+            end = self._follow(surrogate, state.u)
+            proposal = self.target.at(end.u, need)
+            log_ratio = proposal.value - end.value - state.value + surrogate(state.u)[0]
+            agreement, diverged = math.exp(min(log_ratio, 0)), end.diverged or log_ratio < -_DIVERGENT_ERROR
+            state, kinetic = (proposal, end.kinetic[1]) if self.rng.random() < agreement else (state, end.kinetic[0])
+        potential = -state.value - self.whitening.log_jacobian(self.whitening.standardize(state.u))
+        return Move(state, end, agreement, diverged, kinetic, potential + kinetic)
+
+    def _follow(self, log_density: LogDensity, u: np.ndarray) -> Transition:
         """The same step serves every repeat, which keeps the whole move reversible."""
         step = self.step * self.rng.uniform(1 - _JITTER, 1 + _JITTER)
         for _ in range(self.repeats):
-            u = (end := self.trajectories.transition(field, u, step, self.stride)).u
+            u = (end := self.trajectories.transition(log_density, u, step, self.stride)).u
         return end

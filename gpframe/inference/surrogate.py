@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from gpframe.inference.frame import Frame
 from gpframe.inference.network import Examples, Network
-from gpframe.inference.target import Field, Target
+from gpframe.inference.target import LogDensity, Target
+from gpframe.inference.whitening import Whitening
 
 # The power of a hyperparameter that the covariance is linear in, once it has ceased to matter.
 _POWERS = {"length": -2.0, "variance": 1.0, "noise": 1.0}
 # Where a prior is not normal, the stand-in falls off like a normal this many times as wide as the approximation.
 _TAILS = 4.0
 # The likelihood is taken to rise only slowly past this many nats above the best that was seen.
-_HEADROOM = 1.0
+_CEILING_MARGIN = 1.0
 
 
 class Surrogate:
@@ -24,10 +24,10 @@ class Surrogate:
     """
 
     def __init__(
-        self, target: Target, frame: Frame, earlier: "Surrogate | None", steps: int, rng: np.random.Generator
+        self, target: Target, whitening: Whitening, earlier: "Surrogate | None", steps: int, rng: np.random.Generator
     ) -> None:
         """Fitted to what the target has seen, by some steps from the earlier one's network."""
-        space, normal = target.model.space, frame.normal()
+        space, normal = target.model.space, whitening.normal()
         u, values, gradients = map(np.array, zip(*((d.u, d.value, d.gradient) for d in target.seen), strict=True))
         known = space.precision.diagonal() > 0
         powers = np.array([_POWERS.get(unit, 0.0) for unit in space.free_units()]) * known
@@ -40,8 +40,8 @@ class Surrogate:
         # Points far below the bulk need only be known to be low.
         weights = 1 / (1 + (np.maximum(np.median(values) - values, 0) / (2 + len(known) / 2)) ** 2) ** 2
         weights /= weights.sum()
-        pull = (u - self._centre) @ self._precision
-        values, gradients = values + 0.5 * ((u - self._centre) * pull).sum(1), gradients + pull
+        prior_slope = (u - self._centre) @ self._precision
+        values, gradients = values + 0.5 * ((u - self._centre) * prior_slope).sum(1), gradients + prior_slope
         warped, slopes = self._warp(u)
         self._mean = weights @ warped
         spread = (weights * (warped - self._mean).T) @ (warped - self._mean)
@@ -51,7 +51,7 @@ class Surrogate:
         self.network: Network = (earlier.network if earlier else Network.random(len(known), rng)).trained(
             examples, steps
         )
-        self._ceiling = weights @ self.network.at(inputs)[0] + examples.values.max() + _HEADROOM
+        self._ceiling = weights @ self.network.at(inputs)[0] + examples.values.max() + _CEILING_MARGIN
 
     def _warp(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         t = u * self._power - self._origin
@@ -65,12 +65,12 @@ class Surrogate:
         value, gap = float(found), u - self._centre
         if (excess := value - self._ceiling) > 0:
             value, gradient = self._ceiling + math.log1p(excess), gradient / (1 + excess)
-        pull = self._precision.dot(gap)
-        return value - 0.5 * gap.dot(pull), gradient.dot(self._whiten) * slopes - pull
+        prior_slope = self._precision.dot(gap)
+        return value - 0.5 * gap.dot(prior_slope), gradient.dot(self._whiten) * slopes - prior_slope
 
-    def tempered(self, power: float) -> Field:
-        def field(u: np.ndarray) -> tuple[float, np.ndarray]:
+    def tempered(self, power: float) -> LogDensity:
+        def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = self.at(u)
             return power * value, power * gradient
 
-        return field
+        return log_density

@@ -25,9 +25,10 @@ from gpframe.inference.target import Target
 from gpframe.inputs import require_count
 
 GUIDES = ("full_rank", "mean_field")
-# A step that promises less than this many nats a parameter, which is about the particles' own error, is
-# the last. Nothing checks it, so it is taken at no more than this rate.
-_TOLERANCE, _LAST_RATE = 0.03, 0.7
+# A step is the last if it promises fewer nats than this for each parameter, which is about the particles' own error.
+_TOLERANCE = 0.03
+# Nothing checks the last step, so it is at most this share of a full natural-gradient step.
+_LAST_RATE = 0.7
 # A mean-field guide this much narrower than the Laplace fit earns a warning.
 _TOO_NARROW = 0.5
 
@@ -110,7 +111,7 @@ def _feasible_start(target: Target, normal: Normal, standard: np.ndarray, metric
     for _ in range(30):
         if math.isfinite((found := _Iterate.at(target, normal, standard, metric)).elbo):
             return found
-        usable = [u for u in normal.place(standard) if math.isfinite(target.value(u))]
+        usable = [u for u in normal.unstandardize(standard) if math.isfinite(target.value(u))]
         normal = Normal(np.mean(usable or [normal.loc], 0), 0.6 * normal.root)
     raise FactorizationError("The model cannot be evaluated around its mode. Try firmer priors, or inference='map'")
 
@@ -144,7 +145,7 @@ class _Iterate:
 
 def _elbo(target: Target, normal: Normal, standard: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """Pyro's ELBO on these standard normal draws, and its gradients in the guide's ``loc`` and ``root``."""
-    found = [target.at(u) for u in normal.place(standard)]
+    found = [target.at(u) for u in normal.unstandardize(standard)]
     values, gradients = np.array([point.value for point in found]), np.array([point.gradient for point in found])
     if not np.isfinite(values).all():
         return -math.inf, np.zeros_like(normal.loc), np.zeros_like(normal.root)

@@ -15,13 +15,15 @@ from gpframe.model import Model, Slope
 from gpframe.solvers.base import Need
 
 #: From a point, a log density and its gradient.
-Field = Callable[[np.ndarray], tuple[float, np.ndarray]]
+LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
 # A draw's factorisation is kept for the predictions if it is no larger than this.
 _SPARE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class Density:
+    """A point, its log density, and the gradient if that was asked for."""
+
     u: np.ndarray
     value: float
     gradient: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -36,7 +38,7 @@ class Target:
     ``log_factor`` is added to the log joint.
     """
 
-    def __init__(self, model: Model, tick: Tick, stage: str, log_factor: Field | None = None) -> None:
+    def __init__(self, model: Model, tick: Tick, stage: str, log_factor: LogDensity | None = None) -> None:
         self.model, self.tick, self.stage, self.log_factor = model, tick, stage, log_factor
         self.lower, self.upper = model.space.lower, model.space.upper
         #: The latest points whose gradients are known.
@@ -73,7 +75,7 @@ class Target:
         """``drawn`` says that predictions may come to use this point."""
         return self.at(u, Need.VALUE, drawn).value
 
-    def field(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+    def log_density(self, u: np.ndarray) -> tuple[float, np.ndarray]:
         found = self.at(u)
         return found.value, found.gradient
 
@@ -89,7 +91,8 @@ class Target:
             value, slope = point.value, point.slope().gradient if gradient else failed.gradient
         except FactorizationError:
             return failed
-        if drawn and sum(posterior.nbytes() for posterior in point.posteriors()) <= _SPARE_BYTES:
+        # With other likelihoods, a posterior costs far more than the density, and few draws will need one.
+        if drawn and self.model.likelihood.conjugate and point.posteriors()[0].nbytes() <= _SPARE_BYTES:
             point.spare()
         if self.bounded.any():
             log_slope, derivative = self._log_slope(u)

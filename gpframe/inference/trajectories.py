@@ -11,8 +11,8 @@ from pyro.infer.mcmc.nuts import _TreeInfo
 from torch import Tensor
 
 from gpframe.devices import on_host
-from gpframe.inference.frame import Frame
-from gpframe.inference.target import Field
+from gpframe.inference.target import LogDensity
+from gpframe.inference.whitening import Whitening
 
 _SITE = ("z",)
 
@@ -34,36 +34,36 @@ class Transition:
 
 
 class Trajectories(pyro.infer.NUTS):
-    """Pyro grows the tree, tests for U-turns and picks the draw, in a frame's coordinates.
+    """Pyro grows the tree, tests for U-turns and picks the draw, in whitened coordinates.
 
     Only the leaves are ours. Pyro's cost far more than a surrogate's gradient, and take a single
     leapfrog step, where these take ``stride`` of them.
     """
 
-    def __init__(self, frame: Frame, max_tree_depth: int, rng: np.random.Generator) -> None:
-        self.frame, self.rng = frame, rng
+    def __init__(self, whitening: Whitening, max_tree_depth: int, rng: np.random.Generator) -> None:
+        self.whitening, self.rng = whitening, rng
         super().__init__(
-            potential_fn=lambda state: state["z"].sum(),  # Only to set up. Leaves ask the field.
+            potential_fn=lambda state: state["z"].sum(),  # Only to set up. The leaves evaluate the density.
             adapt_step_size=False,
             adapt_mass_matrix=False,
             max_tree_depth=max_tree_depth,
         )
         with on_host(), torch.enable_grad():
-            self.initial_params = {"z": torch.zeros(len(frame.centre), dtype=torch.float64)}
+            self.initial_params = {"z": torch.zeros(len(whitening.centre), dtype=torch.float64)}
             self.setup(0)
         for method in (pyro.infer.NUTS.sample, pyro.infer.NUTS._build_tree):
             setattr(self, method.__name__, MethodType(_drawing_from(rng, method), self))
 
     def transition(
-        self, field: Field, u: np.ndarray, step: float, stride: int = 1, momentum: np.ndarray | None = None
+        self, log_density: LogDensity, u: np.ndarray, step: float, stride: int = 1, momentum: np.ndarray | None = None
     ) -> Transition:
         """The momentum is drawn at random unless it is given."""
-        self._field, self._step, self._stride, self._steps = field, step, stride, 0
+        self._log_density, self._step, self._stride, self._steps = log_density, step, stride, 0
         self._momentum = self.rng.standard_normal(len(u)) if momentum is None else momentum
         # With its counters reset, its running figures describe this transition alone.
         self._t, self._divergences = 0, list[int]()
-        z, first = self.frame.standardize(u), 0.5 * self._momentum.dot(self._momentum)
-        value, force, (_, own) = self.frame.density(field, z)
+        z, first = self.whitening.standardize(u), 0.5 * self._momentum.dot(self._momentum)
+        value, force, (_, own) = self.whitening.density(log_density, z)
         start = {"z": z, "found": (u, own, first)}
         self._cache(start, torch.tensor(-value, device="cpu", dtype=torch.float64), force)
         with on_host(), np.errstate(all="ignore"):  # A divergence may overflow.
@@ -81,7 +81,7 @@ class Trajectories(pyro.infer.NUTS):
         position, momentum = z["z"], r["z"] + 0.5 * step * force
         for left in reversed(range(self._stride)):
             position = position + step * momentum
-            value, force, found = self.frame.density(self._field, position)
+            value, force, found = self.whitening.density(self._log_density, position)
             momentum = momentum + (step if left else 0.5 * step) * force
         self._steps += self._stride
         kinetic = 0.5 * momentum.dot(momentum)
