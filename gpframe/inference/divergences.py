@@ -10,10 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpframe.inference.sampler import Move, Sampler
+from gpframe.inference.trajectories import DIVERGENT_ERROR
 
-# The search ends after this many trajectories in a row without a divergence. Where one draw in 200 diverges,
-# about one in eight of the most energetic does.
-_PATIENCE = 24
+# An energy error of this many nats is a near miss. Those are several times as common as divergences, and rare on a
+# posterior that has none.
+_NEAR_MISS = 50.0
+# The search ends after this many trajectories in a row without a near miss.
+_PATIENCE = 20
 
 
 def find(moves: Sequence[Move], samplers: Sequence[Sampler]) -> np.ndarray:
@@ -23,6 +26,6 @@ def find(moves: Sequence[Move], samplers: Sequence[Sampler]) -> np.ndarray:
         if clean == _PATIENCE:
             break
         if not diverging[index] and samplers[index].exact_share < 1:
-            diverging[index] = samplers[index].diverges_from(moves[index])
-            clean = 0 if diverging[index] else clean + 1
+            error = samplers[index].exact_error(moves[index])
+            diverging[index], clean = error > DIVERGENT_ERROR, 0 if error > _NEAR_MISS else clean + 1
     return diverging

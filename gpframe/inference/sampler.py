@@ -13,7 +13,7 @@ import numpy as np
 from gpframe.inference.normals import Normal
 from gpframe.inference.surrogate import Surrogate
 from gpframe.inference.target import Density, LogDensity, Target
-from gpframe.inference.trajectories import Trajectories, Transition
+from gpframe.inference.trajectories import DIVERGENT_ERROR, Trajectories, Transition
 from gpframe.inference.whitening import Whitening
 from gpframe.solvers.base import Need
 
@@ -53,8 +53,6 @@ _WIDENING = 1.4
 # Some trajectories follow the true gradient, and go where the surrogate will not. This maps the rate at which the
 # surrogate's proposals are accepted to their share, by linear interpolation.
 _EXACT_SHARES = {0.2: 1.0, 0.35: 0.15, 0.6: 0.03, 0.8: 0.005}
-# A proposal has diverged if its true energy is this many nats too high. Pyro and Stan use the same limit.
-_DIVERGENT_ERROR = 1000.0
 
 
 @dataclass(frozen=True)
@@ -141,25 +139,25 @@ class Sampler:
             return self._move(state, self.surrogate.tempered(1 / (1 + _WIDENING / math.sqrt(len(state.u)))), Need.VALUE)
         return self._move(state, self.surrogate.at, Need.VALUE)
 
-    def diverges_from(self, move: Move) -> bool:
-        """Whether a trajectory from this draw, with its energy, diverges as NUTS without a surrogate would run it."""
+    def exact_error(self, move: Move) -> float:
+        """The worst energy error of a trajectory from this draw, with its energy, that uses no surrogate."""
         u, momentum = move.state.u, self.rng.standard_normal(len(move.state.u))
         momentum *= math.sqrt(2 * move.kinetic / momentum.dot(momentum))
         step = _EXACT_STEP_RATIO * self.step
-        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum).diverged
+        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum).worst_error
 
     def _move(self, state: Density, surrogate: LogDensity | None, need: Need) -> Move:
         if surrogate is None:
             end = self.trajectories.transition(self.target.log_density, state.u, self.step)
-            state, kinetic, agreement, diverged = Density(end.u, end.value), end.kinetic[1], 1.0, end.diverged
+            state, kinetic, agreement, error = Density(end.u, end.value), end.kinetic[1], 1.0, end.worst_error
         else:
             end = self._follow(surrogate, state.u)
             proposal = self.target.at(end.u, need)
             log_ratio = proposal.value - end.value - state.value + surrogate(state.u)[0]
-            agreement, diverged = math.exp(min(log_ratio, 0)), end.diverged or log_ratio < -_DIVERGENT_ERROR
+            agreement, error = math.exp(min(log_ratio, 0)), max(end.worst_error, -log_ratio)
             state, kinetic = (proposal, end.kinetic[1]) if self.rng.random() < agreement else (state, end.kinetic[0])
         potential = -state.value - self.whitening.log_jacobian(self.whitening.standardize(state.u))
-        return Move(state, end, agreement, diverged, kinetic, potential + kinetic)
+        return Move(state, end, agreement, error > DIVERGENT_ERROR, kinetic, potential + kinetic)
 
     def _follow(self, log_density: LogDensity, u: np.ndarray) -> Transition:
         """The same step serves every repeat, which keeps the whole move reversible."""

@@ -14,14 +14,18 @@ from gpframe.devices import on_host
 from gpframe.inference.target import LogDensity
 from gpframe.inference.whitening import Whitening
 
+# The name under which Pyro's mass matrix knows our one site.
 _SITE = ("z",)
+#: A trajectory has diverged if its energy rises by this many nats. Pyro and Stan use the same limit.
+DIVERGENT_ERROR = 1000.0
 
 
 @dataclass(frozen=True)
 class Transition:
     """Where a trajectory ended, how far it went, the log density there, and NUTS's own statistics.
 
-    ``kinetic`` holds the kinetic energy at its start and at its end.
+    ``kinetic`` holds the kinetic energy at its start and at its end. ``worst_error`` is the largest rise in the
+    total energy along the way.
     """
 
     u: np.ndarray
@@ -29,7 +33,7 @@ class Transition:
     value: float
     acceptance: float
     steps: int
-    diverged: bool
+    worst_error: float
     kinetic: tuple[float, float]
 
 
@@ -61,15 +65,14 @@ class Trajectories(pyro.infer.NUTS):
         self._log_density, self._step, self._stride, self._steps = log_density, step, stride, 0
         self._momentum = self.rng.standard_normal(len(u)) if momentum is None else momentum
         # With its counters reset, its running figures describe this transition alone.
-        self._t, self._divergences = 0, list[int]()
+        self._t, self._worst_error = 0, 0.0
         z, first = self.whitening.standardize(u), 0.5 * self._momentum.dot(self._momentum)
         value, force, (_, own) = self.whitening.density(log_density, z)
         start = {"z": z, "found": (u, own, first)}
         self._cache(start, torch.tensor(-value, device="cpu", dtype=torch.float64), force)
         with on_host(), np.errstate(all="ignore"):  # A divergence may overflow.
             end, own, last = self.sample(start)["found"]
-        diverged = bool(self._divergences)
-        return Transition(end, end - u, own, self._mean_accept_prob, self._steps, diverged, (first, last))
+        return Transition(end, end - u, own, self._mean_accept_prob, self._steps, self._worst_error, (first, last))
 
     def _sample_r(self, name: str) -> tuple[dict, dict]:
         return {"z": self._momentum}, {_SITE: self._momentum}
@@ -87,12 +90,11 @@ class Trajectories(pyro.infer.NUTS):
         kinetic = 0.5 * momentum.dot(momentum)
         error = kinetic - value - energy_current.item()
         error = math.inf if math.isnan(error) else error
+        self._worst_error = max(self._worst_error, error)
         potential, weight, acceptance = torch.from_numpy(np.array([-value, -error, math.exp(min(-error, 0))])).unbind()
         z, plain = {"z": position, "found": (*found, kinetic)}, {_SITE: momentum}
         end = z, {"z": momentum}, plain, force
-        return _TreeInfo(
-            *end, *end, z, potential, force, plain, weight, False, error > self._max_sliced_energy, acceptance, 1
-        )
+        return _TreeInfo(*end, *end, z, potential, force, plain, weight, False, error > DIVERGENT_ERROR, acceptance, 1)
 
 
 def _drawing_from(rng: np.random.Generator, method: FunctionType) -> FunctionType:
