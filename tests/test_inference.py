@@ -1,4 +1,6 @@
 import functools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyro
@@ -15,6 +17,7 @@ from gpframe.estimators import ensemble
 from gpframe.inference import chains
 from gpframe.inference.network import Examples, Network
 from gpframe.inference.normals import Normal
+from gpframe.inference.target import Target
 from gpframe.inference.whitening import Whitening
 
 X, Y = wave(14, noise=0.3)
@@ -141,6 +144,29 @@ def test_a_fit_inside_a_pyro_model_leaks_no_sites(method):
     assert pyro.poutine.trace(outer).get_trace().nodes.keys() == {"_INPUT", "own", "_RETURN"}
 
 
+@pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("method", [gp.SVI(draws=8), gp.NUTS(draws=4, warmup=4, chains=1)], ids=["svi", "nuts"])
+def test_other_threads_see_no_setting_change_during_a_fit(method, validate, monkeypatch):
+    def settings():
+        pyro_state = pyro.distributions.is_validation_enabled(), len(pyro.poutine.runtime._PYRO_STACK)
+        return torch.distributions.Distribution._validate_args, pyro_state, list(warnings.filters)
+
+    def watched(*args, **kwargs):
+        seen.append(other_thread.submit(settings).result())
+        return evaluate(*args, **kwargs)
+
+    gp.GPRegressor(inference=method).fit(X, Y)  # Imports may add warning filters of their own.
+    seen, evaluate = [], Target.at
+    monkeypatch.setattr(Target, "at", watched)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", validate)
+    with ThreadPoolExecutor(1) as other_thread:
+        before = settings()
+        gp.GPRegressor(inference=method).fit(X, Y)
+    assert seen
+    assert all(found == before for found in [*seen, settings()])
+
+
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -184,6 +210,14 @@ def test_the_surrogates_training_gradient_matches_differences(rng):
     assert network.loss(seen)[1] @ along == pytest.approx((ahead - behind) / 2, rel=1e-5)
 
 
+def test_the_surrogate_learns_a_quadratic_and_keeps_double_precision(rng):
+    z = rng.normal(size=(200, 2))
+    seen = Examples(z, -0.5 * (z**2).sum(1), -z, np.tile(np.eye(2), (200, 1, 1)), np.full(200, 1 / 200))
+    network = Network.random(2, rng).trained(seen, 300)
+    assert network.parameters.dtype == np.float64
+    assert np.abs(network.at(z)[1] + z).mean() < 0.2
+
+
 @given(st.integers(0, 99), st.integers(1, 4))
 def test_a_whitening_carries_a_density_with_its_jacobian(seed, p):
     rng = np.random.default_rng(seed)
@@ -199,4 +233,6 @@ def test_a_whitening_carries_a_density_with_its_jacobian(seed, p):
     # The constant part of the Jacobian is left out.
     expected = np.linalg.slogdet(jacobian)[1] - np.linalg.slogdet(whitening.normal().root)[1]
     assert value - own == pytest.approx(expected, abs=1e-4)
+    assert whitening.log_jacobian(z) == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-4)
+    np.testing.assert_allclose(whitening.unstandardize(z), u)
     np.testing.assert_allclose(gradient, optimize.approx_fprime(z, lambda z: density(z)[0]), atol=1e-4)

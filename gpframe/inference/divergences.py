@@ -17,15 +17,18 @@ from gpframe.inference.trajectories import DIVERGENT_ERROR
 _NEAR_MISS = 50.0
 # The search ends after this many trajectories in a row without a near miss.
 _PATIENCE = 20
+# It also ends at this many gradients for each draw, which adds about a sixth to the time of a fit.
+_GRADIENTS_PER_DRAW = 0.5
 
 
 def find(moves: Sequence[Move], samplers: Sequence[Sampler]) -> np.ndarray:
     """Which moves diverged, or would have without the surrogate. ``samplers`` has the one that made each move."""
-    diverging, clean = np.array([move.diverged for move in moves]), 0
+    diverging, clean, gradients = np.array([move.diverged for move in moves]), 0, 0
     for index in np.argsort([-move.energy for move in moves]):
-        if clean == _PATIENCE:
+        if clean == _PATIENCE or gradients > _GRADIENTS_PER_DRAW * len(moves):
             break
         if not diverging[index] and samplers[index].exact_share < 1:
-            error = samplers[index].exact_error(moves[index])
-            diverging[index], clean = error > DIVERGENT_ERROR, 0 if error > _NEAR_MISS else clean + 1
+            trajectory = samplers[index].exact_trajectory(moves[index])
+            diverging[index], gradients = trajectory.worst_error > DIVERGENT_ERROR, gradients + trajectory.steps
+            clean = 0 if trajectory.worst_error > _NEAR_MISS else clean + 1
     return diverging

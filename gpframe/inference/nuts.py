@@ -18,8 +18,8 @@ from gpframe.inputs import require_count, require_share
 _WORST_R_HAT = 1.05
 # With fewer effective draws than this, a mean's error exceeds a tenth of a standard deviation, and the fit warns.
 _FEWEST_EFFECTIVE = 100
-# The fit warns if a larger share of the draws diverge. The summary counts them however few they are.
-_MOST_DIVERGENT = 0.01
+# The fit warns if a larger share of the draws diverge. It is low because a surrogate's count is a lower bound.
+_MOST_DIVERGENT = 0.002
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ def _concerns(draws: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
         )
     if diverging.mean() > _MOST_DIVERGENT:
         concerns.append(
-            f"{diverging.sum()} of {diverging.size} draws diverged. Try gp.NUTS(target_accept=0.95), or firmer priors"
+            f"{diverging.sum()} of {diverging.size} draws diverged. Try gp.NUTS(target_accept=0.95, surrogate=False), "
+            "or firmer priors"
         )
     return tuple(concerns)

@@ -139,12 +139,12 @@ class Sampler:
             return self._move(state, self.surrogate.tempered(1 / (1 + _WIDENING / math.sqrt(len(state.u)))), Need.VALUE)
         return self._move(state, self.surrogate.at, Need.VALUE)
 
-    def exact_error(self, move: Move) -> float:
-        """The worst energy error of a trajectory from this draw, with its energy, that uses no surrogate."""
+    def exact_trajectory(self, move: Move) -> Transition:
+        """From this draw and with its energy, as NUTS would run it without a surrogate."""
         u, momentum = move.state.u, self.rng.standard_normal(len(move.state.u))
         momentum *= math.sqrt(2 * move.kinetic / momentum.dot(momentum))
         step = _EXACT_STEP_RATIO * self.step
-        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum).worst_error
+        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum)
 
     def _move(self, state: Density, surrogate: LogDensity | None, need: Need) -> Move:
         if surrogate is None:
