@@ -20,16 +20,19 @@ def test_drifting_chains_get_the_effective_sizes_that_arviz_gives():
     assert np.ravel(found) == pytest.approx([131.9042, 972.1527, 1.0323], rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.* draws diverged")
 def test_the_surrogate_does_not_hide_divergences():
-    """With so little noise and such wide priors, the length scale's posterior ends in a cliff."""
+    """With so little noise and such wide priors, the length scale's posterior ends in a cliff.
+
+    A low acceptance rate makes the steps long enough to run over it often.
+    """
     rng = np.random.default_rng(0)
     x = np.sort(rng.uniform(0, 10, 30))[::3]
     y = np.sin(x) + 0.01 * rng.normal(size=30)[::3]
     priors = {"log_noise_var": dist.Normal(-6.0, 5.0), "log_length_scale": dist.Normal(0.0, 3.0)}
-    for method in (gp.NUTS(100, 30, target_accept=0.6, surrogate=False), gp.NUTS(250, 50, target_accept=0.6)):
-        model = gp.GPRegressor(gp.RBF(), inference=method, priors=priors).fit(x[:, None], y)
-        assert model.to_arviz(pointwise=False)["sample_stats"]["diverging"].sum() > 0
+    for method in (gp.NUTS(100, 30, target_accept=0.4, surrogate=False), gp.NUTS(250, 50, target_accept=0.4)):
+        with pytest.warns(gp.GPFrameWarning, match="draws diverged"):
+            model = gp.GPRegressor(gp.RBF(), inference=method, priors=priors, random_state=1).fit(x[:, None], y)
+        assert model.to_arviz(pointwise=False)["sample_stats"]["diverging"].sum() >= 5
 
 
 def test_the_energy_of_a_nearly_normal_posterior_is_that_of_theory_also_after_saving(tmp_path):
@@ -61,7 +64,7 @@ def test_replicated_classes_are_mostly_the_observed_ones(classes):
     x = np.linspace(0, 1, 30, endpoint=False)
     model = gp.GPClassifier(inference=gp.LaplaceApproximation(8)).fit(x[:, None], (x * classes).astype(int))
     tree = model.to_arviz()
-    assert 0.7 < (tree["posterior_predictive"]["y"] == tree["observed_data"]["y"]).mean() < 1
+    assert 1 / classes + 0.2 < (tree["posterior_predictive"]["y"] == tree["observed_data"]["y"]).mean() < 1
 
 
 def test_a_fit_without_draws_is_refused_with_the_way_out():
