@@ -5,20 +5,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference import chains, laplace
+from gpframe.inference import chains, divergences, laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
-from gpframe.inference.laplace import Normal
+from gpframe.inference.jumps import Jumps
+from gpframe.inference.normals import Normal
 from gpframe.inference.sampler import Sampler
 from gpframe.inference.svi import SVI
 from gpframe.inference.target import Density, Target
 from gpframe.inputs import require_count, require_share
 
-_WORST_R_HAT, _FEWEST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
+# Chains with a higher R-hat than this disagree, and the fit warns.
+_WORST_R_HAT = 1.05
+# With fewer effective draws than this, a mean's error exceeds a tenth of a standard deviation, and the fit warns.
+_FEWEST_EFFECTIVE = 100
+# The fit warns if a larger share of the draws diverge. It is low because a surrogate's count is a lower bound.
+_MOST_DIVERGENT = 0.002
 
 
 @dataclass(frozen=True)
 class NUTS(Inference):
     """Markov chains over the log-hyperparameters.
+
+    If the search meets several modes, the chains also jump between them.
 
     Args:
         draws: Draws kept from each chain.
@@ -44,32 +52,49 @@ class NUTS(Inference):
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         target = Target(mode.model, tick, "NUTS warm-up")
-        normal = SVI(max_steps=2).optimize(target, laplace.approximate(target, mode)[0], rng)[0]
-        states = [_feasible(target, normal, rng) for _ in range(self.chains)]
-        sampler = Sampler(target, normal, self.target_accept, self.max_tree_depth, rng)
-        sampler.warm_up(states, self.warmup, self.surrogate)
+        mixture, _ = laplace.approximate(target, mode)
+        samplers, starts, elbos = [], [], []
+        for part, normal in zip(target.parts(mixture), mixture.normals, strict=True):
+            normal, elbo, _ = SVI(max_steps=2).optimize(part, normal, rng)
+            states = [_feasible(part, normal, rng) for _ in range(self.chains)]
+            samplers.append(Sampler(part, normal, self.target_accept, self.max_tree_depth, rng))
+            samplers[-1].warm_up(states, self.warmup, self.surrogate)
+            starts.append(states)
+            elbos.append(elbo)
+        jumps = Jumps(mixture, samplers, np.exp(np.subtract(elbos, max(elbos))), rng)
 
-        draws = np.empty((self.chains, self.draws, len(normal.loc)))
-        diverging = np.empty(draws.shape[:2], bool)
-        for chain, state in enumerate(states):
-            target.stage = f"NUTS chain {chain + 1} of {self.chains}"
-            for index in range(self.draws):
-                move = sampler.move(state)
-                state, draws[chain, index], diverging[chain, index] = move.state, move.state.u, move.diverged
-        draws = target.constrain(draws)
-        return Result(np.median(draws, axis=(0, 1)), True, draws, diverging, concerns=_concerns(draws, diverging))
+        moves, movers = [], []
+        for chain in range(self.chains):
+            for sampler in samplers:
+                sampler.target.stage = f"NUTS chain {chain + 1} of {self.chains}"
+            # Chains start in different modes, so that R-hat shows it if they fail to cross between them.
+            index = chain % len(samplers)
+            state = starts[index][chain]
+            for _ in range(self.draws):
+                index, state = jumps.move(index, state)
+                movers.append(samplers[index])
+                moves.append(samplers[index].move(state))
+                state = moves[-1].state
+
+        shape = self.chains, self.draws
+        u = np.reshape([move.state.u for move in moves], (*shape, -1))
+        energy = np.reshape([move.energy for move in moves], shape)
+        diverging = divergences.find(moves, movers).reshape(shape)
+        draws, labels = target.constrain(u), mixture.log_responsibilities(u).argmax(-1)
+        return Result.of_draws(draws, labels, diverging=diverging, energy=energy, concerns=_concerns(draws, diverging))
 
 
 def _feasible(target: Target, normal: Normal, rng: np.random.Generator) -> Density:
     """A start drawn from the approximation, pulled in if the model fails there."""
     standard = rng.standard_normal(len(normal.loc))
-    starts = (target.at(normal.place(standard * shrink)) for shrink in (1, 0.5, 0.25, 0.1, 0))
+    starts = (target.at(normal.unstandardize(standard * shrink)) for shrink in (1, 0.5, 0.25, 0.1, 0))
     return next(start for start in starts if math.isfinite(start.value))
 
 
 def _concerns(draws: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
     concerns = []
-    r_hat, size = chains.r_hat(draws).max(), chains.effective_size(draws).min()
+    r_hat = chains.r_hat(draws).max()
+    size = np.minimum(chains.effective_size(draws), chains.tail_effective_size(draws)).min()
     if not (r_hat <= _WORST_R_HAT and size >= _FEWEST_EFFECTIVE):
         concerns.append(
             f"The chains mixed poorly (R-hat {r_hat:.2f}, {size:.0f} effective draws). Try more warmup and draws "
@@ -77,6 +102,7 @@ def _concerns(draws: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
         )
     if diverging.mean() > _MOST_DIVERGENT:
         concerns.append(
-            f"{diverging.sum()} of {diverging.size} draws diverged. Try gp.NUTS(target_accept=0.95), or firmer priors"
+            f"{diverging.sum()} of {diverging.size} draws diverged. Try gp.NUTS(target_accept=0.95, surrogate=False), "
+            "or firmer priors"
         )
     return tuple(concerns)

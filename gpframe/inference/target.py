@@ -1,39 +1,29 @@
 """The log joint on an unbounded space, as the methods that explore it need."""
 
-import contextlib
+import functools
 import math
-import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import pyro
-import torch
-from pyro import poutine
-from torch import Tensor
 
-from gpframe.devices import on_host
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
+from gpframe.inference.normals import Mixture
 from gpframe.model import Model, Slope
 from gpframe.solvers.base import Need
 
-_PYRO_LOCK = threading.RLock()
+#: From a point, a log density and its gradient.
+LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
 # A draw's factorisation is kept for the predictions if it is no larger than this.
 _SPARE_BYTES = 2**22
 
 
-@contextlib.contextmanager
-def private_pyro() -> Iterator[None]:
-    """Pyro's handler stack belongs to the process. Take turns on it, and hide our sites from a caller's trace."""
-    with _PYRO_LOCK, poutine.block(), pyro.validation_enabled(False), on_host():
-        yield
-
-
 @dataclass(frozen=True)
 class Density:
+    """A point, its log density, and the gradient if that was asked for."""
+
     u: np.ndarray
     value: float
     gradient: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -43,16 +33,30 @@ class Density:
 
 
 class Target:
-    """A prior's bounds are removed by a softplus on each side, so that far from them u is x itself."""
+    """A prior's bounds are removed by a softplus on each side, so that far from them u is x itself.
 
-    def __init__(self, model: Model, tick: Tick, stage: str) -> None:
-        self.model, self.tick, self.stage = model, tick, stage
+    ``log_factor`` is added to the log joint.
+    """
+
+    def __init__(self, model: Model, tick: Tick, stage: str, log_factor: LogDensity | None = None) -> None:
+        self.model, self.tick, self.stage, self.log_factor = model, tick, stage, log_factor
         self.lower, self.upper = model.space.lower, model.space.upper
         #: The latest points whose gradients are known.
         self.seen: deque[Density] = deque(maxlen=1200)
         self.bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
         # Softplus corners this sharp, so that a narrow interval is still mapped smoothly.
         self._width = np.minimum(self.upper - self.lower, 4) / 4
+
+    def parts(self, mixture: Mixture) -> list["Target"]:
+        """The posterior times each normal's responsibility.
+
+        These add up to the posterior, so nothing is counted twice however the normals overlap. Each has one of
+        the modes, and a method for one mode can work on it.
+        """
+        if len(mixture.normals) == 1:
+            return [self]
+        factors = (functools.partial(mixture.log_responsibility, index) for index in range(len(mixture.normals)))
+        return [Target(self.model, self.tick, self.stage, factor) for factor in factors]
 
     def constrain(self, u: np.ndarray) -> np.ndarray:
         if not self.bounded.any():
@@ -71,7 +75,7 @@ class Target:
         """``drawn`` says that predictions may come to use this point."""
         return self.at(u, Need.VALUE, drawn).value
 
-    def field(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+    def log_density(self, u: np.ndarray) -> tuple[float, np.ndarray]:
         found = self.at(u)
         return found.value, found.gradient
 
@@ -87,33 +91,18 @@ class Target:
             value, slope = point.value, point.slope().gradient if gradient else failed.gradient
         except FactorizationError:
             return failed
-        if drawn and sum(posterior.nbytes() for posterior in point.posteriors()) <= _SPARE_BYTES:
+        # With other likelihoods, a posterior costs far more than the density, and few draws will need one.
+        if drawn and self.model.likelihood.conjugate and point.posteriors()[0].nbytes() <= _SPARE_BYTES:
             point.spare()
         if self.bounded.any():
             log_slope, derivative = self._log_slope(u)
             value, slope = value + log_slope.sum(), slope * np.exp(log_slope) + derivative
+        if self.log_factor:
+            log_factor, derivative = self.log_factor(u)
+            value, slope = value + log_factor, slope + derivative
         if not (math.isfinite(value) and np.isfinite(slope).all()):
             return failed
         found = Density(u.copy(), value, slope)
         if gradient:
             self.seen.append(found)
         return found
-
-    def log_density(self, u: Tensor) -> Tensor:
-        """For Pyro: differentiable once, for each vector along the last axis of a CPU tensor."""
-        found = [self.at(row) for row in np.atleast_2d(u.detach().numpy())]
-        values, gradients = np.array([d.value for d in found]), np.array([d.gradient for d in found])
-        return _Known.apply(u, values.reshape(u.shape[:-1]), gradients.reshape(u.shape))
-
-
-class _Known(torch.autograd.Function):
-    """A function of u whose value and gradient have been worked out already."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, value: np.ndarray, gradient: np.ndarray) -> Tensor:
-        ctx.gradient = torch.from_numpy(gradient)
-        return torch.from_numpy(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad[..., None] * ctx.gradient, None, None
