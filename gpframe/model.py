@@ -20,7 +20,7 @@ from gpframe.latent import LatentFit
 from gpframe.likelihoods import Gaussian, Likelihood, Logistic
 from gpframe.means import Mean
 from gpframe.priors import DEFAULT_WIDTHS, read_priors
-from gpframe.solvers.base import Derivatives, Moments, Need, Plan, Posterior, Problem, Solver, Targets
+from gpframe.solvers.base import Derivatives, Linked, Moments, Need, Plan, Posterior, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 from gpframe.space import Space, read_fixed
 
@@ -106,15 +106,18 @@ class Model:
         given = np.array(kernel.get_params())
         if likelihood.has_noise:
             given = np.append(given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood))
-        pinned = {name: prior.mode_near() for name, prior in own.items()}
-        pinned |= {slot.name: given[slot.span] for slot in slots if slot.name in fixed}
-        typical = given
+        held = {slot.name: given[slot.span] for slot in slots if slot.name in fixed}
+        pinned = {name: prior.mode_near() for name, prior in own.items()} | held
+        typical = from_data = given
         if learn:
-            logs = scales.typical_logs(Problem.centred(kernel, data.X, fitted).kernel, data.X, variance, pinned)
+            centred = Problem.centred(kernel, data.X, fitted).kernel
+            logs = scales.typical_logs(centred, data.X, variance, pinned)
             typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
+            logs = scales.typical_logs(centred, data.X, variance, held) if own else logs
+            from_data = np.append(logs, held.get("noise_var", noise))[: len(given)]
             scales.warn_of_uneven_columns(kernel, data.X)
         widths = {slot.name: _widths(slot, likelihood) for slot in slots}
-        space = Space(slots, given, typical, widths, own, fixed, data.X.device)
+        space = Space(slots, given, typical, widths, own, fixed, data.X.device, from_data)
         chosen = frozenset(
             s.name for s in slots if (s.hyper.name in s.owner.given if s.owner else noise_var is not None)
         )
@@ -246,6 +249,10 @@ class GaussianPoint(Point):
 
     def _derivatives(self, rough: bool) -> list[Derivatives]:
         return [self._evaluation.derivatives(rough)]
+
+    def alpha(self) -> Tensor | None:
+        """K⁻¹ times y less its fitted mean, if the solver can say. It is each row's residual over its noise."""
+        return self._evaluation.solve() if isinstance(self._evaluation, Linked) else None
 
     def posteriors(self) -> list[Posterior]:
         return [self._evaluation.posterior()]

@@ -36,6 +36,7 @@ class Space:
         typical: Every log at the centre of its prior.
         widths: The default prior's standard deviations by name: each entry's own, and that of a shift they share.
         priors: The user's own priors, which replace the defaults.
+        from_data: Every log at the data's own scale, if the user's priors make that differ from ``typical``.
     """
 
     def __init__(
@@ -47,9 +48,11 @@ class Space:
         priors: Mapping[str, LogPrior],
         fixed: frozenset[str],
         device: torch.device,
+        from_data: np.ndarray | None = None,
     ) -> None:
         self.slots, self.given, self.typical, self.fixed = list(slots), given, typical, fixed
         self.widths, self.own_priors, self.device = widths, dict(priors), device
+        self.from_data = typical if from_data is None else from_data
         self.free_slots = [slot for slot in slots if slot.name not in fixed]
         self.free = np.array([i for slot in self.free_slots for i in range(slot.start, slot.span.stop)], int)
         precision, lower, upper = (

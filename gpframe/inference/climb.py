@@ -41,6 +41,7 @@ class Climber:
         last: bool = False,
         information: np.ndarray | None = None,
         enough: float = _ENOUGH,
+        to_beat: float = -math.inf,
     ) -> Optimum:
         def evaluate(x: np.ndarray, need: Need) -> Point:
             self.tick(f"{model.solver} on {len(model.data):,} rows")
@@ -52,7 +53,8 @@ class Climber:
         if not model.likelihood.conjugate:
             tolerance = max(tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.latest_targets)))
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
-        return newton.maximize(evaluate, x, model.space.box(), tolerance, information, refresh, _step_units(model, x))
+        box, units = model.space.box(), _step_units(model, x)
+        return newton.maximize(evaluate, x, box, tolerance, information, refresh, units, to_beat=to_beat)
 
 
 def _step_units(model: Model, x: np.ndarray) -> np.ndarray:
@@ -62,5 +64,5 @@ def _step_units(model: Model, x: np.ndarray) -> np.ndarray:
     for slot in space.free_slots:
         if slot.hyper.unit == "period":
             # The typical value is the data's standard deviation, so this is about a tenth of a cycle.
-            units[slot.span] = np.minimum(np.exp((logs - space.typical)[slot.span]) / 35, 1)
+            units[slot.span] = np.minimum(np.exp((logs - space.from_data)[slot.span]) / 35, 1)
     return units[space.free]

@@ -5,6 +5,7 @@ through subsets three times as large, and the full data needs only the last few 
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +15,13 @@ from gpframe.errors import FactorizationError
 from gpframe.inference import newton
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.inference.starts import Search
+from gpframe.inference.hops import climb_gain, hops, revived
+from gpframe.inference.starts import A_TIE, Start, first_starts
+from gpframe.inference.trials import LENGTH_STEP, Trials, highest
 from gpframe.model import Model
 from gpframe.solvers.base import Need
 
+# Each subset has this many times the rows of the one before, so it costs far more than all of those together.
 _GROWTH = 3
 # The fewest rows to search on. Several parts need more, to be told apart.
 _SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
@@ -71,53 +75,71 @@ class ModeFinder:
 
     def _search(self) -> None:
         model, ladder = self.model, self.ladder()
-        self.best = self._best_of_starts(search := Search(ladder[0], model))
+        self.best = self._highest_mode(Trials(ladder[0], model))
         for rung in ladder[1:]:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
         self.rows = len(ladder[-1].data)
-        self._look_closer(search)
+        if len(ladder[0].data) < len(model.data):
+            self._look_closer(len(ladder[0].data))
 
-    def _best_of_starts(self, search: Search) -> Optimum:
-        results, failure = [], None
-        for start in search.starts():
+    def _highest_mode(self, trials: Trials) -> Optimum:
+        """Climb from the first starts, and then hop from the best mode for as long as that finds a higher one."""
+        best, hopped = self._best_climb(trials.model, first_starts(trials)), None
+        while best is not hopped:
+            hopped, starts = best, [Start(trials.free_logs(trial.logs), A_TIE) for trial in hops(trials, best)]
+            best = self._best_climb(trials.model, starts, best)
+        return best
+
+    def _best_climb(self, model: Model, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
+        """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
+        record, final, failure = best.value if best else -math.inf, model is self.model, None
+        for start in starts:
             try:
-                results.append((self.climber.climb(search.model, start.x, search.model is self.model), start.handicap))
+                end = self.climber.climb(model, start.x, final and not best, to_beat=record + start.handicap)
+                if end.value - start.handicap > record:
+                    best = end = self.climber.climb(model, end.x, last=True) if final and best else end
+                    record = end.value - start.handicap
+                self.met.append(end.x)
             except FactorizationError as error:
                 failure = error
-        if not results:
+        if best is None:
             assert failure is not None
             raise failure
-        self.met += [optimum.x for optimum, _ in results]
-        return max(results, key=lambda result: result[0].value - result[1])[0]
+        return best
 
-    def _look_closer(self, first: Search) -> None:
+    def _look_closer(self, size: int) -> None:
         """A random subset takes structure finer than its own spacing for noise. A block of neighbours does not."""
-        model, smallest, size = self.model, first.model, len(first.model.data)
-        block = smallest if size == len(model.data) else model.on(_neighbourhood(model, self.order[0], size))
-        search, logs = first if block is smallest else Search(block, model), model.space.full(self.best.x)
-        finer, margin = search.finer(logs), 3 + len(model.space.free)  # About what a climb gains.
-        if finer is None or search.score(finer) < search.score(logs) - margin * (block is smallest):
+        model, logs = self.model, self.model.space.full(self.best.x)
+        block = Trials(model.on(_neighbourhood(model, self.order[0], size)), model)
+        # What the fit calls noise is all that is left to explain, so the trials have less of it.
+        seed, margin = block.noisier(revived(block, logs), -1.5), climb_gain(block)
+        finer = highest(
+            block.score(block.noisier(point, steps))
+            for slot in block.lengths
+            for point in block.length_grid(seed, slot)
+            if (logs - point)[slot.span].max() > 1.5 * LENGTH_STEP
+            for steps in (0, 1)
+        )
+        if not finer or finer[0].value < (known := block.score(logs).value):
             return
-        rival = self.climber.climb(block, finer[model.space.free], last=block is model)
+        rival = self.climber.climb(block.model, block.free_logs(finer[0].logs))
+        shrinkage = max((logs - model.space.full(rival.x))[slot.span].max() for slot in block.lengths)
+        if rival.value < known + margin or shrinkage < LENGTH_STEP:
+            return
         self.met.append(rival.x)
-        if block is not smallest:
-            shrinkage = max((logs - model.space.full(rival.x))[slot.span].max() for slot in search.lengths)
-            if rival.value < search.score(logs) + margin or shrinkage < 1:
-                return
-            if self.stages:
-                self.best = max(map(self._judged, (self.best, rival)), key=lambda optimum: optimum.value)
-                return
-            if len(model.data) > PRECISE_ROWS:
-                self.best.point = None  # Two large factors at once would double the memory.
-            # Structure that is really there shows on all the rows at once, before any climb.
-            trial = newton.attempt(model.at, rival.x, Need.VALUE)
-            if trial is None or trial.value < self.best.value - margin:
-                return
-            trial = self.best.point = None
-            rival = self.climber.climb(model, rival.x, last=True)
-        self.best = max(self.best, rival, key=lambda optimum: optimum.value)
+        if self.stages:
+            self.best = max(map(self._judged, (self.best, rival)), key=lambda optimum: optimum.value)
+            return
+        if len(model.data) > PRECISE_ROWS:
+            self.best.point = None  # Two large factors at once would double the memory.
+        # Structure that is really there shows on all the rows at once, before any climb.
+        trial = newton.attempt(model.at, rival.x, Need.VALUE)
+        if trial is None or trial.value < self.best.value - margin:
+            return
+        trial = self.best.point = None
+        self.best = max(self.best, self.climber.climb(model, rival.x, last=True), key=lambda optimum: optimum.value)
 
     def _judged(self, optimum: Optimum) -> Optimum:
         """With its value on the solver's first stage."""
@@ -139,7 +161,7 @@ def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
     logs = space.full(x)
     for slot in space.free_slots:
         if slot.hyper.unit == "length" and slot.size > 1:
-            stretch = (logs - space.typical)[slot.span]
+            stretch = (logs - space.from_data)[slot.span]
             logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
     return logs[space.free]
 

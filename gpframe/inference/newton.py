@@ -19,6 +19,7 @@ _TINY = 1e-3
 _SECANTS = 2
 #: With less than this many nats left to gain, only an exact gradient can find them.
 ROUGH_GAIN = 0.5
+_PATIENCE = 10
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
 
@@ -61,6 +62,7 @@ def maximize(
     refresh: int = 1,
     units: np.ndarray | None = None,
     max_steps: int = 200,
+    to_beat: float = -math.inf,
 ) -> Optimum[P]:
     """Climb from x until a Newton step promises less than ``tolerance``, and take that step too.
 
@@ -74,7 +76,7 @@ def maximize(
     point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
     B = np.eye(len(x)) if information is None else information
-    value, radius, rough, jagged = point.value, _FIRST_RADIUS, True, False
+    value, gain, radius, rough, jagged = point.value, math.inf, _FIRST_RADIUS, True, False
     secants: list[tuple[np.ndarray, np.ndarray]] = []
     before: tuple[np.ndarray, Slope] | None = None
     for count in range(1, max_steps + 1):
@@ -98,11 +100,14 @@ def maximize(
         if (blocked := (x <= low) & (steps[0] < 0) | (x >= high) & (steps[0] > 0)).any():
             steps = _damped_steps(B, g, moving & ~blocked, units)
         sizes, remaining = np.abs(steps / units).max(1, initial=0), 0.5 * g @ steps[0]
+        if value + _PATIENCE * max(remaining, gain) < to_beat:
+            return Optimum(x, value, False, B)
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
+        step = steps[np.argmax(sizes <= radius)]
         while point is None:
-            trial = np.clip(x + steps[np.argmax(sizes <= radius)], low, high)
+            trial = np.clip(x + step, low, high)
             s = trial - x
             promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s / units).max(initial=0)
             point = attempt(evaluate, trial, need)
@@ -112,6 +117,7 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
+                step = s / 4 if g @ s > 0 else steps[np.argmax(sizes <= radius)]
                 jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
