@@ -66,9 +66,9 @@ class Problem:
     mean: str
     priors: dict[str, dist.Distribution] | None
 
-    def model(self, own_priors: bool = True) -> Model:
-        data, priors = Data.read(self.X, self.y, None, torch.device("cpu")), self.priors if own_priors else None
-        return Model.build(gp.get_kernel(self.kernel), data, gp.Exact(), mean=self.mean, priors=priors)
+    def model(self) -> Model:
+        data = Data.read(self.X, self.y, None, torch.device("cpu"))
+        return Model.build(gp.get_kernel(self.kernel), data, gp.Exact(), mean=self.mean, priors=self.priors)
 
     def fit(self) -> np.ndarray:
         """The logs at which a default fit ends."""
@@ -114,7 +114,7 @@ def draw_priors(problem: Problem, rng: np.random.Generator) -> dict[str, dist.Di
 
 
 def best_restart(problem: Problem, restarts: int, seed: int) -> list[float]:
-    model, scales = problem.model(), problem.model(own_priors=False).space.typical
+    model = problem.model()
     space, rng = model.space, np.random.default_rng(seed)
     torch.manual_seed(seed)
 
@@ -130,7 +130,7 @@ def best_restart(problem: Problem, restarts: int, seed: int) -> list[float]:
         if count % 2:
             start = np.hstack([space.prior(slot).sample().numpy() for slot in space.slots])
         else:
-            start = scales + [rng.uniform(*BOX[unit]) for unit in space.free_units()]
+            start = space.from_data + [rng.uniform(*BOX[unit]) for unit in space.free_units()]
         bounds, options = np.transpose(space.box()), {"ftol": 1e-7, "maxfun": 120}
         ends.append(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options))
     return min(ends, key=lambda end: np.nan_to_num(end.fun, nan=np.inf)).x.tolist()

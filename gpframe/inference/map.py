@@ -15,7 +15,7 @@ from gpframe.errors import FactorizationError
 from gpframe.inference import newton
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.inference.hops import climb_gain, hops, revived
+from gpframe.inference.hops import QUIETER, climb_gain, hops, revived
 from gpframe.inference.starts import A_TIE, Start, first_starts
 from gpframe.inference.trials import LENGTH_STEP, Trials, highest
 from gpframe.model import Model
@@ -23,8 +23,10 @@ from gpframe.solvers.base import Need
 
 # Each subset has this many times the rows of the one before, so it costs far more than all of those together.
 _GROWTH = 3
-# The fewest rows to search on. Several parts need more, to be told apart.
-_SEARCH_ROWS, _SEARCH_ROWS_COMPOSITE = 100, 250
+# The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
+_SEARCH_ROWS = 100
+# A kernel with several parts needs more rows, to tell the parts apart.
+_SEARCH_ROWS_COMPOSITE = 250
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
@@ -114,7 +116,7 @@ class ModeFinder:
         model, logs = self.model, self.model.space.full(self.best.x)
         block = Trials(model.on(_neighbourhood(model, self.order[0], size)), model)
         # What the fit calls noise is all that is left to explain, so the trials have less of it.
-        seed, margin = block.noisier(revived(block, logs), -1.5), climb_gain(block)
+        seed, margin = block.noisier(revived(block, logs), -QUIETER), climb_gain(block)
         finer = highest(
             block.score(block.noisier(point, steps))
             for slot in block.lengths

@@ -8,8 +8,7 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.inference.climb import Climber, Optimum
 from gpframe.inference.map import ModeFinder
-from gpframe.inference.starts import first_starts
-from gpframe.inference.trials import Trials
+from gpframe.inference.trials import Trials, changed
 from gpframe.model import Model
 
 # A mode this many nats below the highest has under 1% of the mass, even if it is 200 times as wide.
@@ -31,7 +30,7 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
     through more rows, as the highest mode was. ``best`` comes first unless another is clearly higher.
     """
     ladder = [rung for rung in finder.ladder() if rung is not tuned] + [tuned]
-    starts = [*finder.met, *_regimes(Trials(ladder[0], finder.model))]
+    starts = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)]
     for rung in ladder[:-1]:
         # The first end stands for the mode that is already known, which need not be carried any further.
         ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), _HOPELESS)
@@ -41,12 +40,13 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
     return sorted((end for end in ends if end.value > top - _NEGLIGIBLE), key=lambda end: -end.value)
 
 
-def _regimes(trials: Trials) -> list[np.ndarray]:
-    """Free logs for every trial length scale, with little noise and with much."""
-    seed = trials.space.from_data.copy()
+def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:
+    """Free logs for every trial length scale, with little noise and with much, at the periods of the best mode."""
+    seed = trials.space.from_data
     for slot in trials.periods:
-        seed[slot.span] = trials.space.full(first_starts(trials)[0].x)[slot.span]
-    return [trials.free_logs(trial.logs) for slot in trials.lengths for trial in trials.length_trials(seed, slot)]
+        seed = changed(seed, slot.span, trials.space.full(best.x)[slot.span])
+    grid = [point for slot in trials.lengths for point in trials.length_grid(seed, slot)]
+    return [trials.free_logs(trials.noisier(point, steps)) for point in grid for steps in (0, 1)]
 
 
 def _climbs(model: Model, starts: Sequence[np.ndarray], climber: Climber) -> list[Optimum]:

@@ -11,15 +11,21 @@ from gpframe.errors import FactorizationError
 from gpframe.model import Slope
 from gpframe.solvers.base import Need
 
-# Limits on the largest change of any one log in a step.
-_FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
+# The trust region's first radius: the largest change of any one log in a step. It spans the gap between trials.
+_FIRST_RADIUS = 1.5
+# The widest radius, which takes the noise of noise-free data to its floor in a few steps.
+_WIDEST = 6.0
+# A climb ends when the radius has shrunk to this, since such steps change nothing but the rounding.
+_NARROWEST = 1e-9
 # A step this short that loses several times what it promised has met rounding, as on noise-free data.
 _TINY = 1e-3
 # How many recent steps correct a fresh curvature estimate.
 _SECANTS = 2
 #: With less than this many nats left to gain, only an exact gradient can find them.
 ROUGH_GAIN = 0.5
+# A climb is given up if this many more steps, each as good as its last or its next, would not beat its rival.
 _PATIENCE = 10
+# Levenberg's dampings, from none to enough for the stiffest problem.
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
 
@@ -68,7 +74,8 @@ def maximize(
 
     Curvature is asked for at every ``refresh``-th step and corrected by BFGS updates. Where none is
     offered, this is BFGS from the given ``information``. Far from the top, rough gradients will do.
-    Steps are limited in ``units``, which are 1 by default.
+    Steps are limited in ``units``, which are 1 by default. A climb that falls hopelessly short of ``to_beat``
+    ends early, unconverged.
     """
     low, high = box
     units = np.ones(len(x)) if units is None else units
@@ -117,6 +124,7 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
+                # Backtrack along the step. More damping would stall every other log before it shortened the stiffest.
                 step = s / 4 if g @ s > 0 else steps[np.argmax(sizes <= radius)]
                 jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:

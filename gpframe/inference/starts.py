@@ -1,15 +1,15 @@
 """Where the first climbs start: at the user's values, at the user's priors, and at the data's best trials."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpframe.inference.trials import Trials, changed, highest
+from gpframe.inference.trials import LENGTH_STEP, Trial, Trials, changed, highest
 from gpframe.kernels.naming import Slot
 
-#: How many of the best periods, or of a kernel's own suggestions, are climbed from. The top score is often a harmonic.
-BEST_FEW = 3
+# How many of the best periods, or of a kernel's own suggestions, are climbed from. The top score is often a harmonic.
+_BEST_FEW = 5
 # By how many nats a start without the user's period must beat those with it.
 _CLEARLY_BETTER = 10.0
 #: Within this many nats the earlier mode wins, so that like summands keep the roles that the user gave them.
@@ -41,6 +41,12 @@ def first_starts(trials: Trials) -> list[Start]:
         found += [(logs, handicap) for logs in _explore(trials, seed, given_periods)]
     if space.own_priors:
         found.append((with_given(space.typical, given_periods), handicap))
+    if "noise_var" in space.own_priors:
+        # If that prior allows too little noise, a length scale below the rows' spacing can stand in for the rest.
+        for slot in trials.lengths:
+            seed = changed(with_given(space.from_data, given_periods), -1, space.typical[-1])
+            seed[slot.span] -= trials.depths[slot.name] + LENGTH_STEP
+            found.append((seed, handicap))
     if given_periods:
         best = next(_explore(trials, space.from_data, []))
         if not all(np.isclose(best[slot.start], space.given[slot.start]) for slot in given_periods):
@@ -56,8 +62,7 @@ def _explore(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> Iterator
     seeds = [logs]
     for slot in trials.periods:
         if slot not in kept:
-            cycles = _best(trials, [point for seed in seeds for point in trials.period_grid(seed, slot)], BEST_FEW)
-            seeds = cycles + _as_a_trend(trials, seeds[0], slot) or seeds
+            seeds = [trial.logs for trial in _period_starts(trials, seeds, slot)] or seeds
     for seed in [point for one in seeds for point in _suggested(trials, one, kept)]:
         open_ = [s for s in trials.lengths if s not in kept and (seed == trials.space.from_data)[s.span].all()]
         greedy = seed
@@ -73,15 +78,15 @@ def _explore(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> Iterator
                 yield staggered
 
 
-def _as_a_trend(trials: Trials, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
-    """The best trial with a period so long that the kernel hardly repeats within the data."""
-    if slot.name in trials.model.chosen:
-        return []
-    grid = trials.long_period_grid(trials.noisier(logs, 1), slot)
+def _period_starts(trials: Trials, seeds: Sequence[np.ndarray], slot: Slot) -> list[Trial]:
+    """The best periods of the periodogram and near the user's prior, and the best one that passes for a trend."""
+    cycles = highest((trial for seed in seeds for trial in trials.period_trials(seed, slot)), _BEST_FEW)
+    grid = [trials.noisier(seeds[0], 1)]
     for length in trials.relative_lengths:
         if length.owner is slot.owner:
             grid = [point for one in grid for point in trials.length_grid(one, length)]
-    return _best(trials, grid, 1)
+    trend = highest(trial for point in grid for trial in trials.long_period_peaks(point, slot))
+    return cycles + trend + highest(trials.prior_period_peaks(seeds[0], slot), _BEST_FEW)
 
 
 def _suggested(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> list[np.ndarray]:
@@ -95,9 +100,5 @@ def _suggested(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> list[n
             for slot in slots:
                 if slot not in kept and slot.hyper.name in values:
                     grid[-1][slot.span] = np.log(values[slot.hyper.name])
-        seeds = _best(trials, grid, BEST_FEW) or seeds
+        seeds = [trial.logs for trial in highest(map(trials.score, grid), _BEST_FEW)] or seeds
     return seeds
-
-
-def _best(trials: Trials, grid: Iterable[np.ndarray], count: int) -> list[np.ndarray]:
-    return [trial.logs for trial in highest(map(trials.score, grid), count)]

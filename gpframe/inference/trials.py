@@ -115,14 +115,21 @@ class Trials:
         top = logs[slot.span] - max((logs - self.space.from_data)[slot.span].min(), 0)
         return [changed(logs, slot.span, top - k * LENGTH_STEP / 2) for k in range(1, count + 1)]
 
-    def period_grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
-        """One period at each value that the periodogram or the user's prior suggests."""
+    def period_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
+        """One period at each value that the periodogram suggests, and the other logs as they are."""
         if slot.name not in self._periods:
-            self._periods[slot.name] = self._likely_log_periods(slot)
-        return [changed(logs, slot.start, period) for period in self._periods[slot.name]]
+            self._periods[slot.name] = self._periodogram_periods(slot)
+        return [self.score(changed(logs, slot.start, period)) for period in self._periods[slot.name]]
 
-    def long_period_grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
-        return [changed(logs, slot.start, period) for period in self._log_periods(slot, _FEW_CYCLES)]
+    def long_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
+        """The local maxima among periods so long that the kernel hardly repeats within the data."""
+        return self._peaks(logs, slot, _FEW_CYCLES)
+
+    def prior_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
+        """The local maxima among periods near the mode of the user's prior, if there is one."""
+        if slot.name not in self.space.own_priors:
+            return []
+        return self._peaks(logs, slot, self._span(slot) / math.exp(self.space.typical[slot.start]) + _AROUND_PRIOR)
 
     def columns(self, slot: Slot) -> torch.Tensor:
         """The columns that the slot's kernel sees."""
@@ -134,21 +141,24 @@ class Trials:
         residual = self.whole.likelihood.proxy(data.y) - self.whole.mean.offset(data.X)
         return _columns(self.whole, slot).cpu().numpy().copy(), residual.cpu().numpy()
 
-    def _likely_log_periods(self, slot: Slot) -> list[float]:
+    def _periodogram_periods(self, slot: Slot) -> list[float]:
         (X, y), found = self.signal(slot), []
         for column in X.T:
             # The strongest peak may be a harmonic of the period.
             peaks = find_periods(column, y)
             found += np.log(peaks + [multiple * peak for peak in peaks[:1] for multiple in (2, 3)]).tolist()
-        if slot.name in self.space.own_priors:
-            found += self._log_periods(slot, self._span(slot) / math.exp(self.space.typical[slot.start]) + _AROUND_PRIOR)
         if slot.name in self.model.chosen:
             # If the data shows the user's period, only refine it. A far one could win by aliasing a trend.
             return [period for period in found if abs(period - self.space.given[slot.start]) < SAME_PERIOD] or found
         return found
 
-    def _log_periods(self, slot: Slot, cycles: np.ndarray) -> list[float]:
-        return np.log(span / cycles[cycles > 0]).tolist() if (span := self._span(slot)) else []
+    def _peaks(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[Trial]:
+        """The local maxima of a scan over numbers of cycles across the data. A period that was given is not scanned."""
+        if slot.name in self.model.chosen or not (span := self._span(slot)):
+            return []
+        scan = [self.score(changed(logs, slot.start, math.log(span / count))) for count in cycles if count > 0]
+        values = np.pad([trial.value for trial in scan], 1, constant_values=-np.inf)
+        return [trial for i, trial in enumerate(scan) if values[i] < trial.value >= values[i + 2]]
 
     def _span(self, slot: Slot) -> float:
         X = _columns(self.whole, slot)
