@@ -11,14 +11,21 @@ from gpframe.errors import FactorizationError
 from gpframe.model import Slope
 from gpframe.solvers.base import Need
 
-# Limits on the largest change of any one log in a step.
-_FIRST_RADIUS, _WIDEST, _NARROWEST = 1.5, 6.0, 1e-9
+# The trust region's first radius: the largest change of any one log in a step. It spans the gap between trials.
+_FIRST_RADIUS = 1.5
+# The widest radius, which takes the noise of noise-free data to its floor in a few steps.
+_WIDEST = 6.0
+# A climb ends when the radius has shrunk to this, since such steps change nothing but the rounding.
+_NARROWEST = 1e-9
 # A step this short that loses several times what it promised has met rounding, as on noise-free data.
 _TINY = 1e-3
 # How many recent steps correct a fresh curvature estimate.
 _SECANTS = 2
 #: With less than this many nats left to gain, only an exact gradient can find them.
 ROUGH_GAIN = 0.5
+# A climb is given up if this many more steps, each as good as its last or its next, would not beat its rival.
+_PATIENCE = 10
+# Levenberg's dampings, from none to enough for the stiffest problem.
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
 
@@ -61,12 +68,14 @@ def maximize(
     refresh: int = 1,
     units: np.ndarray | None = None,
     max_steps: int = 200,
+    to_beat: float = -math.inf,
 ) -> Optimum[P]:
     """Climb from x until a Newton step promises less than ``tolerance``, and take that step too.
 
     Curvature is asked for at every ``refresh``-th step and corrected by BFGS updates. Where none is
     offered, this is BFGS from the given ``information``. Far from the top, rough gradients will do.
-    Steps are limited in ``units``, which are 1 by default.
+    Steps are limited in ``units``, which are 1 by default. A climb that falls hopelessly short of ``to_beat``
+    ends early, unconverged.
     """
     low, high = box
     units = np.ones(len(x)) if units is None else units
@@ -74,7 +83,7 @@ def maximize(
     point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
     B = np.eye(len(x)) if information is None else information
-    value, radius, rough, jagged = point.value, _FIRST_RADIUS, True, False
+    value, gain, radius, rough, jagged = point.value, math.inf, _FIRST_RADIUS, True, False
     secants: list[tuple[np.ndarray, np.ndarray]] = []
     before: tuple[np.ndarray, Slope] | None = None
     for count in range(1, max_steps + 1):
@@ -98,11 +107,14 @@ def maximize(
         if (blocked := (x <= low) & (steps[0] < 0) | (x >= high) & (steps[0] > 0)).any():
             steps = _damped_steps(B, g, moving & ~blocked, units)
         sizes, remaining = np.abs(steps / units).max(1, initial=0), 0.5 * g @ steps[0]
+        if value + _PATIENCE * max(remaining, gain) < to_beat:
+            return Optimum(x, value, False, B)
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
+        step = steps[np.argmax(sizes <= radius)]
         while point is None:
-            trial = np.clip(x + steps[np.argmax(sizes <= radius)], low, high)
+            trial = np.clip(x + step, low, high)
             s = trial - x
             promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s / units).max(initial=0)
             point = attempt(evaluate, trial, need)
@@ -112,6 +124,8 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
+                # Backtrack along the step. More damping would stall every other log before it shortened the stiffest.
+                step = s / 4 if g @ s > 0 else steps[np.argmax(sizes <= radius)]
                 jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
