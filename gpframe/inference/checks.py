@@ -67,7 +67,8 @@ def _believing_known_noise(model: Model) -> Model:
     space, known = model.space, TYPICAL_NOISE * float(model.data.y_var.median())
     if "noise_var" in space.own_priors or not 0 < known < math.exp(space.typical[-1]):
         return model
-    believing = _with_space(model, typical=np.append(space.typical[:-1], math.log(known)))
+    typical, from_data = (np.append(logs[:-1], math.log(known)) for logs in (space.typical, space.from_data))
+    believing = _with_space(model, typical=typical, from_data=from_data)
     refuted = _mode(_neighbourhood(model)).value > _mode(_neighbourhood(believing)).value + _DOUBT
     return model if refuted else believing
 
@@ -139,10 +140,5 @@ def _evidence(model: Model) -> float:
 
 def _with_space(model: Model, **changes: Any) -> Model:
     space = model.space
-    parts: dict[str, Any] = {
-        "given": space.given,
-        "typical": space.typical,
-        "widths": space.widths,
-        "fixed": space.fixed,
-    } | changes
+    parts = {name: getattr(space, name) for name in ("given", "typical", "from_data", "widths", "fixed")} | changes
     return replace(model, space=Space(space.slots, priors=space.own_priors, device=space.device, **parts))
