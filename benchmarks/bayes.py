@@ -16,10 +16,10 @@ import torch
 from common import Split, announce, arguments, once, row, uci
 
 import gpframe as gp
-from gpframe.data import Data
-from gpframe.inference.chains import effective_size
+from gpframe.data.dataset import Data
 from gpframe.inference.normals import normal_draws
-from gpframe.model import Model
+from gpframe.inference.nuts.chains import effective_size
+from gpframe.model.joint import Model
 
 NAMES = ("concrete", "airfoil", "energy")
 CHAINS, DRAWS = 4, 500

@@ -10,8 +10,8 @@ from common import Split, announce, arguments, once, race, row, uci
 from exact_peers import PEERS, POWER
 
 import gpframe as gp
-from gpframe.data import Data
-from gpframe.model import Model
+from gpframe.data.dataset import Data
+from gpframe.model.joint import Model
 from gpframe.solvers.base import Need
 
 DATA = {"concrete": None, "airfoil": None, "energy": None, "kin40k": 2000}

@@ -19,9 +19,9 @@ from common import announce, row
 from scipy.optimize import minimize
 
 import gpframe as gp
-from gpframe.data import Data
+from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
-from gpframe.model import Model
+from gpframe.model.joint import Model
 from gpframe.solvers.base import Need
 
 # Each kernel, and the numbers of columns that it is tried on.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import gpframe as gp
-from gpframe.catalogue import Description, describe_all
+from gpframe.plugins.catalogue import Description, describe_all
 
 project, release = "gpframe", gp.__version__
 extensions = ["sphinx.ext.autodoc", "sphinx.ext.doctest", "sphinx.ext.napoleon"]

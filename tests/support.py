@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 import gpframe as gp
-from gpframe.data import Data
-from gpframe.model import Model
+from gpframe.data.dataset import Data
+from gpframe.model.joint import Model
 
 ROOT = Path(__file__).parents[1]
 

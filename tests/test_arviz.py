@@ -7,7 +7,7 @@ from scipy import stats
 from support import wave
 
 import gpframe as gp
-from gpframe.inference import chains
+from gpframe.inference.nuts import chains
 
 X, Y = wave(20, noise=0.3)
 pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)")

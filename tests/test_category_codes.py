@@ -10,7 +10,7 @@ from support import METHODS, SOLVERS, kriging
 
 import gpframe as gp
 from gpframe.cli.main import main
-from gpframe.registry import registry
+from gpframe.plugins.registry import registry
 
 #: Three sites and an unseen one, of which the first two move in opposite directions.
 LOADINGS = np.array([[1.0, 0.0], [-1.0, 0.2], [0.3, 1.0], [0.0, 0.0]])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import METHODS, SOLVERS, rmse, table
 
 import gpframe as gp
-from gpframe.copies import suspect_repeats
+from gpframe.data.copies import suspect_repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
 every_way = pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from support import BASES, any_kernel, differences, kernels, kriging, run_python
 
 import gpframe as gp
 from gpframe import linalg
-from gpframe.data import Data
-from gpframe.model import Model
+from gpframe.data.dataset import Data
+from gpframe.model.joint import Model
 from gpframe.solvers.base import Need
 
 CPU = torch.device("cpu")

@@ -13,12 +13,12 @@ from scipy import optimize, stats
 from support import GRID, table, wave
 
 import gpframe as gp
-from gpframe.estimators import ensemble
-from gpframe.inference import chains
-from gpframe.inference.network import Examples, Network
 from gpframe.inference.normals import Normal
+from gpframe.inference.nuts import chains
+from gpframe.inference.nuts.network import Examples, Network
 from gpframe.inference.target import Target
 from gpframe.inference.whitening import Whitening
+from gpframe.posterior import ensemble
 
 X, Y = wave(14, noise=0.3)
 QUERIES = np.array([-2.0, 0.3, 3.6])

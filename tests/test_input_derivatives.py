@@ -12,7 +12,7 @@ from support import SOLVERS, Gneiting, table
 from torch.autograd.functional import hessian
 
 import gpframe as gp
-from gpframe.layout import Layout
+from gpframe.data.layout import Layout
 
 
 class PlainMatern32(gp.Radial):

@@ -13,8 +13,8 @@ from sklearn.gaussian_process import kernels as sk
 from support import Gneiting, Quadratic, any_kernel, kernels, table
 
 import gpframe as gp
+from gpframe.data.layout import Layout
 from gpframe.kernels.distances import Pairs
-from gpframe.layout import Layout
 
 X, _ = table(12)
 X[7] = X[2]

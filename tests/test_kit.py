@@ -4,7 +4,7 @@ import torch
 from support import Gneiting, Quadratic
 
 import gpframe as gp
-from gpframe.builtin import gpframe_kernels
+from gpframe.plugins.builtin import gpframe_kernels
 
 test_built_ins = gp.testing.kernel_tests(
     *gpframe_kernels(),

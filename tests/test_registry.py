@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import Gneiting, wave
 
 import gpframe as gp
-from gpframe.registry import Registry, registry
+from gpframe.plugins.registry import Registry, registry
 
 PLUGIN = """
     import gpframe as gp

@@ -9,8 +9,8 @@ from scipy import stats
 from support import table, wave
 
 import gpframe as gp
-from gpframe.data import Data
-from gpframe.model import Model
+from gpframe.data.dataset import Data
+from gpframe.model.joint import Model
 
 X, Y = wave(25)
 

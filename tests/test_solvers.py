@@ -7,8 +7,8 @@ from sklearn.linear_model import Ridge
 from support import GRID, SOLVERS, Gneiting, Quadratic, any_kernel, build, differences, rmse, run_python, table, wave
 
 import gpframe as gp
-from gpframe import data
-from gpframe.inference import tuning
+from gpframe.data import dataset as data
+from gpframe.fitting import tuning
 from gpframe.solvers import auto, features, search
 from gpframe.solvers.base import Need
 

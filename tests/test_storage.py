@@ -15,9 +15,9 @@ from sklearn.base import clone
 from support import METHODS, SOLVERS, Gneiting, run_python, table
 
 import gpframe as gp
-from gpframe import data
-from gpframe.estimators import container
-from gpframe.registry import registry
+from gpframe.data import dataset as data
+from gpframe.files import container
+from gpframe.plugins.registry import registry
 
 STORED = Path(__file__).parent / "stored"
 X, Y = table(100, 2)

@@ -9,8 +9,8 @@ from scipy.stats import multivariate_normal
 from support import SOLVERS, Quadratic, differences
 
 import gpframe as gp
+from gpframe.data.layout import Layout
 from gpframe.kernels.distances import Pairs
-from gpframe.layout import Layout
 
 RNG = np.random.default_rng(0)
 X = np.exp(RNG.uniform(-3, 3, (80, 1)))

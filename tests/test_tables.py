@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_transformer_get_feature_names_o
 from support import table
 
 import gpframe as gp
-from gpframe.layout import Layout
+from gpframe.data.layout import Layout
 
 CLOCK = pd.Series(pd.date_range("2021-03-13", periods=24, freq="2h"))
 NEW_YORK = pd.Series(pd.date_range("2021-03-13", periods=24, freq="2h", tz="America/New_York"))

@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import BASES, GRID, METHODS, SOLVERS, any_kernel, kriging, rmse, table, wave
 
 import gpframe as gp
-from gpframe.inference import newton
+from gpframe.fitting import newton
 
 X, Y = table(100, 2)
 XQ = 0.7 * table(6, 2, seed=1)[0]

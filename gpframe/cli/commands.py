@@ -12,8 +12,8 @@ from gpframe.errors import InputError, require_extra
 
 
 def kernels(args: argparse.Namespace) -> None:
-    from gpframe.catalogue import describe_all
-    from gpframe.registry import registry
+    from gpframe.plugins.catalogue import describe_all
+    from gpframe.plugins.registry import registry
     from gpframe.text import table
 
     if args.name is None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from gpframe.data.layout import has_zone, iso_dates
 from gpframe.errors import warn
-from gpframe.layout import has_zone, iso_dates
 
 try:
     from pandas.tseries.api import guess_datetime_format

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from gpframe.cli import cells, spelling
+from gpframe.data.layout import QUANTITY, describe_column, has_zone, holds_bands
 from gpframe.errors import InputError, unknown
-from gpframe.layout import QUANTITY, describe_column, has_zone, holds_bands
 
 # What programs write in place of a missing number or date, in lower case.
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")

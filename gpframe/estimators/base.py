@@ -14,19 +14,22 @@ from torch import Tensor
 
 from gpframe import devices
 from gpframe.autocast import without_autocast
-from gpframe.data import Data
+from gpframe.data.dataset import Data
 from gpframe.errors import warn
-from gpframe.estimators import diagnostics, export, importance, options, plots, storage
+from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
-from gpframe.estimators.fitted import Fitted
-from gpframe.estimators.progress import progress_bar
-from gpframe.estimators.summary import Summary, summarize
-from gpframe.inference import checks
+from gpframe.files import storage
+from gpframe.fitting import checks
 from gpframe.inference.base import Inference
 from gpframe.inference.learn import learn
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods import Likelihood
-from gpframe.model import Model
+from gpframe.likelihoods.base import Likelihood
+from gpframe.model.joint import Model
+from gpframe.posterior import importance
+from gpframe.posterior.fitted import Fitted
+from gpframe.report import diagnostics, export, plots
+from gpframe.report.progress import progress_bar
+from gpframe.report.summary import Summary, summarize
 from gpframe.solvers.base import Solver
 
 

@@ -9,14 +9,14 @@ from sklearn.base import ClassifierMixin
 
 from gpframe import devices
 from gpframe.autocast import without_autocast
+from gpframe.data.inputs import like, to_host
 from gpframe.errors import InputError
-from gpframe.estimators import probabilities
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y
 from gpframe.inference.base import Inference
-from gpframe.inputs import like, to_host
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods import Logistic
+from gpframe.likelihoods.base import Logistic
+from gpframe.posterior import probabilities
 from gpframe.solvers.base import Solver
 
 # Each class costs a factorisation at every step.

@@ -5,8 +5,8 @@ from typing import Any
 
 from gpframe.errors import InputError, InputTypeError
 from gpframe.estimators.regressor import GPRegressor
-from gpframe.expressions import as_kernel
 from gpframe.kernels.base import Kernel
+from gpframe.plugins.expressions import as_kernel
 
 
 def compare(kernels: Iterable[Kernel | str] | Mapping[str, Kernel | str], X: Any, y: Any, **options: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from gpframe.data.layout import Layout
 from gpframe.errors import InputError, unknown
 from gpframe.estimators import options
-from gpframe.kernels import naming
 from gpframe.kernels.base import Kernel
-from gpframe.layout import Layout
+from gpframe.parameters import naming
 
 # The parameters that may be given by name, and the classes that the names stand for.
 _NAMED: dict[str, Any] = {"solver": options.SOLVERS, "inference": options.METHODS, "likelihood": options.LIKELIHOODS}

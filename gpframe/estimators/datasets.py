@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from sklearn.exceptions import DataConversionWarning
 
-from gpframe.data import Data
+from gpframe.data.dataset import Data
+from gpframe.data.inputs import require_count
+from gpframe.data.layout import Layout
+from gpframe.data.streams import Block, Stream, open_array
 from gpframe.errors import InputError
-from gpframe.inputs import require_count
-from gpframe.layout import Layout
 from gpframe.solvers.base import Solver
-from gpframe.streams import Block, Stream, open_array
 
 # solver="auto" reads a file of up to this many numbers into memory, so that it may choose neighbours.
 _AUTO_IN_MEMORY = 2**26

@@ -7,9 +7,9 @@ import torch
 
 from gpframe.autocast import without_autocast
 from gpframe.errors import ModelFileError
-from gpframe.estimators import storage
 from gpframe.estimators.classifier import GPClassifier
 from gpframe.estimators.regressor import GPRegressor
+from gpframe.files import storage
 
 ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (GPRegressor, GPClassifier)}
 

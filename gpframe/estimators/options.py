@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpframe.errors import InputError, InputTypeError, unknown
-from gpframe.expressions import as_kernel, get_kernel
+from gpframe.fitting.search import MAP
 from gpframe.inference.base import Inference
 from gpframe.inference.laplace import LaplaceApproximation
-from gpframe.inference.map import MAP
-from gpframe.inference.nuts import NUTS
+from gpframe.inference.nuts.method import NUTS
 from gpframe.inference.svi import SVI
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods import Gaussian, Likelihood, Poisson, StudentT
+from gpframe.likelihoods.base import Gaussian, Likelihood, Poisson, StudentT
+from gpframe.plugins.expressions import as_kernel, get_kernel
 from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from gpframe import devices
 from gpframe.autocast import without_autocast
+from gpframe.data.inputs import as_variances, like, require_count, require_share, to_host
 from gpframe.errors import InputError
-from gpframe.estimators import components, loo, options
+from gpframe.estimators import options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
-from gpframe.inputs import as_variances, like, require_count, require_share, to_host
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods import Likelihood
+from gpframe.likelihoods.base import Likelihood
+from gpframe.posterior import components, loo
 from gpframe.solvers.base import Solver, Spread
 
 

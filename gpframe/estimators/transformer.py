@@ -8,13 +8,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpframe import linalg
+from gpframe.data.inputs import like, require_count
+from gpframe.data.layout import Layout
 from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
 from gpframe.estimators.datasets import require_table
-from gpframe.expressions import as_kernel
-from gpframe.inputs import like, require_count
 from gpframe.kernels.base import Kernel
-from gpframe.layout import Layout
+from gpframe.plugins.expressions import as_kernel
 from gpframe.solvers.fourier import Fourier
 
 

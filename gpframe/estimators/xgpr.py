@@ -9,16 +9,16 @@ import pyro.distributions as dist
 import torch
 from sklearn.exceptions import NotFittedError
 
+from gpframe.data.inputs import to_host
+from gpframe.data.layout import Layout
+from gpframe.data.streams import Block
 from gpframe.errors import InputError, InputTypeError, unknown
 from gpframe.estimators.datasets import Dataset
 from gpframe.estimators.regressor import GPRegressor
-from gpframe.expressions import get_kernel
-from gpframe.inputs import to_host
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.naming import Slot
-from gpframe.layout import Layout
+from gpframe.parameters.naming import Slot
+from gpframe.plugins.expressions import get_kernel
 from gpframe.solvers.features import Features
-from gpframe.streams import Block
 
 # xGPR's controls of its own optimisers and iterative solvers, which have nothing to steer here.
 _WITHOUT_EFFECT = (

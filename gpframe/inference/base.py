@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpframe.model import Model
+from gpframe.model.joint import Model
 
 #: Called at every step with what is being worked on.
 Tick = Callable[[str], None]

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpframe.inference import newton
+from gpframe.data.inputs import require_count
+from gpframe.fitting import newton
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
-from gpframe.inputs import require_count
 
 # The Hessian's difference step, in rough posterior standard deviations: well above the gradient's rounding.
 _STEP = 0.05

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpframe import scales
+from gpframe.fitting.climb import Climber
+from gpframe.fitting.modes import find_modes
+from gpframe.fitting.search import ModeFinder
+from gpframe.fitting.tuning import Tuned, tune
 from gpframe.inference.base import Inference, Mode, Result, Tick
-from gpframe.inference.climb import Climber
-from gpframe.inference.map import ModeFinder
-from gpframe.inference.modes import find_modes
-from gpframe.inference.tuning import Tuned, tune
-from gpframe.model import Model
+from gpframe.model import scales
+from gpframe.model.joint import Model
 
 # In the log of the noise: the difference step, and the move below which the search ends.
 _STEP, _ENOUGH = 0.05, 0.05

@@ -16,13 +16,13 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine import Trace
 from torch import Tensor
 
+from gpframe.data.inputs import require_count
 from gpframe.devices import on_host
 from gpframe.errors import FactorizationError, unknown
 from gpframe.inference import laplace
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
-from gpframe.inputs import require_count
 
 GUIDES = ("full_rank", "mean_field")
 # A step is the last if it promises fewer nats than this for each parameter, which is about the particles' own error.

@@ -11,7 +11,7 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.inference.base import Tick
 from gpframe.inference.normals import Mixture
-from gpframe.model import Model, Slope
+from gpframe.model.joint import Model, Slope
 from gpframe.solvers.base import Need
 
 #: From a point, a log density and its gradient.

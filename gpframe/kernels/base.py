@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.data.inputs import like
+from gpframe.data.layout import Layout
 from gpframe.errors import InputError, InputTypeError
-from gpframe.hyperparameters import positive
-from gpframe.inputs import like
-from gpframe.kernels import naming, shortcuts, tangents
+from gpframe.kernels import shortcuts, tangents
 from gpframe.kernels.codes import Coding
-from gpframe.kernels.declaration import Declared
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Spectrum, Term, Wave
-from gpframe.layout import Layout
+from gpframe.parameters import naming
+from gpframe.parameters.component import Declared
+from gpframe.parameters.hyper import positive
 
 # The default diagonal is read off square blocks of this many rows.
 _DIAGONAL_BLOCK = 128

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpframe.layout import Column, Layout
+from gpframe.data.layout import Column, Layout
 
 
 class Coding:

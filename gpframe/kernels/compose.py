@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gpframe.errors import InputError, InputTypeError
-from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent, contract
+from gpframe.parameters.hyper import Hyper
 
 # Far more than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pydantic import Field
 from torch import Tensor
 
-from gpframe import hyperparameters
 from gpframe.errors import InputError
-from gpframe.hyperparameters import Hyper
 from gpframe.kernels import tangents
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.radial import RadialTerm
 from gpframe.kernels.stationary import RBF
+from gpframe.parameters import hyper as hyperparameters
+from gpframe.parameters.hyper import Hyper
 
 
 class Constant(Kernel):

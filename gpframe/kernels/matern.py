@@ -8,10 +8,10 @@ import torch
 from pydantic import AliasChoices, Field
 from torch import Tensor
 
-from gpframe import hyperparameters
 from gpframe.kernels.distances import decay
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import gamma_draws
+from gpframe.parameters import hyper as hyperparameters
 
 # Outside this range of log r², every Matérn correlation is 1 or 0 to double precision.
 _LOW, _HIGH = -76.0, 9.0

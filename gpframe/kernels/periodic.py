@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.spectra import Spectrum, normal_draws
+from gpframe.parameters.hyper import Hyper
 
 
 class Periodic(Kernel):

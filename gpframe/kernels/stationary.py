@@ -10,13 +10,13 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from gpframe import hyperparameters
 from gpframe.errors import InputError
-from gpframe.hyperparameters import Hyper
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import decay, manhattan_distance
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import Spectrum, gamma_draws, strata
+from gpframe.parameters import hyper as hyperparameters
+from gpframe.parameters.hyper import Hyper
 
 
 class RBF(Radial):

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.data.streams import Stream
 from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
 from gpframe.solvers.parts import WHOLE, Part
-from gpframe.streams import Stream
 
 _FEWEST_PROBES, _SIZE_PER_PROBE = 32, 12
 

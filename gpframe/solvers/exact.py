@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.inputs import require_count
+from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.inputs import require_count
+from gpframe.data.inputs import require_count
 from gpframe.solvers.base import Moments, Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
 from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory, sufficient_dtype
 from gpframe.solvers.exact import Exact

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.inputs import require_count
+from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.means import Regression

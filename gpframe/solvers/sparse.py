@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.inputs import require_count
+from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Plan, Problem, Solver, Stage
 from gpframe.solvers.basis import Basis, BasisPlan, check_memory, sufficient_dtype

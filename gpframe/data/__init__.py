@@ -1,0 +1,1 @@
+"""Checks on input, the encoding of columns, the training set, and streams."""

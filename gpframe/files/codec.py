@@ -1,0 +1,136 @@
+"""Constructor arguments and labels as JSON, and back. Only the kinds listed here are ever built."""
+
+import dataclasses
+import datetime
+import decimal
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyro.distributions
+import torch
+from torch.distributions import Distribution, Transform
+
+from gpframe.data.layout import Column
+from gpframe.errors import InputError, ModelFileError, warn
+from gpframe.estimators import options
+from gpframe.kernels.base import Kernel
+from gpframe.likelihoods.base import Logistic
+from gpframe.plugins.expressions import get_kernel
+
+_CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]
+_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*_CHOICES, Logistic, Column]}
+_PRIOR_MODULES = {"pyro": pyro.distributions, "torch": torch.distributions}
+# Constructor arguments that a distribution keeps under another name.
+_KEPT_AS = {"base_distribution": "base_dist"}
+
+
+def encode(value: Any) -> Any:
+    """Anything but a plain number, string or None becomes ``[kind, content]``."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case Kernel():
+            return ["kernel", repr(value)]
+        case Mapping():
+            return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
+        case list() | tuple() | set() | frozenset() | range():
+            return ["list" if isinstance(value, list) else "tuple", [encode(item) for item in value]]
+        case np.ndarray():
+            items = value.astype({"M": "U", "S": "U", "m": "int64"}.get(value.dtype.kind, value.dtype))
+            return ["array", [value.dtype.str, encode(items.tolist())]]
+        case torch.Tensor():
+            return ["tensor", encode(value.numpy(force=True))]
+        case torch.dtype() | torch.device() | type() | np.dtype():
+            return getattr(value, "__name__", str(value).removeprefix("torch."))
+        case pd.Interval():
+            return ["interval", encode([value.left, value.right, value.closed])]
+        case pd.Period():
+            return ["period", [str(value.start_time), value.freqstr]]
+        case pd.Timestamp():
+            return ["timestamp", value.isoformat()]
+        case datetime.timedelta():
+            return ["timedelta", pd.Timedelta(value).isoformat()]
+        case datetime.datetime():
+            return ["datetime", value.isoformat()]
+        case datetime.date() | datetime.time():
+            return ["date" if isinstance(value, datetime.date) else "time", value.isoformat()]
+        case decimal.Decimal():
+            return ["decimal", str(value)]
+        case np.random.Generator() | np.random.RandomState():
+            return None  # Its state at the fit is gone, and the fit's own seed is stored.
+        case Distribution():
+            return _encode_prior(value)
+    if _RECORDS.get(type(value).__name__) is type(value):
+        return [
+            type(value).__name__,
+            encode({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}),
+        ]
+    raise ModelFileError(f"a {type(value).__name__} cannot be stored without pickle")
+
+
+def _encode_prior(prior: Distribution) -> Any:
+    try:
+        encoded = _by_arguments(prior)
+        decode(encoded)
+    except (AttributeError, TypeError, ValueError):
+        warn(
+            f"A {type(prior).__name__} prior cannot be stored. The file predicts the same, but needs it again to refit"
+        )
+        return f"a {type(prior).__name__} prior that could not be stored"
+    return encoded
+
+
+def _by_arguments(thing: Any) -> Any:
+    if isinstance(thing, list) and thing and isinstance(thing[0], Transform):
+        return ["list", [_by_arguments(item) for item in thing]]
+    if not isinstance(thing, Distribution | Transform):
+        return encode(thing)
+    cls = type(thing)
+    homes = [home for home, module in _PRIOR_MODULES.items() if getattr(module, cls.__name__, None) is cls]
+    if not homes:
+        raise TypeError(cls)
+    names = [name for name in inspect.signature(cls).parameters if name not in ("validate_args", "cache_size")]
+    # A distribution that takes one of several forms is given the first.
+    names = [name for name in names if name not in ("precision_matrix", "scale_tril", "logits")]
+    arguments = [[name, _by_arguments(getattr(thing, _KEPT_AS.get(name, name)))] for name in names]
+    return ["prior", [homes[0], cls.__name__, ["dict", arguments]]]
+
+
+def decode(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    kind, content = value
+    match kind:
+        case "kernel":
+            return get_kernel(content)
+        case "dict":
+            return {decode(key): decode(item) for key, item in content}
+        case "list" | "tuple":
+            return (list if kind == "list" else tuple)(map(decode, content))
+        case "array":
+            return np.array(decode(content[1]), dtype=content[0])
+        case "tensor":
+            return torch.from_numpy(decode(content))
+        case "interval":
+            return pd.Interval(*decode(content))
+        case "period":
+            return pd.Period(*content)
+        case "timestamp":
+            return pd.Timestamp(content)
+        case "timedelta":
+            return pd.Timedelta(content)
+        case "decimal":
+            return decimal.Decimal(content)
+        case "date" | "datetime" | "time":
+            return getattr(datetime, kind).fromisoformat(content)
+        case "prior":
+            cls = getattr(_PRIOR_MODULES[content[0]], content[1])
+            if not (isinstance(cls, type) and issubclass(cls, Distribution | Transform)):
+                raise InputError(f"{content[1]} is not a distribution")
+            return cls(**decode(content[2]))
+    return _RECORDS[kind](**decode(content))

@@ -1,0 +1,182 @@
+"""What a model file holds. docs/files.rst describes the format."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import devices
+from gpframe.data.dataset import Data
+from gpframe.data.layout import Layout
+from gpframe.data.streams import Stream
+from gpframe.errors import GPFrameError, InputError, ModelFileError
+from gpframe.files import codec, container
+from gpframe.inference.base import Result
+from gpframe.kernels.base import Kernel
+from gpframe.means import Mean
+from gpframe.model.joint import Model, all_slots
+from gpframe.parameters.priors import read_priors
+from gpframe.parameters.space import Space
+from gpframe.plugins.registry import COMBINERS, registry
+from gpframe.posterior.ensemble import Ensemble, Member
+from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.base import Targets
+
+
+@dataclass(frozen=True)
+class Stored:
+    kind: str
+    arguments: dict[str, Any]
+    attributes: dict[str, Any]
+    fit: Fitted
+
+
+def write(
+    path: str | os.PathLike,
+    kind: str,
+    arguments: Mapping[str, Any],
+    attributes: Mapping[str, Any],
+    fit: Fitted,
+) -> None:
+    try:
+        _require_own_names(fit.model.kernel)
+        header = {"estimator": kind, "arguments": arguments, "attributes": attributes, **_facts(fit)}
+        container.write(path, {key: codec.encode(value) for key, value in header.items()}, _tensors(fit))
+    except ModelFileError as error:
+        raise ModelFileError(f"Cannot save to {os.fspath(path)!r}: {error}") from None
+
+
+def read(path: str | os.PathLike, device: Any) -> Stored:
+    place = devices.as_device(device)
+    try:
+        encoded, tensors = container.read(path)
+        header = {key: codec.decode(value) for key, value in encoded.items()}
+        fit = _restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
+        return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
+    except GPFrameError as error:
+        advice = ". Install the plugin that provides it, or gp.register its class" * ("Unknown kernel" in str(error))
+        raise ModelFileError(f"Cannot load {os.fspath(path)!r}: {error}{advice}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it is damaged ({error!r})") from error
+
+
+def _require_own_names(kernel: Kernel) -> None:
+    for node in kernel.walk():
+        name = node.registry_name()
+        try:
+            known = COMBINERS.get(name.lower()) or registry.find(name)
+        except GPFrameError:
+            continue  # It can still be registered before the file is loaded.
+        if known.__module__ != type(node).__module__:
+            raise ModelFileError(f"its kernel is called {name}, which is another kernel's name. Rename the class")
+
+
+def _facts(fit: Fitted) -> dict[str, Any]:
+    model, space, result, mean = fit.model, fit.model.space, fit.result, fit.model.mean
+    return {
+        "kernel": model.kernel,
+        "likelihood": model.likelihood,
+        "solver": model.solver,
+        "method": fit.method,
+        "columns": model.data.layout.columns,
+        "streamed_rows": model.data.stream and model.data.stream.total,
+        "mean": {
+            "kind": model.mean_kind,
+            "intercept": mean.intercept,
+            "variance": mean.variance,
+            "flat": mean.flat,
+        },
+        "priors": {"log_" * (not prior.natural) + name: prior.base for name, prior in space.own_priors.items()},
+        "widths": space.widths,
+        "fixed": sorted(space.fixed),
+        "chosen": sorted(model.chosen),
+        "dtype": model.dtype,
+        "seed": model.seed,
+        "result": {"converged": result.converged, "elbo": result.elbo, "concerns": result.concerns},
+    }
+
+
+def _probe(model: Model) -> Tensor:
+    """A few covariances, which show if a plugin's formula has changed since the file was written."""
+    return model.problem.bound_kernel().matrix(model.data.X[:4], model.data.X[-4:])
+
+
+def _tensors(fit: Fitted) -> dict[str, Tensor]:
+    model, members = fit.model, fit.ensemble.members
+    found: dict[str, Any] = {
+        "anchor": model.anchor,
+        "probe": _probe(model),
+        "members": np.array([m.x for m in members]),
+    }
+    for prefix, owner, names in [
+        ("data", model.data, ("X", "y", "y_var", "kept_as")),
+        ("mean", model.mean, ("centre", "directions", "coefficients")),
+        ("space", model.space, ("given", "typical")),
+        ("result", fit.result, ("x", "draws", "diverging", "modes", "energy")),
+    ]:
+        found |= {f"{prefix}/{name}": getattr(owner, name) for name in names}
+    found |= {f"plan/{name}": tensor for name, tensor in model.plan.state().items()}
+    for index, member in enumerate(members):
+        if not model.likelihood.conjugate:
+            found[f"pseudo/{index}"] = torch.stack([torch.stack([t.y, t.known]) for t in member.targets])
+        for output, posterior in enumerate(member.posteriors if model.data.stream or len(members) == 1 else ()):
+            found |= {f"posterior/{index}/{output}/{name}": tensor for name, tensor in posterior.state().items()}
+    return {
+        name: value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        for name, value in found.items()
+        if value is not None
+    }
+
+
+def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device) -> Fitted:
+    def group(prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    def arrays(prefix: str) -> dict[str, Any]:
+        return {name: tensor.cpu().numpy() for name, tensor in group(prefix).items()}
+
+    layout, likelihood, mean = Layout(header["columns"]), header["likelihood"], dict(header["mean"])
+    stream = header["streamed_rows"] and Stream((), header["streamed_rows"], device)
+    kernel = header["kernel"].resolved(layout)
+    slots = all_slots(kernel, likelihood)
+    priors = read_priors({name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device)
+    model = Model(
+        kernel,
+        likelihood,
+        mean.pop("kind"),
+        Mean(**mean, **group("mean/")),
+        Data(**group("data/"), layout=layout, stream=stream),
+        Space(
+            slots,
+            **arrays("space/"),
+            widths=header["widths"],
+            priors=priors,
+            fixed=frozenset(header["fixed"]),
+            device=device,
+        ),
+        header["solver"],
+        tensors["anchor"].cpu().numpy(),
+        frozenset(header["chosen"]),
+        devices.as_dtype(header["dtype"]),
+        header["seed"],
+        group("plan/") or None,
+    )
+    if (_probe(model) - tensors["probe"]).abs().max() > 1e-6 * tensors["probe"].abs().max():
+        raise InputError(
+            f"{kernel.name()} no longer gives the values that it did. Install the plugin version that saved it"
+        )
+    members: list[Member] = []
+    for index, x in enumerate(tensors["members"].cpu().numpy()):
+        pseudo = tensors.get(f"pseudo/{index}")
+        targets = [model.targets(x)] if pseudo is None else [Targets(y, known) for y, known in pseudo]
+        posteriors = [
+            model.plan.restore(model.kernel_logs(x), one, group(f"posterior/{index}/{output}/"))
+            for output, one in enumerate(targets if not members or members[-1].posteriors else ())
+        ]
+        members.append(Ensemble.member(model, index, x, targets, posteriors))
+    model.plan.tidy()
+    return Fitted(header["method"], Result(**header["result"], **arrays("result/")), Ensemble(model, members))

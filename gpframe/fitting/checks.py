@@ -1,0 +1,144 @@
+"""Questions about the data that small trial fits answer, before and after the main fit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe.data.copies import suspect_repeats
+from gpframe.data.dataset import Data
+from gpframe.errors import FactorizationError
+from gpframe.fitting.climb import Climber, Optimum
+from gpframe.fitting.search import ModeFinder
+from gpframe.model import scales
+from gpframe.model.joint import TYPICAL_NOISE, Model
+from gpframe.parameters.space import Space
+from gpframe.solvers.auto import EXACT_ROWS
+
+# A trial fit uses at most this many rows.
+_TRIAL_ROWS = 250
+# The simpler of two models is kept unless the other is better by this many nats: odds of 20 to 1.
+_DOUBT = 3.0
+# Merging rows, or a warning, takes this many: odds of 3,000 to 1.
+_PROOF = 8.0
+# Separate measurements do not agree to within this share of y's variance between neighbouring inputs.
+_IDENTICAL = 1e-6
+# Length scales can fit noise once there is one for every this many rows.
+_ROWS_PER_LENGTH = 5
+# Length scales that move together differ from each other by about this much, in logs.
+_TIED_WIDTH = 0.1
+# Giving the columns equal spreads cannot help if they are already within this factor.
+_EVEN = 1.5
+
+
+def checked(build: Callable[[Data], Model], data: Data) -> Model:
+    """The model that ``build`` makes, with copied rows merged and with the default priors that the data support."""
+    model = build(data)
+    try:
+        if model.likelihood.has_noise and "noise_var" not in model.space.fixed:
+            model = _believing_known_noise(model) if data.y_var.any() else _without_copies(model, build)
+        return _tying_lengths(model)
+    except FactorizationError:  # The main fit has more ways round it, and reports it if they fail.
+        return model
+
+
+def _without_copies(model: Model, build: Callable[[Data], Model]) -> Model:
+    """Repeats are copies if the distinct rows alone show more noise than the repeats do."""
+    data = model.data
+    if data.stream or (repeats := suspect_repeats(data.X, data.y)) is None:
+        return model
+    merged = build(data.merged(repeats.group))
+    if repeats.within < _IDENTICAL * repeats.between:
+        return merged
+    trial, space, noise = _neighbourhood(merged), merged.space, math.log(repeats.within)
+    free = _mode(trial)
+    if free.x[-1] < noise:
+        return model
+    quiet = _with_space(trial, given=np.append(space.given[:-1], noise), fixed=space.fixed | {"noise_var"})
+    return merged if _likelihood(trial, free) > _likelihood(quiet, _mode(quiet)) + _PROOF else model
+
+
+def _believing_known_noise(model: Model) -> Model:
+    """Expect ``noise_var`` to be a small share of ``y_var``, and not of y's variance, unless the data refute that."""
+    space, known = model.space, TYPICAL_NOISE * float(model.data.y_var.median())
+    if "noise_var" in space.own_priors or not 0 < known < math.exp(space.typical[-1]):
+        return model
+    typical, from_data = (np.append(logs[:-1], math.log(known)) for logs in (space.typical, space.from_data))
+    believing = _with_space(model, typical=typical, from_data=from_data)
+    refuted = _mode(_neighbourhood(model)).value > _mode(_neighbourhood(believing)).value + _DOUBT
+    return model if refuted else believing
+
+
+def _tying_lengths(model: Model) -> Model:
+    """With many columns for the rows, let their length scales move together unless the evidence sets them apart."""
+    space = model.space
+    slots = [s for s in space.free_slots if s.hyper.per_column and s.size > 2 and s.name not in space.own_priors]
+    most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), EXACT_ROWS)
+    if not model.likelihood.conjugate or model.data.rows > most_rows:
+        return model
+    tied = _with_space(
+        model, widths={**space.widths, **{s.name: (_TIED_WIDTH, space.widths[s.name][0]) for s in slots}}
+    )
+    return model if _evidence(model) > _evidence(tied) + _DOUBT else tied
+
+
+def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
+    """A concern for each kernel with one length scale that would fit far better if its columns had equal spreads."""
+    X, found = model.data.X, []
+    spreads, numbers = scales.spreads(X), torch.arange(X.shape[1], device=X.device)[None]
+    owners = {slot.owner for slot in model.space.free_slots if slot.hyper.per_column and slot.hyper.unit == "length"}
+    for node, seen in model.kernel.visit(numbers):
+        if node.category_codes:  # Its codes are not columns of X.
+            continue
+        columns = [column for column in seen[0].tolist() if spreads[column] > 0]
+        if node not in owners or not columns or node.column_groups(seen.shape[1]) is not None:
+            continue
+        own, factors = spreads[columns], np.ones(len(spreads))
+        factors[columns] = np.sqrt(np.mean(own**2)) / own
+        if (ratio := own.max() / own.min()) > _EVEN and _gain_from_scaling(model, x, X.new_tensor(factors)) > _PROOF:
+            found.append(
+                f"{node.name()} has one length scale for columns whose spreads differ {ratio:,.0f}-fold, and it "
+                "fits far worse than with equal spreads. Give it ard=True for one length scale per column"
+            )
+    return tuple(found)
+
+
+def _gain_from_scaling(model: Model, x: np.ndarray, factors: Tensor) -> float:
+    rows = np.random.default_rng(model.seed).permutation(len(model.data))[:_TRIAL_ROWS].tolist()
+    scaled = replace(model, data=replace(model.data.take(rows), X=model.data.X[rows] * factors)).on(slice(None))
+    try:
+        return _mode(scaled, model.space.centre).value - _mode(model.on(rows), x).value
+    except FactorizationError:
+        return 0.0
+
+
+def _neighbourhood(model: Model) -> Model:
+    """Rows around a random one. Unlike a random subset, they can tell noise from fine structure."""
+    row = int(np.random.default_rng(model.seed).integers(len(model.data)))
+    return model.on(scales.nearest_rows(model.data.X, row, _TRIAL_ROWS))
+
+
+def _mode(model: Model, start: np.ndarray | None = None) -> Optimum:
+    if not len(model.space.free):
+        return Optimum(np.empty(0), model.at(np.empty(0)).value, True, np.empty((0, 0)))
+    return ModeFinder(model, Climber(model, np.random.default_rng(model.seed), lambda _: None)).find(start)
+
+
+def _likelihood(model: Model, mode: Optimum) -> float:
+    return mode.value - model.space.log_prior(mode.x)
+
+
+def _evidence(model: Model) -> float:
+    """Laplace's approximation to the integral over the hyperparameters, less a constant for each of them."""
+    mode = _mode(model.on(slice(None)))
+    return mode.value - 0.5 * np.linalg.slogdet(mode.information)[1]
+
+
+def _with_space(model: Model, **changes: Any) -> Model:
+    space = model.space
+    parts = {name: getattr(space, name) for name in ("given", "typical", "from_data", "widths", "fixed")} | changes
+    return replace(model, space=Space(space.slots, priors=space.own_priors, device=space.device, **parts))

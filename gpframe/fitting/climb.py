@@ -1,0 +1,70 @@
+"""One climb of a model's log joint, as precise as its place in a fit deserves."""
+
+import math
+
+import numpy as np
+import torch
+
+from gpframe.fitting import newton
+from gpframe.inference.base import Tick
+from gpframe.model.joint import Model, Point
+from gpframe.solvers.base import Need, Stage
+
+Optimum = newton.Optimum[Point]
+
+# The last climb ends when a step promises less than this many nats times n², and at most a tenth of
+# one. Small problems can afford the last digits, and in large ones they change nothing.
+_TOLERANCE = 5e-8
+# Any climb may stop this many nats sooner, since it takes that last step too.
+_ENOUGH = 2e-3
+# Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
+_LATENT_TOLERANCE = 0.03
+# A basis on a sample of rows has a rippled likelihood, whose optimum is this many nats off anyway.
+_BASIS_TOLERANCE = 3.0
+#: Up to this many rows, an approximation is tuned as precisely as the exact solver is.
+PRECISE_ROWS = 4000
+
+
+class Climber:
+    """``order`` shuffles the rows. Every subset is a prefix of it, so that a smaller is part of a larger."""
+
+    def __init__(self, model: Model, rng: np.random.Generator, tick: Tick) -> None:
+        self.order, self.tick = torch.as_tensor(rng.permutation(len(model.data)), device=model.data.y.device), tick
+
+    def staged(self, model: Model, stage: Stage, x: np.ndarray) -> Model:
+        return model.on(self.order[: stage.rows] if stage.rows < len(model.data) else slice(None), stage.solver, x)
+
+    def climb(
+        self,
+        model: Model,
+        x: np.ndarray,
+        last: bool = False,
+        information: np.ndarray | None = None,
+        enough: float = _ENOUGH,
+        to_beat: float = -math.inf,
+    ) -> Optimum:
+        def evaluate(x: np.ndarray, need: Need) -> Point:
+            self.tick(f"{model.solver} on {len(model.data):,} rows")
+            return model.at(x, need)
+
+        tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough if last else newton.ROUGH_GAIN
+        if not last and model.solver.streams:
+            tolerance = _BASIS_TOLERANCE
+        if not model.likelihood.conjugate:
+            tolerance = max(
+                tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.likelihood.outputs(model.data.y[:1])))
+            )
+        refresh = math.ceil(model.kernel.linearization_cost() / 5)
+        box, units = model.space.box(), _step_units(model, x)
+        return newton.maximize(evaluate, x, box, tolerance, information, refresh, units, to_beat=to_beat)
+
+
+def _step_units(model: Model, x: np.ndarray) -> np.ndarray:
+    """A period's likelihood has a peak for each extra cycle across the data. A step must not hop between them."""
+    space = model.space
+    logs, units = space.full(x), np.ones(len(space.given))
+    for slot in space.free_slots:
+        if slot.hyper.unit == "period":
+            # The typical value is the data's standard deviation, so this is about a tenth of a cycle.
+            units[slot.span] = np.minimum(np.exp((logs - space.from_data)[slot.span]) / 35, 1)
+    return units[space.free]

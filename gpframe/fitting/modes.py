@@ -1,0 +1,75 @@
+"""The posterior's other modes, for the inference methods that give each one its weight."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gpframe.errors import FactorizationError
+from gpframe.fitting.climb import Climber, Optimum
+from gpframe.fitting.search import ModeFinder
+from gpframe.fitting.trials import Trials, changed
+from gpframe.model.joint import Model
+
+# A mode this many nats below the highest has under 1% of the mass, even if it is 200 times as wide.
+_NEGLIGIBLE = 10.0
+# On a subset of the rows, a mode is kept unless it is this many nats behind, since more rows may favour it.
+_HOPELESS = 20.0
+# Two climbs found the same mode if their ends are within this many posterior standard deviations.
+_SAME_MODE = 1.5
+# Like summands have swapped roles if the sorted logs of two modes agree to within this.
+_MIRRORED = 0.1
+# Each mode costs the inference method about as much as the first, so only the highest few are kept.
+_MOST_MODES = 6
+
+
+def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber) -> list[Optimum]:
+    """The distinct modes of the tuned model that could hold posterior mass, highest first.
+
+    Every regime of length scale and noise is climbed from on a few rows. The distinct ends are then carried up
+    through more rows, as the highest mode was. ``best`` comes first unless another is clearly higher.
+    """
+    ladder = [rung for rung in finder.ladder() if rung is not tuned] + [tuned]
+    starts = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)]
+    for rung in ladder[:-1]:
+        # The first end stands for the mode that is already known, which need not be carried any further.
+        ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), _HOPELESS)
+        starts = [end.x for end in ends[1:]]
+    ends = _distinct(tuned, [best, *_climbs(tuned, starts, climber)], _NEGLIGIBLE)
+    top = max(end.value for end in ends)
+    return sorted((end for end in ends if end.value > top - _NEGLIGIBLE), key=lambda end: -end.value)
+
+
+def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:
+    """Free logs for every trial length scale, with little noise and with much, at the periods of the best mode."""
+    seed = trials.space.from_data
+    for slot in trials.periods:
+        seed = changed(seed, slot.span, trials.space.full(best.x)[slot.span])
+    grid = [point for slot in trials.lengths for point in trials.length_grid(seed, slot)]
+    return [trials.free_logs(trials.noisier(point, steps)) for point in grid for steps in (0, 1)]
+
+
+def _climbs(model: Model, starts: Sequence[np.ndarray], climber: Climber) -> list[Optimum]:
+    ends = []
+    for start in starts:
+        try:
+            ends.append(replace(climber.climb(model, start, last=True), point=None))
+        except FactorizationError:
+            continue
+    return ends
+
+
+def _distinct(model: Model, ends: Sequence[Optimum], margin: float) -> list[Optimum]:
+    """The first end, and then from the highest down those that are new and within ``margin`` nats of the top."""
+    kept, rest = list(ends[:1]), sorted(ends[1:], key=lambda end: -end.value)
+    for end in rest:
+        high = end.value > max(other.value for other in kept) - margin
+        if high and end.converged and not any(_same_mode(model, end, other) for other in kept):
+            kept.append(end)
+    return kept[:_MOST_MODES]
+
+
+def _same_mode(model: Model, a: Optimum, b: Optimum) -> bool:
+    gap = a.x - b.x
+    mirrored = bool(model.kernel.parts) and np.allclose(np.sort(a.x), np.sort(b.x), rtol=0, atol=_MIRRORED)
+    return mirrored or max(gap @ a.information @ gap, gap @ b.information @ gap) < _SAME_MODE**2

@@ -1,0 +1,175 @@
+"""The posterior mode of the log-hyperparameters.
+
+An evaluation costs n³, so the search happens on a small random subset. Its best result is carried up
+through subsets three times as large, and the full data needs only the last few Newton steps.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from gpframe.errors import FactorizationError
+from gpframe.fitting import newton
+from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
+from gpframe.fitting.hops import QUIETER, climb_gain, hops, revived
+from gpframe.fitting.starts import A_TIE, Start, first_starts
+from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
+from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.model.joint import Model
+from gpframe.solvers.base import Need
+
+# Each subset has this many times the rows of the one before, so it costs far more than all of those together.
+_GROWTH = 3
+# The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
+_SEARCH_ROWS = 100
+# A kernel with several parts needs more rows, to tell the parts apart.
+_SEARCH_ROWS_COMPOSITE = 250
+# Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
+_SECOND_CHANCE_ROWS = 2000
+# An approximate solver starts from an exact fit of this many rows.
+_PILOT_ROWS = 750
+# A warm start is for speed, and stops this many nats sooner.
+_WARM_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class MAP(Inference):
+    """The single most probable setting of the log-hyperparameters."""
+
+    name = "map"
+
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        return Result(mode.x, mode.converged)
+
+
+class ModeFinder:
+    """Finds the mode or, for a solver that is tuned in stages, an exact pilot's. ``best`` is the latest climb's end."""
+
+    def __init__(self, model: Model, climber: Climber) -> None:
+        self.model, self.climber, self.order = model, climber, climber.order
+        self.stages = model.solver.stages(model.problem)
+        #: How many rows ``best`` was found on.
+        self.rows = len(model.data)
+        #: Where the search's climbs ended.
+        self.met: list[np.ndarray] = []
+
+    def find(self, start: np.ndarray | None = None) -> Optimum:
+        """Search from scratch or, given a start, only climb from it."""
+        if start is None:
+            self._search()
+        elif self.stages:
+            self.best = self.climber.climb(self.climber.staged(self.model, self.stages[0], start), start)
+        else:
+            self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
+        return self.best
+
+    def ladder(self) -> list[Model]:
+        """Exact models on more and more rows. The last is the model itself, or else the pilot."""
+        model = self.model
+        n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
+        fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
+        sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
+        ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
+        return ladder + [model] * (not self.stages)
+
+    def _search(self) -> None:
+        model, ladder = self.model, self.ladder()
+        self.best = self._highest_mode(Trials(ladder[0], model))
+        for rung in ladder[1:]:
+            second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
+            x = _reopened(model, self.best.x) if second_chance else self.best.x
+            self.best = self.climber.climb(rung, x, last=rung is model)
+        self.rows = len(ladder[-1].data)
+        if len(ladder[0].data) < len(model.data):
+            self._look_closer(len(ladder[0].data))
+
+    def _highest_mode(self, trials: Trials) -> Optimum:
+        """Climb from the first starts, and then hop from the best mode for as long as that finds a higher one."""
+        best, hopped = self._best_climb(trials.model, first_starts(trials)), None
+        while best is not hopped:
+            hopped, starts = best, [Start(trials.free_logs(trial.logs), A_TIE) for trial in hops(trials, best)]
+            best = self._best_climb(trials.model, starts, best)
+        return best
+
+    def _best_climb(self, model: Model, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
+        """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
+        record, final, failure = best.value if best else -math.inf, model is self.model, None
+        for start in starts:
+            try:
+                end = self.climber.climb(model, start.x, final and not best, to_beat=record + start.handicap)
+                if end.value - start.handicap > record:
+                    best = end = self.climber.climb(model, end.x, last=True) if final and best else end
+                    record = end.value - start.handicap
+                self.met.append(end.x)
+            except FactorizationError as error:
+                failure = error
+        if best is None:
+            assert failure is not None
+            raise failure
+        return best
+
+    def _look_closer(self, size: int) -> None:
+        """A random subset takes structure finer than its own spacing for noise. A block of neighbours does not."""
+        model, logs = self.model, self.model.space.full(self.best.x)
+        block = Trials(model.on(_neighbourhood(model, self.order[0], size)), model)
+        # What the fit calls noise is all that is left to explain, so the trials have less of it.
+        seed, margin = block.noisier(revived(block, logs), -QUIETER), climb_gain(block)
+        finer = highest(
+            block.score(block.noisier(point, steps))
+            for slot in block.lengths
+            for point in block.length_grid(seed, slot)
+            if (logs - point)[slot.span].max() > 1.5 * LENGTH_STEP
+            for steps in (0, 1)
+        )
+        if not finer or finer[0].value < (known := block.score(logs).value):
+            return
+        rival = self.climber.climb(block.model, block.free_logs(finer[0].logs))
+        shrinkage = max((logs - model.space.full(rival.x))[slot.span].max() for slot in block.lengths)
+        if rival.value < known + margin or shrinkage < LENGTH_STEP:
+            return
+        self.met.append(rival.x)
+        if self.stages:
+            self.best = max(map(self._judged, (self.best, rival)), key=lambda optimum: optimum.value)
+            return
+        if len(model.data) > PRECISE_ROWS:
+            self.best.point = None  # Two large factors at once would double the memory.
+        # Structure that is really there shows on all the rows at once, before any climb.
+        trial = newton.attempt(model.at, rival.x, Need.VALUE)
+        if trial is None or trial.value < self.best.value - margin:
+            return
+        trial = self.best.point = None
+        self.best = max(self.best, self.climber.climb(model, rival.x, last=True), key=lambda optimum: optimum.value)
+
+    def _judged(self, optimum: Optimum) -> Optimum:
+        """With its value on the solver's first stage."""
+        model, x = self.climber.staged(self.model, self.stages[0], optimum.x), optimum.x
+        if not model.solver.streams:  # Neighbours are cheap enough to be judged after a climb.
+            climbed = self.climber.climb(model, x)
+            return replace(optimum, x=climbed.x, value=climbed.value, point=None)
+        point = newton.attempt(model.at, x, Need.VALUE)
+        return replace(optimum, value=-math.inf if point is None else point.value, point=None)
+
+
+def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
+    """Bring back the columns that a subset switched off.
+
+    More rows may see that they matter, but a very long length scale has no gradient to say so. One
+    that is too short soon grows again.
+    """
+    space = model.space
+    logs = space.full(x)
+    for slot in space.free_slots:
+        if slot.hyper.unit == "length" and slot.size > 1:
+            stretch = (logs - space.from_data)[slot.span]
+            logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
+    return logs[space.free]
+
+
+def _neighbourhood(model: Model, row: torch.Tensor, size: int) -> torch.Tensor:
+    """The rows nearest to one row, in standardised columns."""
+    Z = model.data.X - model.data.X[row]
+    spread = Z.std(0)
+    return (Z / torch.where(spread > 0, spread, 1.0)).square().sum(1).argsort(stable=True)[:size]

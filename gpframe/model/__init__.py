@@ -1,0 +1,1 @@
+"""The log joint of the hyperparameters and the data."""

@@ -1,0 +1,1 @@
+"""Hyperparameters: how they are declared and named, and their priors."""

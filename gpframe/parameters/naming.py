@@ -1,0 +1,97 @@
+"""The names of a kernel's hyperparameters, and where each lies in the flat vector."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpframe.parameters.hyper import Hyper
+
+if TYPE_CHECKING:
+    from gpframe.kernels.base import Kernel
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One named hyperparameter, scalar or vector, within the flat vector of logs."""
+
+    name: str
+    hyper: Hyper
+    start: int
+    shape: tuple[int, ...]
+    owner: Kernel | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def take(self, flat: Any) -> Any:
+        """This hyperparameter's part of an array or tensor whose last axis is the flat vector."""
+        return flat[..., self.span] if self.shape else flat[..., self.start]
+
+    def entry_names(self) -> list[str]:
+        return [f"{self.name}[{i}]" for i in range(self.size)] if self.shape else [self.name]
+
+
+def slots(root: Kernel) -> list[Slot]:
+    found: list[Slot] = []
+    for node, label in labels(root).items():
+        for name, hyper in node.hypers.items():
+            start = found[-1].span.stop if found else 0
+            shape = np.shape(getattr(node, name))
+            found.append(Slot(f"{label}.{name}" if label else name, hyper, start, shape, node))
+    return found
+
+
+def labels(root: Kernel) -> dict[Kernel, str]:
+    """Each part's label, parents first.
+
+    A leaf is labelled by its kind, and a repeat gets ``_2``. A wrapper such as ``Scale`` shares the label
+    of a single leaf inside it. The label of a sum or product goes in front of those of its parts.
+    """
+    if not root.parts:
+        return {root: root.label or ""}
+    found: dict[Kernel, str] = {}
+    reserved = {node.label for node in root.walk()}
+
+    def visit(node: Kernel, prefix: str) -> None:
+        chain = [node]
+        while len(chain[-1].parts) == 1 and not chain[-1].parts[0].hypers.keys() & node.hypers.keys():
+            chain.append(chain[-1].parts[0])
+        last = chain[-1]
+        chosen = next((link.label for link in chain if link.label), None)
+        stem = chosen or (node if last.parts else last).registry_name().lower()
+        options = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
+        label = next(
+            prefix + option
+            for option in options
+            if prefix + option not in found.values() and (option == chosen or option not in reserved)
+        )
+        found.update(dict.fromkeys(chain, label))
+        for part in last.parts:
+            visit(part, f"{label}." if chosen else prefix)
+
+    visit(root, "")
+    return found
+
+
+def summand_labels(root: Kernel) -> list[str]:
+    """A label for each of ``root.summands()``. An unlabelled product is named by its leaves."""
+    known = labels(root)
+
+    def visit(node: Kernel) -> list[str]:
+        if len(node.summands()) > 1:
+            return [label for part in node.parts for label in visit(part)]
+        leaves = [known[leaf] or leaf.registry_name().lower() for leaf in node.walk() if not leaf.parts]
+        chosen = next((link for link in node.walk() if link.label or len(link.parts) != 1), node)
+        return [known[chosen] if chosen.label else "*".join(leaves)]
+
+    return visit(root)

@@ -1,0 +1,141 @@
+"""A model's hyperparameters: their names, which are free, and the prior on those."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpframe.errors import InputError, InputTypeError, unknown
+from gpframe.parameters.naming import Slot
+from gpframe.parameters.priors import LogPrior, default_prior
+
+# The optimiser stays within this many logs of the typical value: 12 orders of magnitude either way.
+_REACH = 12 * math.log(10)
+
+
+def read_fixed(fixed: Any, slots: Sequence[Slot], priors: Mapping[str, LogPrior]) -> frozenset[str]:
+    if not isinstance(fixed, Iterable | None):
+        raise InputTypeError(f"fixed must list hyperparameter names; got {fixed!r:.80}")
+    names = [fixed] if isinstance(fixed, str) else list(() if fixed is None else fixed)
+    valid = [slot.name for slot in slots]
+    for name in names:
+        if name not in valid:
+            raise unknown("name in fixed", name, valid)
+        if name in priors:
+            raise InputError(f"{name!r} is both fixed and given a prior; drop one of the two")
+    return frozenset(names)
+
+
+class Space:
+    """The vector of all logs, and within it the free ones, called x.
+
+    Args:
+        given: Every log as the user gave it or left it.
+        typical: Every log at the centre of its prior.
+        widths: The default prior's standard deviations by name: each entry's own, and that of a shift they share.
+        priors: The user's own priors, which replace the defaults.
+        from_data: Every log at the data's own scale, if the user's priors make that differ from ``typical``.
+    """
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        given: np.ndarray,
+        typical: np.ndarray,
+        widths: Mapping[str, tuple[float, float]],
+        priors: Mapping[str, LogPrior],
+        fixed: frozenset[str],
+        device: torch.device,
+        from_data: np.ndarray | None = None,
+    ) -> None:
+        self.slots, self.given, self.typical, self.fixed = list(slots), given, typical, fixed
+        self.widths, self.own_priors, self.device = widths, dict(priors), device
+        self.from_data = typical if from_data is None else from_data
+        self.free_slots = [slot for slot in slots if slot.name not in fixed]
+        self.free = np.array([i for slot in self.free_slots for i in range(slot.start, slot.span.stop)], int)
+        precision, lower, upper = (
+            np.zeros(len(given)),
+            np.full(len(given), -np.inf),
+            np.full(len(given), np.inf),
+        )
+        for slot in self.free_slots:
+            if (prior := priors.get(slot.name)) is None:
+                precision[slot.span] = widths[slot.name][0] ** -2
+            elif normal := prior.as_normal():
+                precision[slot.span] = normal[1] ** -2.0
+            else:
+                lower[slot.span], upper[slot.span] = prior.limits
+        # Normal priors, centred on the typical values, have a closed form. The others go through torch.
+        self._general = [slot for slot in self.free_slots if not precision[slot.start]]
+        #: The prior's support.
+        self.lower, self.upper = lower[self.free], upper[self.free]
+        matrix = np.diag(precision)
+        for slot in self.free_slots:
+            own, shared = (width**2 for width in widths[slot.name])
+            if shared and slot.name not in priors:
+                matrix[slot.span, slot.span] -= shared / own / (own + slot.size * shared)
+        self.centre, self.precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
+        closed = np.flatnonzero(precision)
+        self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
+
+    def free_units(self) -> list[str]:
+        """The unit of each free log. The noise has one of its own, "noise"."""
+        return [str(slot.hyper.unit) if slot.owner else "noise" for slot in self.free_slots for _ in range(slot.size)]
+
+    def full(self, x: np.ndarray) -> np.ndarray:
+        """All the logs, from the free ones. Leading axes are kept."""
+        if len(self.free) == len(self.given):
+            return x.copy()
+        logs = np.broadcast_to(self.given, x.shape[:-1] + self.given.shape).copy()
+        logs[..., self.free] = x
+        return logs
+
+    def named(self, logs: np.ndarray) -> dict[str, Any]:
+        """Values in the user's units, by name."""
+        values = np.exp(logs)
+        if logs.ndim == 1:
+            # exp(log(0.1)) is not quite 0.1. A fixed value is reported as it was typed.
+            with np.errstate(divide="ignore"):
+                typed = np.array([float(f"{value:.13g}") for value in values])
+                values = np.where(np.log(typed) == logs, typed, values)
+        return {s.name: s.take(values) if s.shape or logs.ndim > 1 else float(s.take(values)) for s in self.slots}
+
+    def box(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds for an optimiser: just inside the support, and not absurdly far from the typical values."""
+        inside = 1e-6 * np.minimum(1e5 * (self.upper - self.lower), 1)
+        # A prior that was built in float32 ends up to 1e-7 short of its stated limits.
+        low, high = self.lower + inside, self.upper - inside
+        return np.maximum(low, self.centre - _REACH), np.minimum(high, self.centre + _REACH)
+
+    def prior(self, slot: Slot) -> LogPrior:
+        own = self.own_priors.get(slot.name)
+        return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name][0], self.device)
+
+    def log_prior(self, x: np.ndarray) -> float:
+        value = self._constant - 0.5 * (x - self.centre) @ self.precision @ (x - self.centre)
+        if not self._general:
+            return value
+        inside = (self.lower <= x).all() and (x <= self.upper).all()
+        return value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
+
+    def prior_gradient(self, x: np.ndarray) -> np.ndarray:
+        gradient = self.precision @ (self.centre - x)
+        if self._general:
+            logs = torch.tensor(self.full(x), device=self.device, requires_grad=True)
+            if (density := self._own(logs)).requires_grad:
+                gradient += torch.autograd.grad(density, logs)[0].cpu().numpy()[self.free]
+        return gradient
+
+    def prior_precision(self, x: np.ndarray) -> np.ndarray:
+        """A positive estimate of minus the log prior's Hessian."""
+        if not self._general:
+            return self.precision
+        step = np.where(x + 1e-5 < self.upper, 1e-5, -1e-5)
+        step[self.precision.diagonal() > 0] = 0
+        bend = np.divide(self.prior_gradient(x) - self.prior_gradient(x + step), step, out=0 * x, where=step != 0)
+        return self.precision + np.diag(np.fmax(bend, 0.01) * (step != 0))
+
+    def _own(self, logs: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()

@@ -1,0 +1,183 @@
+"""Predictions averaged over settings of the hyperparameters. A MAP fit is an ensemble of one."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe import devices, linalg
+from gpframe.autocast import without_autocast
+from gpframe.data.dataset import Data
+from gpframe.errors import FactorizationError
+from gpframe.inference.base import Tick
+from gpframe.model.joint import Model
+from gpframe.moments import mix, normal_quantile
+from gpframe.solvers.base import Moments, Need, Plan, Posterior, Spread, Targets
+from gpframe.solvers.parts import WHOLE, Part
+
+# The more rows, the less the draws' predictions differ and the more each one costs.
+_MEMBERS_BY_ROWS = ((100, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
+# Posteriors beyond this many bytes are not kept, but conditioned again when they are needed.
+_CACHE_BYTES = 2**29
+# Quantiles are found for this many members times rows at once.
+_QUANTILE_NUMBERS = 2**22
+
+
+def member_count(model: Model) -> int:
+    rows = model.data.rows * len(model.likelihood.outputs(model.data.y[:1]))
+    return next(count for most, count in _MEMBERS_BY_ROWS if rows <= most)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One setting of the free logs, what the solver was given there, and the posteriors if they are kept."""
+
+    x: np.ndarray
+    targets: Sequence[Targets]
+    posteriors: Sequence[Posterior] = ()
+
+
+@without_autocast
+def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+    """In chunks, and on X's device whichever the model is on."""
+    device = posterior.problem.X.device
+    if X.device != device:
+        found = latent_moments(posterior, X.to(device), spread, part)
+        return Moments(found.mean.to(X.device), None if found.spread is None else found.spread.to(X.device))
+    if spread is Spread.COVARIANCE:
+        size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
+        devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
+        found = posterior.moments(X, spread)
+        covariance = (found.variance + found.variance.mT) / 2
+        covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
+        return Moments(found.mean, covariance)
+    count, most = X.shape[0], linalg.chunk_rows(posterior.row_cost(), device)
+    if count <= most:
+        found = posterior.moments(X, spread, part)
+        return found if found.spread is None else Moments(found.mean, found.spread.relu())
+    mean, variance = X.new_empty(count), X.new_empty(count * (spread is Spread.VARIANCE))
+    for rows in linalg.spans(count, most):
+        found = latent_moments(posterior, X[rows], spread, part)
+        mean[rows] = found.mean
+        if found.spread is not None:
+            variance[rows] = found.spread
+    return Moments(mean, None if spread is Spread.NONE else variance)
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    model: Model
+    members: Sequence[Member]
+
+    @classmethod
+    def of(cls, model: Model, points: np.ndarray, tick: Tick) -> "Ensemble":
+        members, failure = list[Member](), None
+        for x in points:
+            tick(f"conditioning on {model.data.rows:,} rows")
+            try:
+                point = model.spare_points.pop(x.tobytes(), None) or model.at(x)
+                members.append(cls.member(model, len(members), x, point.targets, point.posteriors()))
+                del point
+            except FactorizationError as error:  # Such a draw has no posterior weight.
+                failure = error
+        if failure and not members:
+            raise failure
+        model.spare_points.clear()
+        model.plan.tidy()
+        return cls(model, members)
+
+    @staticmethod
+    def member(
+        model: Model, index: int, x: np.ndarray, targets: Sequence[Targets], posteriors: Sequence[Posterior]
+    ) -> Member:
+        fits = (index + 1) * sum(posterior.nbytes() for posterior in posteriors) <= _CACHE_BYTES
+        return Member(x, targets, posteriors if fits or index == 0 or model.data.stream else ())
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __iter__(self) -> Iterator[Member]:
+        """Each member, with its posteriors."""
+        return map(self.conditioned, self.members)
+
+    @without_autocast
+    def conditioned(self, member: Member) -> Member:
+        if member.posteriors:
+            return member
+        with torch.inference_mode(False):
+            logs, plan = self.model.kernel_logs(member.x), self.model.plan
+            return replace(member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets])
+
+    def moments(self, X: Tensor, spread: Spread, latent: bool, y_var: Tensor | None = None) -> Moments:
+        likelihood = self.model.likelihood
+        # Where the link bends, even the mean of an observation depends on the latent variance.
+        needed = Spread.VARIANCE if spread is Spread.NONE and not (latent or likelihood.has_noise) else spread
+
+        def predict(member: Member) -> Moments:
+            found = latent_moments(member.posteriors[0], X, needed)
+            if latent or needed is Spread.NONE:
+                return found
+            noise = X.new_full((), self.model.noise_var(member.x))
+            return likelihood.observe(found, noise + (self.model.data.usual_y_var if y_var is None else y_var))
+
+        return mix(map(predict, self))
+
+    def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor | None = None) -> Tensor:
+        """The mixture's quantiles, one row for each level."""
+        found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
+        noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
+        # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
+        known = self.model.data.y_var_levels().to(X.device)[:, None] if y_var is None else y_var[None]
+        noise, known = noise.repeat(len(known), 1), known.expand(-1, len(X))
+        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(noise), 1 if likelihood.conjugate else 1024)):
+            parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self] * len(known)
+            total = noise + known[:, rows].repeat_interleave(len(self), 0)
+            both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
+            for index, level in enumerate(levels):
+                found[index, rows] = normal_quantile(both, level) if latent else likelihood.quantile(both, total, level)
+        return found
+
+    def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+        """Joint draws of the latent function, each from a random member."""
+        owners, draws = rng.integers(len(self), size=count), X.new_empty(count, len(X))
+        for index in np.unique(owners):
+            found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Spread.COVARIANCE)
+            rows = np.flatnonzero(owners == index).tolist()
+            draws[rows] = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
+        return draws
+
+    def extended(self, more: Data, tick: Tick) -> "Ensemble":
+        """The same hyperparameters, conditioned on further rows too."""
+        model, plan = self.model.joined(more), self.model.plan
+        members = self._extended_members(model, more) if model.likelihood.conjugate else None
+        if members is None and model.data.stream:  # The old rows are gone, so their basis has to grow.
+            members = self._extended_members(model, more, plan := plan.widened(model.problem, more.X))
+        if members is None:
+            return Ensemble.of(model, np.array([member.x for member in self.members]), tick)
+        return Ensemble(replace(model, state=plan.state() or None), members)
+
+    def _extended_members(self, model: Model, more: Data, plan: Plan | None = None) -> list[Member] | None:
+        members: list[Member] = []
+        for member in self.members:
+            targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
+            grown = [posterior.extended(model.problem, targets, more.X, added, plan) for posterior in member.posteriors]
+            if any(posterior is None for posterior in grown):
+                return None
+            members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))
+        return members
+
+
+def _root(covariance: Tensor) -> Tensor:
+    """Nearby queries make a covariance singular, so it gets the least jitter that lets it be factorised."""
+    identity, scale = (
+        torch.eye(len(covariance), device=covariance.device),
+        covariance.detach().diagonal().max() + 1e-300,
+    )
+    for power in range(-12, 1, 2):
+        factor, failed = torch.linalg.cholesky_ex(covariance + identity.double() * (scale * 10.0**power))
+        if not failed:
+            return factor
+    return torch.diag(covariance.diagonal().sqrt())  # All that is left of it is rounding.

@@ -1,0 +1,63 @@
+"""The state of a fitted model, which an estimator swaps in whole or not at all."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpframe.autocast import without_autocast
+from gpframe.inference.base import Inference, Result, Tick
+from gpframe.inference.learn import Learnt
+from gpframe.kernels.base import Kernel
+from gpframe.model.joint import LatentPoint, Model
+from gpframe.posterior.ensemble import Ensemble, member_count
+from gpframe.solvers.base import Need
+
+
+@dataclass(frozen=True)
+class Fitted:
+    method: Inference | None
+    result: Result
+    ensemble: Ensemble
+
+    @classmethod
+    def of(cls, method: Inference | None, learnt: Learnt, tick: Tick) -> "Fitted":
+        model, result = learnt.model, learnt.result
+        points = result.representatives(member_count(model))
+        if model.data.stream and len(points) > 1:
+            points = np.vstack([result.x, points])  # The median's likelihood cannot be found later.
+        ensemble = Ensemble.of(model, points, tick)
+        if stream := model.data.stream:
+            # Files may change and other ranks may leave, so a fitted model never goes back to them.
+            stream.close()
+        return cls(method, result, ensemble)
+
+    @property
+    def model(self) -> Model:
+        return self.ensemble.model
+
+    @functools.cached_property
+    @without_autocast
+    def log_marginal_likelihood(self) -> float:
+        first = self.ensemble.members[0]
+        if not self.model.likelihood.conjugate:
+            return LatentPoint(self.model.fresh(), self.result.x, Need.VALUE).log_marginal_likelihood
+        posteriors = (
+            first.posteriors if np.array_equal(first.x, self.result.x) else self.model.at(self.result.x).posteriors()
+        )
+        return posteriors[0].log_marginal_likelihood()
+
+    def kernel(self) -> Kernel:
+        kernel = self.model.kernel.copy()
+        kernel.set_params(self.model.kernel_part(self.result.x))
+        return kernel
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return self.model.space.named(self.model.space.full(self.result.x))
+
+    def samples(self) -> dict[str, np.ndarray] | None:
+        space = self.model.space
+        if self.result.draws is None:
+            return None
+        return {name: v for name, v in space.named(space.full(self.result.draws)).items() if name not in space.fixed}

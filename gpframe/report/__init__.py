@@ -1,0 +1,1 @@
+"""A fit as text, plots and ArviZ data."""

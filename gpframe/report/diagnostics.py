@@ -1,0 +1,70 @@
+"""Doubts about a fit, each with what to try."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpframe.parameters.naming import summand_labels
+from gpframe.posterior.ensemble import latent_moments
+from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.base import Spread
+from gpframe.solvers.parts import Part
+
+_PROBE_ROWS = 200
+# A component is nothing if its mean square is under this multiple of its own variance, and under this
+# share of the noise.
+_SIGNIFICANT, _SMALL = 4.0, 0.25
+# A kernel that beats pure noise by fewer nats than this has found nothing. Beyond this many rows, only
+# the components are looked at.
+_LEAST_EVIDENCE, _EVIDENCE_ROWS = 3.0, 4000
+
+
+def concerns(fit: Fitted) -> list[str]:
+    """What is worth a warning."""
+    stalled = "The optimiser has not converged. Try starting values, firmer priors or a simpler kernel"
+    return [stalled] * (not fit.result.converged) + list(fit.result.concerns)
+
+
+def notes(fit: Fitted) -> list[str]:
+    found, model = concerns(fit) + list(_at_bounds(fit)), fit.model
+    if model.likelihood.has_noise:
+        found += _empty_parts(fit)
+        if (jitter := fit.ensemble.members[0].posteriors[0].jitter) > 0.01 * model.noise_var(fit.result.x):
+            found.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
+    if (kept_as := model.data.kept_as) is not None:
+        found.append(f"{len(kept_as) - len(model.data):,} rows are copies of others, and were counted once")
+    return found
+
+
+def _at_bounds(fit: Fitted) -> Iterator[str]:
+    space = fit.model.space
+    names = [name for slot in space.free_slots for name in slot.entry_names()]
+    for side, limits in zip(("lower", "upper"), space.box(), strict=True):
+        for index in np.flatnonzero(np.abs(fit.result.x - limits) < 1e-3):
+            yield f"{names[index]} is at its {side} bound. Check its prior, or fix it"
+
+
+def _empty_parts(fit: Fitted) -> list[str]:
+    model, posterior = fit.model, fit.ensemble.members[0].posteriors[0]
+    data, labels = model.data, summand_labels(model.kernel)
+    rows = data.X[:: math.ceil(len(data) / _PROBE_ROWS)]
+    noise = model.noise_var(fit.result.x) + float(data.y_var.mean())
+    empty = []
+    for index, label in enumerate(labels):
+        part = latent_moments(posterior, rows, Spread.VARIANCE, Part(index, rows))
+        size, doubt = float(part.mean.square().mean()), float(part.variance.mean())
+        if size <= min(_SIGNIFICANT * doubt, _SMALL * noise):
+            empty.append(label)
+    if empty == labels or (fit.method and _evidence_over_noise(fit) < _LEAST_EVIDENCE):
+        return ["The kernel finds no pattern: beyond the mean, the fit is all noise. Try other columns or kernels"]
+    return [f"The component {label!r} has collapsed to nearly nothing. Consider dropping it" for label in empty]
+
+
+def _evidence_over_noise(fit: Fitted) -> float:
+    model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
+    if not model.likelihood.conjugate or model.data.y_var.any() or model.data.stream or not q < n <= _EVIDENCE_ROWS:
+        return math.inf
+    variance = float((model.data.y - model.mean.offset(model.data.X)).square().sum()) / (n - q)
+    white = -0.5 * (n - q) * (math.log(2 * math.pi * max(variance, 1e-300)) + 1)
+    return fit.log_marginal_likelihood - white + 0.5 * q * math.log(2 * math.pi * n * model.mean.variance)

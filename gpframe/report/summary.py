@@ -1,0 +1,116 @@
+"""A fitted model, described for a reader."""
+
+import numpy as np
+
+from gpframe.inference.nuts import chains
+from gpframe.parameters.naming import Slot
+from gpframe.posterior import importance
+from gpframe.posterior.fitted import Fitted
+from gpframe.report import diagnostics
+from gpframe.solvers.base import Solver
+from gpframe.text import table
+
+# With more rows, the nearest-neighbour likelihood of them all would keep a reader waiting.
+_QUICK_EVIDENCE_ROWS = 5000
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summarize(title: str, fit: Fitted) -> Summary:
+    model, space = fit.model, fit.model.space
+    method = "none (hyperparameters as given)"
+    if fit.method is not None:
+        method = f"{fit.method.name} ({'converged' if fit.result.converged else 'not converged'})"
+    facts = [
+        ["Kernel", model.kernel.name()],
+        ["Mean", model.mean_kind],
+        ["Likelihood", model.likelihood.name],
+        [
+            "Solver",
+            f"{_solver_text(model.solver)}, {str(model.dtype).removeprefix('torch.')} on {space.device}",
+        ],
+        ["Inference", method],
+    ]
+    quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
+    if model.solver.streams or len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.quality == "exact":
+        facts.append(["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({quality})"])
+    if fit.result.elbo is not None:
+        facts.append(["ELBO", f"{fit.result.elbo:.6g}"])
+    if (diverging := fit.result.diverging) is not None:
+        facts.append(["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"])
+    rows = _hyperparameter_rows(fit)
+    columns = len(model.data.layout.columns)
+    blocks = [
+        f"{title} fitted to {model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}",
+        table(facts),
+        table(rows),
+    ]
+    blocks += _mode_blocks(fit)
+    if len(groups := importance.column_groups(model)) not in (1, columns):
+        shares = importance.shares(fit, groups)
+        blocks.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
+    blocks.append("\n".join(f"- {note}." for note in diagnostics.notes(fit)))
+    return Summary("\n\n".join(block for block in blocks if block))
+
+
+def _solver_text(solver: Solver) -> str:
+    options = ", ".join(f"{name}={value}" for name, value in vars(solver).items() if value is not None)
+    return f"{solver} ({options})" if options else str(solver)
+
+
+def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
+    space, draws = fit.model.space, fit.result.draws
+    columns: dict[str, tuple[np.ndarray, str]] = {}
+    if draws is not None:
+        low, high = np.exp(np.quantile(draws, [0.025, 0.975], axis=(0, 1)))
+        columns = {"2.5%": (low, ".4g"), "97.5%": (high, ".4g")}
+        if fit.result.diverging is not None:
+            columns |= {
+                "R-hat": (chains.r_hat(draws), ".3f"),
+                "Bulk ESS": (chains.effective_size(draws), ".0f"),
+                "Tail ESS": (chains.tail_effective_size(draws), ".0f"),
+            }
+    free_cells = zip(*([format(v, style) for v in values] for values, style in columns.values()), strict=True)
+    rows, values = (
+        [["Hyperparameter", "Median" if columns else "Value", *columns, "Prior"]],
+        fit.hyperparameters(),
+    )
+    for slot in space.slots:
+        prior = "fixed" if slot.name in space.fixed else "own" if slot.name in space.own_priors else "default"
+        for name, value in zip(entry_names(slot), np.ravel(values[slot.name]), strict=True):
+            cells = [""] * len(columns) if prior == "fixed" else next(free_cells, ())
+            rows.append([name, f"{value:.5g}", *cells, prior])
+    return rows
+
+
+def _mode_blocks(fit: Fitted) -> list[str]:
+    draws, modes = fit.result.draws, fit.result.modes
+    if draws is None or modes is None or not modes.any():
+        return []
+    shares = np.bincount(modes.ravel()) / modes.size
+    medians = np.exp([np.median(draws[modes == mode], axis=0) for mode in range(len(shares))])
+    names = [name for slot in fit.model.space.free_slots for name in entry_names(slot)]
+    rows = [
+        ["Mode", *(str(mode + 1) for mode in range(len(shares)))],
+        ["Probability", *(f"{share:.1%}" for share in shares)],
+        *([name, *(f"{value:.4g}" for value in values)] for name, values in zip(names, medians.T, strict=True)),
+    ]
+    return [
+        f"The posterior has {len(shares)} modes: the data can be explained in {len(shares)} different ways.\n"
+        "Predictions and the intervals above weight each mode by its probability.\n"
+        "The medians above are those of mode 1, and each mode's own are below.",
+        table(rows),
+    ]
+
+
+def entry_names(slot: Slot) -> list[str]:
+    """Per-column values take their columns' names, where the data has names."""
+    names = slot.owner and slot.owner.layout.names
+    if names and slot.hyper.per_column and slot.shape == (len(names),):
+        return [f"{slot.name}[{name}]" for name in names]
+    return slot.entry_names()
