@@ -15,8 +15,8 @@ from .estimators.regressor import GPRegressor as GPRegressor
 from .estimators.transformer import RandomFeatures as RandomFeatures
 from .estimators.xgpr import xGPRegression as xGPRegression
 from .fitting.periodogram import find_periods as find_periods
-from .fitting.search import MAP as MAP
 from .inference.laplace import LaplaceApproximation as LaplaceApproximation
+from .inference.map import MAP as MAP
 from .inference.nuts.method import NUTS as NUTS
 from .inference.svi import SVI as SVI
 from .kernels.base import Kernel as Kernel
@@ -40,8 +40,8 @@ from .likelihoods.base import Gaussian as Gaussian
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.base import Poisson as Poisson
 from .likelihoods.base import StudentT as StudentT
-from .parameters.hyper import Hyper as Hyper
-from .parameters.hyper import Settings as Settings
+from .parameters.hyperparameters import Hyper as Hyper
+from .parameters.hyperparameters import Settings as Settings
 from .plugins.expressions import get_kernel as get_kernel
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.registry import list_kernels as list_kernels

@@ -1,13 +1,18 @@
 """Where a model runs, in what precision, and whether a job fits there."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import psutil
 import torch
 
 from gpframe import limits
 from gpframe.errors import DeviceError, TooLargeError, unknown
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _DTYPES = {"float64": torch.float64, "float32": torch.float32}
 # Smaller jobs are not worth the system calls.
@@ -55,3 +60,16 @@ def require_memory(size: float, device: torch.device, job: str, way_out: str) ->
         raise TooLargeError(
             f"{job} needs {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free on {device}. {way_out}"
         )
+
+
+def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep a caller's ``torch.autocast`` from rounding float32 products to 16 bits, which no factorisation survives."""
+
+    @functools.wraps(function)
+    def plain(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+            return function(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(*args, **kwargs)
+
+    return plain

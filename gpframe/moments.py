@@ -1,12 +1,28 @@
-"""Moments and quantiles of equal mixtures, whose members lie along the first axis."""
+"""A prediction's moments, and the moments and quantiles of equal mixtures, whose members lie along the first axis."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gpframe.solvers.base import Moments
+
+@dataclass(frozen=True)
+class Moments:
+    """The latent function's mean, and its variance or covariance if one was asked for."""
+
+    mean: Tensor
+    spread: Tensor | None = None
+
+    @property
+    def variance(self) -> Tensor:
+        assert self.spread is not None, "no variance was asked for"
+        return self.spread
+
+    @property
+    def std(self) -> Tensor:
+        return self.variance.clamp_min(1e-300).sqrt()  # At zero itself the root has no derivative.
 
 
 def mix(parts: Iterator[Moments]) -> Moments:

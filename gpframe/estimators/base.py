@@ -13,8 +13,8 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from gpframe import devices
-from gpframe.autocast import without_autocast
 from gpframe.data.dataset import Data
+from gpframe.devices import without_autocast
 from gpframe.errors import warn
 from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator

@@ -8,8 +8,8 @@ import torch
 from sklearn.base import ClassifierMixin
 
 from gpframe import devices
-from gpframe.autocast import without_autocast
 from gpframe.data.inputs import like, to_host
+from gpframe.devices import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpframe.autocast import without_autocast
+from gpframe.devices import without_autocast
 from gpframe.errors import ModelFileError
 from gpframe.estimators.classifier import GPClassifier
 from gpframe.estimators.regressor import GPRegressor

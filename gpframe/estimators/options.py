@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpframe.errors import InputError, InputTypeError, unknown
-from gpframe.fitting.search import MAP
 from gpframe.inference.base import Inference
 from gpframe.inference.laplace import LaplaceApproximation
+from gpframe.inference.map import MAP
 from gpframe.inference.nuts.method import NUTS
 from gpframe.inference.svi import SVI
 from gpframe.kernels.base import Kernel

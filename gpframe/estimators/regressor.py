@@ -10,8 +10,8 @@ from sklearn.base import RegressorMixin
 from torch import Tensor
 
 from gpframe import devices
-from gpframe.autocast import without_autocast
 from gpframe.data.inputs import as_variances, like, require_count, require_share, to_host
+from gpframe.devices import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators import options
 from gpframe.estimators.base import GPEstimator

@@ -1,15 +1,17 @@
 """One climb of a model's log joint, as precise as its place in a fit deserves."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from gpframe.fitting import newton
-from gpframe.inference.base import Tick
 from gpframe.model.joint import Model, Point
 from gpframe.solvers.base import Need, Stage
 
+#: Called at every step with what is being worked on.
+Tick = Callable[[str], None]
 Optimum = newton.Optimum[Point]
 
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of

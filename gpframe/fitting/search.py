@@ -6,10 +6,9 @@ through subsets three times as large, and the full data needs only the last few 
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
@@ -17,7 +16,7 @@ from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.fitting.hops import QUIETER, climb_gain, hops, revived
 from gpframe.fitting.starts import A_TIE, Start, first_starts
 from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
-from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.model import scales
 from gpframe.model.joint import Model
 from gpframe.solvers.base import Need
 
@@ -33,16 +32,6 @@ _SECOND_CHANCE_ROWS = 2000
 _PILOT_ROWS = 750
 # A warm start is for speed, and stops this many nats sooner.
 _WARM_TOLERANCE = 0.02
-
-
-@dataclass(frozen=True)
-class MAP(Inference):
-    """The single most probable setting of the log-hyperparameters."""
-
-    name = "map"
-
-    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
-        return Result(mode.x, mode.converged)
 
 
 class ModeFinder:
@@ -114,7 +103,7 @@ class ModeFinder:
     def _look_closer(self, size: int) -> None:
         """A random subset takes structure finer than its own spacing for noise. A block of neighbours does not."""
         model, logs = self.model, self.model.space.full(self.best.x)
-        block = Trials(model.on(_neighbourhood(model, self.order[0], size)), model)
+        block = Trials(model.on(scales.nearest_rows(model.data.X, int(self.order[0]), size)), model)
         # What the fit calls noise is all that is left to explain, so the trials have less of it.
         seed, margin = block.noisier(revived(block, logs), -QUIETER), climb_gain(block)
         finer = highest(
@@ -166,10 +155,3 @@ def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
             stretch = (logs - space.from_data)[slot.span]
             logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
     return logs[space.free]
-
-
-def _neighbourhood(model: Model, row: torch.Tensor, size: int) -> torch.Tensor:
-    """The rows nearest to one row, in standardised columns."""
-    Z = model.data.X - model.data.X[row]
-    spread = Z.std(0)
-    return (Z / torch.where(spread > 0, spread, 1.0)).square().sum(1).argsort(stable=True)[:size]

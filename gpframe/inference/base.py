@@ -1,16 +1,13 @@
 """What every inference method provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from gpframe.fitting.climb import Tick
 from gpframe.model.joint import Model
-
-#: Called at every step with what is being worked on.
-Tick = Callable[[str], None]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpframe.data.inputs import require_count
 from gpframe.fitting import newton
-from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.fitting.climb import Tick
+from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
 

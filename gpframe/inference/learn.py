@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpframe.fitting.climb import Climber
+from gpframe.fitting.climb import Climber, Tick
 from gpframe.fitting.modes import find_modes
 from gpframe.fitting.search import ModeFinder
 from gpframe.fitting.tuning import Tuned, tune
-from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result
 from gpframe.model import scales
 from gpframe.model.joint import Model
 

@@ -19,8 +19,9 @@ from torch import Tensor
 from gpframe.data.inputs import require_count
 from gpframe.devices import on_host
 from gpframe.errors import FactorizationError, unknown
+from gpframe.fitting.climb import Tick
 from gpframe.inference import laplace
-from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
 

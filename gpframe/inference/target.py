@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpframe.errors import FactorizationError
-from gpframe.inference.base import Tick
+from gpframe.fitting.climb import Tick
 from gpframe.inference.normals import Mixture
 from gpframe.model.joint import Model, Slope
 from gpframe.solvers.base import Need

@@ -21,7 +21,7 @@ from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Spectrum, Term, Wave
 from gpframe.parameters import naming
 from gpframe.parameters.component import Declared
-from gpframe.parameters.hyper import positive
+from gpframe.parameters.hyperparameters import positive
 
 # The default diagonal is read off square blocks of this many rows.
 _DIAGONAL_BLOCK = 128

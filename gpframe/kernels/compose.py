@@ -13,7 +13,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent, contract
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters.hyperparameters import Hyper
 
 # Far more than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200

@@ -11,8 +11,8 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.radial import RadialTerm
 from gpframe.kernels.stationary import RBF
-from gpframe.parameters import hyper as hyperparameters
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters import hyperparameters
+from gpframe.parameters.hyperparameters import Hyper
 
 
 class Constant(Kernel):

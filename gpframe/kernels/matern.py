@@ -11,7 +11,7 @@ from torch import Tensor
 from gpframe.kernels.distances import decay
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import gamma_draws
-from gpframe.parameters import hyper as hyperparameters
+from gpframe.parameters import hyperparameters
 
 # Outside this range of log r², every Matérn correlation is 1 or 0 to double precision.
 _LOW, _HIGH = -76.0, 9.0

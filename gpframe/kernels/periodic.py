@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.spectra import Spectrum, normal_draws
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters.hyperparameters import Hyper
 
 
 class Periodic(Kernel):

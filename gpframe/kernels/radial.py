@@ -18,7 +18,7 @@ from gpframe.kernels import powers, shortcuts, spectra, tangents
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs, tracked
 from gpframe.kernels.tangents import Linearization, Tangent
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters.hyperparameters import Hyper
 
 # The range of r² that a profile sees. Within it, two derivatives of any root of r² are finite.
 _NEAREST, _FARTHEST = 1e-140, 1e60

@@ -7,7 +7,7 @@ It was written for one formula, so it cannot be trusted in a subclass that chang
 import inspect
 from collections.abc import Collection
 
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters.hyperparameters import Hyper
 
 #: Shortcuts for which ``Kernel`` has a slower version that is right for any formula.
 WITH_FALLBACK = ("diagonal", "coordinates", "recentre", "summands", "linearization_cost", "_linearize", "_terms")

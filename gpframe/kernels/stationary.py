@@ -15,8 +15,8 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import decay, manhattan_distance
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import Spectrum, gamma_draws, strata
-from gpframe.parameters import hyper as hyperparameters
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters import hyperparameters
+from gpframe.parameters.hyperparameters import Hyper
 
 
 class RBF(Radial):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gpframe import moments as mixtures
+from gpframe import moments
 from gpframe.errors import InputError
-from gpframe.solvers.base import Moments
+from gpframe.moments import Moments
 
 # The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
 _NODES, _REACH = 201, 8.0
@@ -124,7 +124,7 @@ class Gaussian(Likelihood):
         return _with_noise(latent, noise)
 
     def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        return mixtures.normal_quantile(_with_noise(latent, noise), level)
+        return moments.normal_quantile(_with_noise(latent, noise), level)
 
     def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
         return self.log_prob(y, latent.mean, latent.variance + noise)
@@ -171,9 +171,9 @@ class StudentT(Likelihood):
         from scipy.special import gammaincinv
 
         # Student's t is itself a mixture of normals, over a gamma-distributed precision.
-        levels = mixtures.even_levels(len(noise), noise).cpu().numpy()
+        levels = moments.even_levels(len(noise), noise).cpu().numpy()
         variances = latent.variance + noise * noise.new_tensor(self.df / 2 / gammaincinv(self.df / 2, levels))
-        return mixtures.normal_quantile(
+        return moments.normal_quantile(
             Moments(latent.mean.expand_as(variances).flatten(0, 1), variances.flatten(0, 1)), level
         )
 
@@ -215,7 +215,7 @@ class Poisson(Likelihood):
 
     @torch.no_grad()
     def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        z = torch.special.ndtri(mixtures.even_levels(len(latent.mean), latent.mean))
+        z = torch.special.ndtri(moments.even_levels(len(latent.mean), latent.mean))
         rates = (latent.mean + z * latent.std).clamp_max(34).exp().flatten(0, 1)
         low, high = torch.full_like(rates[0], -1), (2 * rates.amax(0) + 50).ceil()
         while (high - low > 1).any():

@@ -19,11 +19,12 @@ from gpframe.means import Mean
 from gpframe.model import scales
 from gpframe.model.latent import laplace, variational
 from gpframe.model.latent.ascent import Ascent
-from gpframe.parameters.hyper import Hyper, positive
+from gpframe.moments import Moments
+from gpframe.parameters.hyperparameters import Hyper, positive
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import DEFAULT_WIDTHS, read_priors
 from gpframe.parameters.space import Space, read_fixed
-from gpframe.solvers.base import Derivatives, Linked, Moments, Need, Plan, Posterior, Problem, Solver, Targets
+from gpframe.solvers.base import Derivatives, Linked, Need, Plan, Posterior, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 
 # The default prior's median noise, as a share of y's variance.

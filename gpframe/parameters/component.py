@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpframe.errors import InputError, InputTypeError, PluginError, unknown
-from gpframe.parameters import hyper as hyperparameters
-from gpframe.parameters.hyper import Hyper, Value, positive
+from gpframe.parameters import hyperparameters
+from gpframe.parameters.hyperparameters import Hyper, Value, positive
 
 # Keywords that every kernel takes, and their defaults.
 _OPTIONS = {"ard": False, "columns": None, "label": None}

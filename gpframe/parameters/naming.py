@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpframe.parameters.hyper import Hyper
+from gpframe.parameters.hyperparameters import Hyper
 
 if TYPE_CHECKING:
     from gpframe.kernels.base import Kernel

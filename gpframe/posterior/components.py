@@ -4,11 +4,11 @@ import math
 
 from torch import Tensor
 
-from gpframe.moments import mix
+from gpframe.moments import Moments, mix
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Moments, Spread
+from gpframe.solvers.base import Spread
 from gpframe.solvers.parts import Part
 
 # Summands are centred on at most this many training rows, evenly spaced.

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.autocast import without_autocast
 from gpframe.data.dataset import Data
+from gpframe.devices import without_autocast
 from gpframe.errors import FactorizationError
-from gpframe.inference.base import Tick
+from gpframe.fitting.climb import Tick
 from gpframe.model.joint import Model
-from gpframe.moments import mix, normal_quantile
-from gpframe.solvers.base import Moments, Need, Plan, Posterior, Spread, Targets
+from gpframe.moments import Moments, mix, normal_quantile
+from gpframe.solvers.base import Need, Plan, Posterior, Spread, Targets
 from gpframe.solvers.parts import WHOLE, Part
 
 # The more rows, the less the draws' predictions differ and the more each one costs.

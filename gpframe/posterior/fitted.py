@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpframe.autocast import without_autocast
-from gpframe.inference.base import Inference, Result, Tick
+from gpframe.devices import without_autocast
+from gpframe.fitting.climb import Tick
+from gpframe.inference.base import Inference, Result
 from gpframe.inference.learn import Learnt
 from gpframe.kernels.base import Kernel
 from gpframe.model.joint import LatentPoint, Model

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.autocast import without_autocast
+from gpframe.devices import without_autocast
 from gpframe.errors import InputError
 from gpframe.model.joint import Model
+from gpframe.moments import Moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Moments, Posterior
+from gpframe.solvers.base import Posterior
 
 # Likelihoods other than the Gaussian integrate over hundreds of nodes for each row.
 _ROWS_AT_ONCE = 4096

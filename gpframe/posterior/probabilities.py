@@ -15,9 +15,10 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model.latent.variational import Sites
+from gpframe.moments import Moments
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Moments, Spread
+from gpframe.solvers.base import Spread
 
 # The factor's log has a normal prior of this width, which holds it finite for separable classes.
 _PRIOR_WIDTH = 0.25

@@ -20,6 +20,7 @@ from gpframe.data.streams import Stream
 from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
+from gpframe.moments import Moments
 from gpframe.solvers.parts import WHOLE, Part
 
 _FEWEST_PROBES, _SIZE_PER_PROBE = 32, 12
@@ -39,23 +40,6 @@ class Need(enum.Enum):
     VALUE = enum.auto()
     GRADIENT = enum.auto()
     CURVATURE = enum.auto()
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The latent function's mean, and its variance or covariance if one was asked for."""
-
-    mean: Tensor
-    spread: Tensor | None = None
-
-    @property
-    def variance(self) -> Tensor:
-        assert self.spread is not None, "no variance was asked for"
-        return self.spread
-
-    @property
-    def std(self) -> Tensor:
-        return self.variance.clamp_min(1e-300).sqrt()  # At zero itself the root has no derivative.
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from torch import Tensor
 from gpframe import devices, linalg
 from gpframe.errors import InputError
 from gpframe.means import Regression
+from gpframe.moments import Moments
 from gpframe.solvers.base import (
     Derivatives,
     Linked,
-    Moments,
     Need,
     Plan,
     Posterior,

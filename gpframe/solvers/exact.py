@@ -17,10 +17,10 @@ from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
+from gpframe.moments import Moments
 from gpframe.solvers.base import (
     Derivatives,
     Linked,
-    Moments,
     Need,
     Plan,
     Posterior,

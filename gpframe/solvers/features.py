@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gpframe import linalg
 from gpframe.data.inputs import require_count
-from gpframe.solvers.base import Moments, Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
+from gpframe.moments import Moments
+from gpframe.solvers.base import Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
 from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory, sufficient_dtype
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts

@@ -14,10 +14,10 @@ from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.means import Regression
+from gpframe.moments import Moments
 from gpframe.solvers.base import (
     Derivatives,
     Evaluation,
-    Moments,
     Need,
     Plan,
     Posterior,

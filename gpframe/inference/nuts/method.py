@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpframe.data.inputs import require_count, require_share
+from gpframe.fitting.climb import Tick
 from gpframe.inference import laplace
-from gpframe.inference.base import Inference, Mode, Result, Tick
+from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.normals import Normal
 from gpframe.inference.nuts import chains, divergences
 from gpframe.inference.nuts.jumps import Jumps

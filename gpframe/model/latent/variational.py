@@ -15,7 +15,8 @@ from torch import Tensor
 
 from gpframe.errors import FactorizationError
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Moments, Targets
+from gpframe.moments import Moments
+from gpframe.solvers.base import Targets
 
 # A fit is given up after this many rounds. Three to six are usual, and 50 for extreme priors.
 _MOST_ROUNDS = 200
