@@ -250,6 +250,7 @@ class GaussianPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
         self._targets = model.targets(x)
         self._evaluation = model.plan.evaluate(model.kernel_logs(x), self._targets, need)
+        self.log_marginal_likelihood = self._evaluation.value
         super().__init__(model, x, self._evaluation.value)
 
     @property
