@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from gpframe.fitting import newton
-from gpframe.model.joint import Model, Point
+from gpframe.model.joint import Model
+from gpframe.model.points import Point
 from gpframe.solvers.base import Need, Stage
 
 #: Called at every step with what is being worked on.

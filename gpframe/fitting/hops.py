@@ -10,7 +10,7 @@ import numpy as np
 
 from gpframe.fitting.climb import Optimum
 from gpframe.fitting.trials import LENGTH_STEP, SAME_PERIOD, Trial, Trials, changed, highest
-from gpframe.model.joint import GaussianPoint
+from gpframe.model.points import GaussianPoint
 from gpframe.parameters.naming import Slot
 
 #: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from gpframe.errors import FactorizationError
-from gpframe.model.joint import Slope
+from gpframe.model.points import Slope
 from gpframe.solvers.base import Need
 
 # The trust region's first radius: the largest change of any one log in a step. It spans the gap between trials.

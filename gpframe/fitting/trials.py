@@ -13,7 +13,8 @@ import torch
 from gpframe.fitting import newton
 from gpframe.fitting.periodogram import find_periods
 from gpframe.model import scales
-from gpframe.model.joint import GaussianPoint, Model
+from gpframe.model.joint import Model
+from gpframe.model.points import GaussianPoint
 from gpframe.parameters.naming import Slot
 from gpframe.solvers.base import Need
 

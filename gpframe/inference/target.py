@@ -11,7 +11,8 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
 from gpframe.inference.normals import Mixture
-from gpframe.model.joint import Model, Slope
+from gpframe.model.joint import Model
+from gpframe.model.points import Slope
 from gpframe.solvers.base import Need
 
 #: From a point, a log density and its gradient.

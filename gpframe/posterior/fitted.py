@@ -11,7 +11,8 @@ from gpframe.fitting.climb import Tick
 from gpframe.inference.base import Inference, Result
 from gpframe.inference.learn import Learnt
 from gpframe.kernels.base import Kernel
-from gpframe.model.joint import LatentPoint, Model
+from gpframe.model.joint import Model
+from gpframe.model.points import LatentPoint
 from gpframe.posterior.ensemble import Ensemble, member_count
 from gpframe.solvers.base import Need
 
