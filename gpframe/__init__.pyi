@@ -36,11 +36,14 @@ from .kernels.stationary import Cauchy as Cauchy
 from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
+from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Gaussian as Gaussian
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.base import Poisson as Poisson
 from .likelihoods.base import StudentT as StudentT
+from .parameters.component import Component as Component
 from .parameters.hyperparameters import Hyper as Hyper
+from .parameters.hyperparameters import Part as Part
 from .parameters.hyperparameters import Settings as Settings
 from .plugins.expressions import get_kernel as get_kernel
 from .plugins.hookspecs import hookimpl as hookimpl

@@ -206,7 +206,6 @@ def test_columns_are_chosen_by_index_or_name():
         (lambda: gp.RBF(signal_var=[1, 2]), "signal_var must be a single number"),
         (lambda: gp.RBF(1, 2, 3), "by position"),
         (lambda: gp.RBF(lenght_scale=1), "'lenght_scale'. Did you mean 'length_scale'.*signal_var"),
-        (lambda: gp.RBF(torch.ones((), requires_grad=True)), "needs a gradient"),
         (lambda: gp.Matern(nu=0), "nu=0.*0.5"),
         (lambda: gp.Matern(nu=1.5, matern_nu=2.5), "two spellings"),
         (lambda: gp.Constant(ard=True), "'ard'"),

@@ -69,7 +69,7 @@ def test_settings_reach_the_kernels_that_take_them_and_lack_them():
         ("RBF + 1", None, "Cannot use"),
         ("[0] * 99999999999", None, "Cannot use"),
         ("3", None, "names no kernel"),
-        ("Scale()", None, "Cannot build Scale"),
+        ("Scale()", None, "Scale takes kernels"),
         ("(" * 5000 + "RBF" + ")" * 5000, None, "Cannot read"),
         ("+".join(["RBF"] * 300), None, "at most 200"),
         ("RBF" + " " * 200_000, None, "at most 100,000"),

@@ -13,6 +13,7 @@ from gpframe.errors import InputError, unknown
 from gpframe.estimators import options
 from gpframe.kernels.base import Kernel
 from gpframe.parameters import naming
+from gpframe.parameters.component import Component
 
 # The parameters that may be given by name, and the classes that the names stand for.
 _NAMED: dict[str, Any] = {"solver": options.SOLVERS, "inference": options.METHODS, "likelihood": options.LIKELIHOODS}
@@ -74,13 +75,13 @@ def _arguments(part: Any) -> dict[str, Any]:
     return {}
 
 
-def _keywords(node: Kernel) -> dict[str, Any]:
+def _keywords(node: Component) -> dict[str, Any]:
     """What one part of a kernel would be built with."""
     found = {name: getattr(node, name) for name in node.hypers} | dict(node.settings) | {"columns": node.columns}
     return found | ({"ard": node.ard} if "ard" in node.keywords() else {})
 
 
-def _places(kernel: Kernel) -> dict[str, tuple[Kernel, str]]:
+def _places(kernel: Component) -> dict[str, tuple[Component, str]]:
     """The part and the keyword behind each name. Names are spelt as in ``hyperparameters_``."""
     return {
         f"{label}.{keyword}" if label else keyword: (node, keyword)

@@ -25,7 +25,7 @@ from gpframe.solvers.sparse import Sparse
 T = TypeVar("T")
 
 SOLVERS: dict[str, type[Solver]] = {solver.name: solver for solver in (Auto, Exact, Features, Sparse, Neighbors)}
-LIKELIHOODS: dict[str, type[Likelihood]] = {kind.name: kind for kind in (Gaussian, StudentT, Poisson)}
+LIKELIHOODS: dict[str, type[Likelihood]] = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson}
 METHODS: dict[str, type[Inference]] = {method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)}
 
 

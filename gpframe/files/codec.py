@@ -17,7 +17,7 @@ from gpframe.data.layout import Column
 from gpframe.errors import InputError, ModelFileError, warn
 from gpframe.estimators import options
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.base import Likelihood, Logistic
 from gpframe.plugins.expressions import get_kernel
 
 _CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]
@@ -36,6 +36,8 @@ def encode(value: Any) -> Any:
             return value
         case Kernel():
             return ["kernel", repr(value)]
+        case Likelihood():
+            return [type(value).__name__, encode(value.settings.model_dump(exclude_defaults=True))]
         case Mapping():
             return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
         case list() | tuple() | set() | frozenset() | range():

@@ -18,7 +18,8 @@ from gpframe.files import codec, container
 from gpframe.inference.base import Result
 from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
-from gpframe.model.joint import Model, all_slots
+from gpframe.model.joint import Model
+from gpframe.parameters.naming import joint_slots
 from gpframe.parameters.priors import read_priors
 from gpframe.parameters.space import Space
 from gpframe.plugins.registry import COMBINERS, registry
@@ -79,6 +80,7 @@ def _facts(fit: Fitted) -> dict[str, Any]:
     model, space, result, mean = fit.model, fit.model.space, fit.result, fit.model.mean
     return {
         "kernel": model.kernel,
+        "kernel_scales": model.kernel.real_scales(),
         "likelihood": model.likelihood,
         "solver": model.solver,
         "method": fit.method,
@@ -141,8 +143,8 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
 
     layout, likelihood, mean = Layout(header["columns"]), header["likelihood"], dict(header["mean"])
     stream = header["streamed_rows"] and Stream((), header["streamed_rows"], device)
-    kernel = header["kernel"].resolved(layout)
-    slots = all_slots(kernel, likelihood)
+    kernel = header["kernel"].resolved(layout).standardized(header.get("kernel_scales", {}))
+    slots = joint_slots([kernel, likelihood])
     priors = read_priors({name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device)
     model = Model(
         kernel,

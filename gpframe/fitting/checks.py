@@ -14,6 +14,7 @@ from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
 from gpframe.fitting.search import ModeFinder
+from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
 from gpframe.model.joint import TYPICAL_NOISE, Model
 from gpframe.parameters.space import Space
@@ -76,7 +77,11 @@ def _believing_known_noise(model: Model) -> Model:
 def _tying_lengths(model: Model) -> Model:
     """With many columns for the rows, let their length scales move together unless the evidence sets them apart."""
     space = model.space
-    slots = [s for s in space.free_slots if s.hyper.per_column and s.size > 2 and s.name not in space.own_priors]
+    slots = [
+        s
+        for s in space.free_slots
+        if s.hyper.per_column and s.hyper.is_positive and s.size > 2 and s.name not in space.own_priors
+    ]
     most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), EXACT_ROWS)
     if not model.likelihood.conjugate or model.data.rows > most_rows:
         return model
@@ -91,9 +96,9 @@ def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
     X, found = model.data.X, []
     spreads, numbers = scales.spreads(X), torch.arange(X.shape[1], device=X.device)[None]
     owners = {slot.owner for slot in model.space.free_slots if slot.hyper.per_column and slot.hyper.unit == "length"}
+    if any(node.category_codes or isinstance(node, InputWarp) for node in model.kernel.walk()):
+        return ()  # Its parts do not see the columns of X.
     for node, seen in model.kernel.visit(numbers):
-        if node.category_codes:  # Its codes are not columns of X.
-            continue
         columns = [column for column in seen[0].tolist() if spreads[column] > 0]
         if node not in owners or not columns or node.column_groups(seen.shape[1]) is not None:
             continue

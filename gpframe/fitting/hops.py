@@ -19,8 +19,10 @@ QUIETER = 1.5
 _SIGNIFICANT = 3.0
 # A trial sets only a length scale and two variances. Where a kernel has more, a climb gains up to this much more.
 _ROUGHER = 10
-# How many other periods are climbed from at each mode.
-_OTHER_PERIODS = 3
+# A location is tried at this many places along its column.
+_PLACES = 24
+# How many other periods, or other places, are climbed from at each mode.
+_OTHERS = 3
 
 
 def climb_gain(trials: Trials) -> float:
@@ -35,12 +37,14 @@ def hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
             yield from _shorter_column(trials, mode, slot)
     for slot in trials.lengths + trials.relative_lengths:
         yield from (trial for trial in _other_lengths(trials, here, slot) if _may_lead_elsewhere(trials, trial, here))
+    for slot in trials.locations:
+        yield from highest(map(trials.score, trials.location_grid(here.logs, slot, _PLACES)), _OTHERS)
     for slot in trials.periods:
         if slot.name not in trials.model.chosen:
             sources = trials.period_trials, trials.long_period_peaks, trials.prior_period_peaks
             found = [trial for source in sources for trial in source(here.logs, slot)]
             others = [trial for trial in found if abs(trial.logs - here.logs)[slot.start] > SAME_PERIOD]
-            yield from highest(others, _OTHER_PERIODS)
+            yield from highest(others, _OTHERS)
 
 
 def revived(trials: Trials, logs: np.ndarray) -> np.ndarray:
@@ -90,7 +94,7 @@ def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
     if not z.max() > _SIGNIFICANT:
         return []
     column = int(z.argmax())
-    entry = slot.start + (slot.owner.groups[column] if slot.owner and slot.owner.groups else column)
+    entry = slot.start + (slot.owner.groups[column] if slot.owner.groups else column)
     logs = trials.noisier(trials.space.full(mode.x), -0.5)
     # The column may have been switched off, so its trials begin no higher than the data's scale.
     top = min(logs[entry], trials.space.from_data[entry] - LENGTH_STEP / 2)

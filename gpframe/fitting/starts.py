@@ -10,6 +10,8 @@ from gpframe.parameters.naming import Slot
 
 # How many of the best periods, or of a kernel's own suggestions, are climbed from. The top score is often a harmonic.
 _BEST_FEW = 5
+# A location starts at this many places along its column. Several locations make at most the second number of starts.
+_FIRST_PLACES, _MOST_SEEDS = 3, 9
 # By how many nats a start without the user's period must beat those with it.
 _CLEARLY_BETTER = 10.0
 #: Within this many nats the earlier mode wins, so that like summands keep the roles that the user gave them.
@@ -63,6 +65,9 @@ def _explore(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> Iterator
     for slot in trials.periods:
         if slot not in kept:
             seeds = [trial.logs for trial in _period_starts(trials, seeds, slot)] or seeds
+    for slot in trials.locations:
+        if slot not in kept:
+            seeds = [point for seed in seeds for point in trials.location_grid(seed, slot, _FIRST_PLACES)][:_MOST_SEEDS]
     for seed in [point for one in seeds for point in _suggested(trials, one, kept)]:
         open_ = [s for s in trials.lengths if s not in kept and (seed == trials.space.from_data)[s.span].all()]
         greedy = seed
@@ -92,13 +97,13 @@ def _period_starts(trials: Trials, seeds: Sequence[np.ndarray], slot: Slot) -> l
 def _suggested(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> list[np.ndarray]:
     """Each kernel's own starting values. The last such kernel's best few all go on."""
     seeds, free = [logs], trials.space.free_slots
-    for owner in dict.fromkeys(slot.owner for slot in free if slot.owner and slot.owner.suggests_starts()):
+    for owner in dict.fromkeys(slot.owner for slot in free if slot.owner.suggests_starts()):
         slots = [slot for slot in free if slot.owner is owner]
         grid = []
         for values in owner.starts(*trials.signal(slots[0])):
             grid.append(seeds[0].copy())
             for slot in slots:
                 if slot not in kept and slot.hyper.name in values:
-                    grid[-1][slot.span] = np.log(values[slot.hyper.name])
+                    grid[-1][slot.span] = np.ravel(slot.hyper.unconstrain(np.array(values[slot.hyper.name], float)))
         seeds = [trial.logs for trial in highest(map(trials.score, grid), _BEST_FEW)] or seeds
     return seeds

@@ -59,8 +59,11 @@ class Trials:
         free = self.space.free_slots
         self.periods = [slot for slot in free if slot.hyper.unit == "period" and not slot.shape]
         self.lengths = [slot for slot in free if slot.hyper.unit == "length"]
+        self.locations = [slot for slot in free if slot.hyper.unit == "location" and not slot.hyper.per_column]
         #: Length scales that are pure numbers, as the periodic kernel's is.
-        self.relative_lengths = [slot for slot in free if slot.hyper.unit is None and slot.hyper.per_column]
+        self.relative_lengths = [
+            slot for slot in free if slot.hyper.unit is None and slot.hyper.per_column and slot.hyper.is_positive
+        ]
         #: For each length scale, the log of the data's scale over the shortest value that is worth a trial.
         self.depths = {slot.name: self._depth(slot) for slot in self.lengths}
         self.depths |= {slot.name: 2 * LENGTH_STEP for slot in self.relative_lengths}
@@ -116,6 +119,12 @@ class Trials:
         top = logs[slot.span] - max((logs - self.space.from_data)[slot.span].min(), 0)
         return [changed(logs, slot.span, top - k * LENGTH_STEP / 2) for k in range(1, count + 1)]
 
+    def location_grid(self, logs: np.ndarray, slot: Slot, count: int) -> list[np.ndarray]:
+        """A location at evenly spaced quantiles of its column. Each entry of a vector keeps to its own stretch."""
+        levels = (np.arange(slot.size) + (np.arange(count)[:, None] + 0.5) / count) / slot.size
+        places = np.quantile(self.columns(slot)[:, 0].cpu().numpy(), levels)
+        return [changed(logs, slot.span, np.ravel(slot.hyper.unconstrain(place))) for place in places]
+
     def period_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """One period at each value that the periodogram suggests, and the other logs as they are."""
         if slot.name not in self._periods:
@@ -169,7 +178,7 @@ class Trials:
         """The log of the data's scale over the median distance from a row to its nearest neighbour."""
         X = self.columns(slot)
         scale = np.exp(self.space.from_data[slot.span])
-        if slot.hyper.per_column and slot.owner and slot.owner.groups:
+        if slot.hyper.per_column and slot.owner.groups:
             scale = scale[list(slot.owner.groups)]
         Z = (X - X[0]) / X.new_tensor(scale if slot.hyper.per_column else scale.max())
         gaps = torch.cdist(Z[:: math.ceil(len(Z) / 32)], Z, compute_mode="donot_use_mm_for_euclid_dist")

@@ -48,7 +48,7 @@ def tune(whole: Model, pilot: Optimum, pilot_rows: int, climber: Climber) -> Tun
 
 
 def _run_stages(whole: Model, stages: list[Stage], best: Optimum, pilot_rows: int, climber: Climber) -> Tuned:
-    shapes = [slot.span for slot in whole.space.slots if slot.owner and slot.hyper.unit != "variance"]
+    shapes = [slot.span for slot in whole.space.slots if slot.hyper.unit not in ("variance", "noise")]
     model, previous = whole, None
     information = best.information * min(stages[0].rows, len(whole.data)) / pilot_rows
     for stage in stages:

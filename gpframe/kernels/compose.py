@@ -3,31 +3,20 @@
 import itertools
 from functools import reduce
 from operator import add
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from gpframe.errors import InputError, InputTypeError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent, contract
-from gpframe.parameters.hyperparameters import Hyper
-
-# Far more than a useful model has, and few enough to walk by recursion.
-MAX_PARTS = 200
+from gpframe.parameters.hyperparameters import Hyper, Part
 
 
-class _Composite(Kernel):
-    def _adopt(self, *parts: Kernel) -> None:
-        for part in parts:
-            if not isinstance(part, Kernel):
-                raise InputTypeError(f"{type(self).__name__} takes kernels, such as RBF(); got {part!r:.80}")
-        # Copies, so that the halves of a + a are independent of each other and of a.
-        self.parts = tuple(part.copy() for part in parts)
-        if sum(1 for _ in self.walk()) > MAX_PARTS:
-            raise InputError(f"A kernel may have at most {MAX_PARTS} parts, counting each +, * and Scale")
+class Composite(Kernel):
+    """A kernel that adds or multiplies its parts, and so can offer the shortcuts that they have."""
 
     @property
     def _additive(self) -> bool:
@@ -71,22 +60,12 @@ class _Composite(Kernel):
                 part.recentre(part.select(X))
 
 
-class Scale(_Composite):
+class Scale(Composite):
     """k = scale · base. ``2.0 * base`` makes one. Its parameter comes before the base's."""
 
+    base = Part()
     scale = Hyper(1.0, "variance")
     multiplies = True
-
-    def __init__(self, base: Kernel, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._adopt(base)
-
-    @property
-    def base(self) -> Kernel:
-        return self.parts[0]
-
-    def name(self) -> str:
-        return f"Scale({self.base.name()})"
 
     def _terms(self, seen: Select) -> list[Term]:
         root = Finite(lambda X: self.scale.sqrt().expand(len(X), 1), seen)
@@ -108,20 +87,10 @@ class Scale(_Composite):
         )
 
 
-class _Pair(_Composite):
+class _Pair(Composite):
+    a = Part()
+    b = Part()
     sign: ClassVar[str]
-
-    def __init__(self, a: Kernel, b: Kernel, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._adopt(a, b)
-
-    @property
-    def a(self) -> Kernel:
-        return self.parts[0]
-
-    @property
-    def b(self) -> Kernel:
-        return self.parts[1]
 
     def name(self) -> str:
         return f"({self.a.name()} {self.sign} {self.b.name()})"

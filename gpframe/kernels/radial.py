@@ -131,22 +131,23 @@ class Radial(Kernel):
             value = self.profile(r2)
         return value if self._origin.cusp is None else torch.where(r2 > _NEAREST, value, self._origin.cusp)
 
-    def _bind(self, logs: Tensor, values: Tensor, start: int) -> tuple[Self, int]:
-        twin, stop = super()._bind(logs, values, start)
+    def _bind(self, params: Tensor, start: int) -> tuple[Self, int]:
+        twin, stop = super()._bind(params, start)
         twin._weights = twin.length_scale.pow(-2)
         if "_separable" not in vars(self):
             self._separable = twin._separable = twin._is_separable()
         # Then the profile is the same at every bind.
         constant = self._separable and len(self.hypers) == len(Radial.hypers)
         if not (constant and "_origin" in vars(self)):
-            twin._origin = twin._probe(logs.new_tensor([0.0, _NEAREST]), constant)
+            twin._origin = twin._probe(params.new_tensor([0.0, _NEAREST]), constant)
             if constant:
                 self._origin = twin._origin
         return twin, stop
 
     @torch.no_grad()
     def _is_separable(self) -> bool:
-        if list(self.hypers)[: len(Radial.hypers)] != list(Radial.hypers):
+        first = list(self.hypers.items())[: len(Radial.hypers)]
+        if self.parts or [name for name, hyper in first if hyper.is_positive] != list(Radial.hypers):
             return False
         without = self._shallow()
         without._values = {name: value for name, value in self._values.items() if name not in Radial.hypers}
@@ -190,7 +191,7 @@ class Radial(Kernel):
         """Where a subclass's own hyperparameters lie: after the length scales and the variance."""
         if len(self.hypers) == len(Radial.hypers):
             return range(0)
-        return range((self._length("length_scale") or 1) + 1, self.num_params())
+        return range(math.prod(self._shape("length_scale")) + 1, self.num_params())
 
 
 class RadialTerm:
@@ -205,7 +206,7 @@ class RadialTerm:
         else:
             # Without ARD the slope is only ever multiplied by r², so it need not be masked where r is 0.
             r2 = self.r2 if self.ard else self.r2.clamp_(_NEAREST, _FARTHEST)
-            leaves = [r2.detach(), kernel._bound_logs()] if self.others else [r2.detach()]
+            leaves = [r2.detach(), kernel.bound_params()] if self.others else [r2.detach()]
             self._leaves, self._factor = [leaf.requires_grad_() for leaf in leaves], 1.0
             with torch.enable_grad():
                 bound = kernel.bind(leaves[1]) if self.others else kernel

@@ -7,7 +7,7 @@ It was written for one formula, so it cannot be trusted in a subclass that chang
 import inspect
 from collections.abc import Collection
 
-from gpframe.parameters.hyperparameters import Hyper
+from gpframe.parameters.hyperparameters import Hyper, Part
 
 #: Shortcuts for which ``Kernel`` has a slower version that is right for any formula.
 WITH_FALLBACK = ("diagonal", "coordinates", "recentre", "summands", "linearization_cost", "_linearize", "_terms")
@@ -45,6 +45,6 @@ def _changes_formula(cls: type, parent: type, unrelated: Collection[str]) -> boo
             continue
         old, new = inspect.getattr_static(parent, name), inspect.getattr_static(cls, name)
         # A hyperparameter that is declared again has a new default, which every shortcut reads too.
-        if new is not old and not (isinstance(old, Hyper) and isinstance(new, Hyper)):
+        if new is not old and not (isinstance(old, Hyper | Part) and type(new) is type(old)):
             return True
     return False

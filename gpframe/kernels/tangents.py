@@ -13,8 +13,8 @@ from gpframe.kernels.distances import Pairs
 if TYPE_CHECKING:
     from gpframe.kernels.base import Kernel
 
-# In a log-hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
-_DIFFERENCE_STEP = 2e-6
+#: In an unconstrained hyperparameter. Small enough for a period that repeats 10,000 times, and far above rounding.
+DIFFERENCE_STEP = 2e-6
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def contract(W: Tensor, K: Tensor) -> Tensor:
 def by_autograd(kernel: "Kernel", pairs: Pairs) -> Linearization:
     """For any bound kernel."""
     with torch.enable_grad():
-        tracked = kernel.bind(leaf := kernel._bound_logs().requires_grad_()).covariance(pairs.X1, pairs.X2)
+        tracked = kernel.bind(leaf := kernel.bound_params().requires_grad_()).covariance(pairs.X1, pairs.X2)
     value = tracked.detach()
     return Linearization(
         value,
@@ -86,7 +86,7 @@ def by_autograd(kernel: "Kernel", pairs: Pairs) -> Linearization:
 def by_differences(kernel: "Kernel", pairs: Pairs, value: Tensor, indices: range) -> list[Tangent]:
     tangents = []
     for index in indices:
-        moved = kernel._bound_logs().clone()
-        moved[index] += _DIFFERENCE_STEP
-        tangents.append(Tangent((kernel.bind(moved).covariance(pairs.X1, pairs.X2) - value).div_(_DIFFERENCE_STEP)))
+        moved = kernel.bound_params().clone()
+        moved[index] += DIFFERENCE_STEP
+        tangents.append(Tangent((kernel.bind(moved).covariance(pairs.X1, pairs.X2) - value).div_(DIFFERENCE_STEP)))
     return tangents

@@ -2,19 +2,22 @@
 
 import functools
 import math
-import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from gpframe import moments
 from gpframe.errors import InputError
 from gpframe.moments import Moments
+from gpframe.parameters import hyperparameters
+from gpframe.parameters.component import Component
+from gpframe.parameters.hyperparameters import Hyper
 
 # The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
 _NODES, _REACH = 201, 8.0
@@ -34,17 +37,20 @@ class Expansion:
     precision: Tensor
 
 
-@dataclass(frozen=True)
-class Likelihood(ABC):
+class Likelihood(Component, ABC):
     """A subclass writes :meth:`log_prob`. ``noise`` is the noise variance, for those that have one."""
 
-    name: ClassVar[str]
-    has_noise: ClassVar[bool] = False
+    kind = "likelihood"
+    _options = ()
     conjugate: ClassVar[bool] = False
     #: The least prior variance to expect of f, where y's own spread says too little.
     least_variance: ClassVar[float] = 0.0
     #: The log likelihood is at first averaged over normals of at most this variance, which then widen by steps.
     safe_variance: ClassVar[float] = math.inf
+
+    @property
+    def has_noise(self) -> bool:
+        return "noise_var" in self.hypers
 
     @abstractmethod
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor: ...
@@ -72,7 +78,7 @@ class Likelihood(ABC):
         parts = log_prob, slope, curvature, curvature if precision is None else precision
         return Expansion(*(part if f.requires_grad else part.detach() for part in parts))
 
-    def check(self, y: Tensor) -> None:  # noqa: B027
+    def check_targets(self, y: Tensor) -> None:
         """Raise for values that cannot be observed."""
 
     def proxy(self, y: Tensor) -> Tensor:
@@ -107,12 +113,11 @@ def _with_noise(latent: Moments, noise: Tensor) -> Moments:
     return Moments(latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise))
 
 
-@dataclass(frozen=True)
 class Gaussian(Likelihood):
     """y ~ Normal(f, noise_var)."""
 
-    name = "gaussian"
-    has_noise = conjugate = True
+    noise_var = Hyper(1.0, "noise")
+    conjugate = True
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         return -0.5 * ((y - f) ** 2 / noise + torch.log(2 * math.pi * noise))
@@ -130,7 +135,6 @@ class Gaussian(Likelihood):
         return self.log_prob(y, latent.mean, latent.variance + noise)
 
 
-@dataclass(frozen=True)
 class StudentT(Likelihood):
     """y = f + √noise_var · t, for Student's t. Its heavy tails let the fit ignore outliers.
 
@@ -138,13 +142,15 @@ class StudentT(Likelihood):
         df: The degrees of freedom. They must exceed 2, for an observation to have a variance.
     """
 
-    name = "student_t"
-    has_noise = True
-    df: float = 4.0
+    noise_var = Hyper(1.0, "noise")
+    positional = ("df",)
 
-    def __post_init__(self) -> None:
-        if not (isinstance(self.df, numbers.Real) and 2 < self.df < math.inf):
-            raise InputError(f"df must be a number above 2; got {self.df!r:.80}")
+    class Settings(hyperparameters.Settings):
+        df: float = Field(4.0, gt=2)
+
+    @property
+    def df(self) -> float:
+        return self.settings.df
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         width = self.df * noise
@@ -178,11 +184,9 @@ class StudentT(Likelihood):
         )
 
 
-@dataclass(frozen=True)
 class Poisson(Likelihood):
     """y ~ Poisson(exp f): counts, with f the log of their rate."""
 
-    name = "poisson"
     least_variance = 0.1
     safe_variance = 6.0  # The average rate holds exp(variance / 2), which Laplace's variances can overflow.
 
@@ -193,7 +197,7 @@ class Poisson(Likelihood):
         rate = (f if variance is None else f + variance / 2).exp()
         return Expansion(y * f - rate - torch.lgamma(y + 1), y - rate, rate, rate)
 
-    def check(self, y: Tensor) -> None:
+    def check_targets(self, y: Tensor) -> None:
         if (bad := (y < 0) | (y != y.round())).any():
             row = int(bad.nonzero()[0])
             raise InputError(
@@ -225,13 +229,14 @@ class Poisson(Likelihood):
         return high
 
 
-@dataclass(frozen=True)
 class Logistic(Likelihood):
     """Classes numbered from 0. Two share one latent log-odds; more have one each, against the rest."""
 
-    name = "logistic"
     least_variance = 16.0
-    classes: int = 2
+    positional = ("classes",)
+
+    class Settings(hyperparameters.Settings):
+        classes: int = 2
 
     def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
         return logsigmoid((2 * y - 1) * f)
@@ -253,14 +258,14 @@ class Logistic(Likelihood):
         return Expansion(-weights @ (std * (z * wrong + density)), sign * (weights @ wrong), curvature, curvature)
 
     def proxy(self, y: Tensor) -> Tensor:
-        return 2 * y - 1 if self.classes == 2 else torch.zeros_like(y)
+        return 2 * y - 1 if self.settings.classes == 2 else torch.zeros_like(y)
 
     def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        log_chances = -np.logaddexp(0, -(np.concatenate([-f, f]) if self.classes == 2 else f))
+        log_chances = -np.logaddexp(0, -(np.concatenate([-f, f]) if self.settings.classes == 2 else f))
         return (log_chances + rng.gumbel(size=log_chances.shape)).argmax(0)  # The Gumbel-max trick.
 
     def outputs(self, y: Tensor) -> list[Tensor]:
-        return [y] if self.classes == 2 else [(y == c).to(y.dtype) for c in range(self.classes)]
+        return [y] if self.settings.classes == 2 else [(y == c).to(y.dtype) for c in range(self.settings.classes)]
 
 
 @functools.cache

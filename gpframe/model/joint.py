@@ -12,15 +12,16 @@ from torch import Tensor
 
 from gpframe import means
 from gpframe.data.dataset import Data
-from gpframe.errors import InputError
+from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Gaussian, Likelihood, Logistic
 from gpframe.means import Mean
 from gpframe.model import scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
 from gpframe.moments import Moments
-from gpframe.parameters.hyperparameters import Hyper, positive
-from gpframe.parameters.naming import Slot
+from gpframe.parameters.component import DECLARE_WEIGHTS
+from gpframe.parameters.hyperparameters import Hyper
+from gpframe.parameters.naming import Slot, joint_slots
 from gpframe.parameters.priors import DEFAULT_WIDTHS, read_priors
 from gpframe.parameters.space import Space, read_fixed
 from gpframe.solvers.base import Need, Plan, Problem, Solver, Targets
@@ -33,10 +34,6 @@ TYPICAL_NOISE = 0.03
 _WIDE_MEAN = 25.0
 # Single precision holds variances between the squares of these, with room for their inverses.
 _FLOAT32_SPREADS = (1e-12, 1e12)
-
-
-def all_slots(kernel: Kernel, likelihood: Likelihood) -> list[Slot]:
-    return kernel.slots() + [Slot("noise_var", Hyper(), kernel.num_params(), ())] * likelihood.has_noise
 
 
 @dataclass(frozen=True)
@@ -81,9 +78,11 @@ class Model:
         kind, likelihood = means.read_kind(mean), likelihood or Gaussian()
         kernel = kernel.resolved(data.layout)
         kernel.check(data.X)
-        likelihood.check(data.y)
+        kernel = scales.standardized(kernel, data.X)
+        _require_no_other_weights(kernel, data.X)
+        likelihood.check_targets(data.y)
         _check_combination(likelihood, data, noise_var)
-        slots = all_slots(kernel, likelihood)
+        slots = joint_slots([kernel, likelihood])
         own = read_priors(priors, slots, data.X.device)
         fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
         fitted = _fit_mean(kernel, likelihood, kind, data)
@@ -109,7 +108,7 @@ class Model:
         widths = {slot.name: _widths(slot, likelihood) for slot in slots}
         space = Space(slots, given, typical, widths, own, fixed, data.X.device, from_data)
         chosen = frozenset(
-            s.name for s in slots if (s.hyper.name in s.owner.given if s.owner else noise_var is not None)
+            s.name for s in slots if s.hyper.name in s.owner.given or (s.name == "noise_var" and noise_var is not None)
         )
         anchor = typical[: len(given) - likelihood.has_noise]
         model = cls(kernel, likelihood, kind, fitted, data, space, solver, anchor, chosen, dtype, seed)
@@ -174,7 +173,7 @@ class Model:
 
     def joined(self, more: Data) -> "Model":
         self.kernel.check(more.X)
-        self.likelihood.check(more.y)
+        self.likelihood.check_targets(more.y)
         _check_combination(self.likelihood, more, None)
         data, mean = self.data.joined(more), self.mean
         complete = self.mean_kind != "linear" or mean.directions.shape[1] == len(mean.centre)
@@ -209,8 +208,14 @@ class Model:
         return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
 
 
+def _require_no_other_weights(kernel: Kernel, X: Tensor) -> None:
+    with torch.enable_grad():
+        if kernel.bind(X.new_tensor(kernel.get_params()))(X[:1], X[:1]).requires_grad:
+            raise PluginError(f"The formula of {kernel.name()} uses trainable torch weights. {DECLARE_WEIGHTS}")
+
+
 def _widths(slot: Slot, likelihood: Likelihood) -> tuple[float, float]:
-    usual = DEFAULT_WIDTHS[slot.hyper.unit if slot.owner else "noise"]
+    usual = DEFAULT_WIDTHS[slot.hyper.unit]
     if isinstance(likelihood, Logistic) and slot.hyper.per_column and slot.size > 2:
         # A label says too little to set many length scales apart, so they move mostly together.
         return max(2 / math.sqrt(slot.size), 0.35), usual
@@ -227,7 +232,7 @@ def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> 
 def _check_combination(likelihood: Likelihood, data: Data, noise_var: float | None) -> None:
     if likelihood.conjugate:
         return
-    subject = f"The {likelihood.name} likelihood"
+    subject = f"The {likelihood.name()} likelihood"
     if data.stream:
         raise InputError(f"{subject} passes over the rows many times, so they must be in memory on one machine")
     if data.y_var.any():
@@ -248,4 +253,4 @@ def _given_noise(
     if np.ndim(noise_var):
         raise InputError("noise_var must be one number; pass each row's own noise to fit as y_var")
     exact_zero = noise_var == 0 and fixed and likelihood.conjugate
-    return -math.inf if exact_zero else math.log(positive(noise_var, "noise_var"))
+    return -math.inf if exact_zero else math.log(Hyper().checked(noise_var, "noise_var"))

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.compose import Composite
 from gpframe.means import Mean
+from gpframe.parameters.component import Component
 from gpframe.parameters.naming import Slot
+
+C = TypeVar("C", bound=Component)
 
 # Enough rows to measure a kernel's average variance.
 _PROBE_ROWS = 128
@@ -31,29 +36,55 @@ def signal_variance(X: Tensor, y: Tensor, mean: Mean) -> float:
     return size or 1.0
 
 
-def typical_logs(kernel: Kernel, X: Tensor, variance: float, pinned: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Logs that give the kernel the data's length scales and this variance.
-
-    ``pinned`` holds the logs that the user has decided, by fixing them or by giving them a prior.
-    """
-    logs = np.zeros(kernel.num_params())
-    seen = dict(kernel.visit(X))
-    amplitudes: dict[Kernel, list[Slot]] = {node: [] for node in seen}
-    for slot in kernel.slots():
-        assert slot.owner is not None
-        if slot.name in pinned:
-            logs[slot.span] = pinned[slot.name]
-        elif slot.hyper.unit == "variance":
-            amplitudes[slot.owner].append(slot)
-        elif slot.hyper.unit is None:
-            logs[slot.span] = np.log(getattr(slot.owner, slot.hyper.name))
+def standardized(component: C, X: Tensor) -> C:
+    """A copy whose real hyperparameters count from their column's centre if they are locations, and else from zero."""
+    if not (real := [slot for slot in component.slots() if slot.hyper.is_real]):
+        return component
+    seen, found = dict(component.visit(X)), dict[str, Any]()
+    for slot in real:
+        if slot.hyper.unit == "location":
+            columns = _own_columns(slot, seen[slot.owner])
+            centre, scale = columns.mean(0).cpu().numpy(), spreads(columns)
+            found[slot.name] = [np.resize(value, slot.shape) for value in (centre, np.where(scale > 0, scale, 1.0))]
         else:
-            logs[slot.span] = np.log(_distances(slot, slot.owner, seen[slot.owner]))
-    _Amplitudes(kernel, X[:: math.ceil(len(X) / _PROBE_ROWS)], logs, amplitudes).share(kernel, variance)
+            found[slot.name] = 0.0, max(1.0, math.sqrt(np.mean(np.square(slot.take(np.array(component.get_params()))))))
+    return component.standardized(found)
+
+
+def _own_columns(slot: Slot, X: Tensor) -> Tensor:
+    """The column of each entry of a per-column hyperparameter, and otherwise the first column."""
+    if not (slot.hyper.per_column and slot.shape):
+        return X[:, :1]
+    return X[:, np.unique(slot.owner.groups or range(X.shape[1]), return_index=True)[1].tolist()]
+
+
+def typical_logs(component: Component, X: Tensor, variance: float, pinned: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Unconstrained values that give a standardized component the data's length scales and this variance.
+
+    ``pinned`` holds those that the user has decided, by fixing them or by giving them a prior.
+    """
+    component = component.copy()
+    logs, slots, amplitudes = np.array(component.get_params()), component.slots(), dict[Any, list[Slot]]()
+    for node, seen in component.visit(X):
+        amplitudes[node] = []
+        for slot in (slot for slot in slots if slot.owner is node):
+            if slot.name in pinned:
+                logs[slot.span] = pinned[slot.name]
+            elif slot.hyper.unit == "variance":
+                logs[slot.span] = 0.0 if isinstance(node, Kernel) else math.log(variance)
+                amplitudes[node].append(slot)
+            elif slot.hyper.unit == "location":
+                logs[slot.span] = 0.0
+            elif slot.hyper.unit in ("length", "period"):
+                logs[slot.span] = np.log(_distances(slot, node, seen))
+        if node.parts and node.hypers:  # What a warp hands to its parts depends on these values.
+            component.set_params(logs)
+    if isinstance(component, Kernel):
+        _Amplitudes(component, X[:: math.ceil(len(X) / _PROBE_ROWS)], logs, amplitudes).share(component, variance)
     return logs
 
 
-def _distances(slot: Slot, node: Kernel, X: Tensor) -> np.ndarray:
+def _distances(slot: Slot, node: Component, X: Tensor) -> np.ndarray:
     """Lengths at which two random rows are about √2 length scales apart."""
     spread = spreads(X)
     groups = np.zeros(len(spread), int)
@@ -68,7 +99,8 @@ class _Amplitudes:
     """Shares a variance out over a kernel's free amplitudes, by measuring its diagonal.
 
     Summands split their share. In a product, the first free factor carries the units and the others
-    are pure numbers near 1, so ``Scale(RBF())`` does not count y's variance twice.
+    are pure numbers near 1, so ``Scale(RBF())`` does not count y's variance twice. So it is with a wrapper that has
+    a variance of its own.
     """
 
     def __init__(self, root: Kernel, X: Tensor, logs: np.ndarray, free: Mapping[Kernel, list[Slot]]) -> None:
@@ -84,10 +116,12 @@ class _Amplitudes:
                 self.logs[entries[0]] += math.log(target / self.variance(node))
             elif carrier is not None:
                 self.share(carrier, target * self.variance(carrier) / self.variance(node))
-        elif node.parts:
+        elif node.parts and not entries:
             for part in node.parts:
-                self.share(part, target * len(part.summands()) / len(node.summands()))
+                self.share(part, target * len(part.summands()) / len(node.summands()) if _adds(node) else target)
         else:
+            for part in node.parts:
+                self.share(part, 1.0)
             alone = []
             for entry in entries:
                 self.logs[entries] = _OFF
@@ -102,6 +136,11 @@ class _Amplitudes:
         with torch.no_grad():
             value = float(twin.diagonal(X).mean())
         return value if math.exp(_OFF + 20) < value < math.inf else 1.0
+
+
+def _adds(node: Kernel) -> bool:
+    """Whether it is known to be the sum of its parts. Any other wrapper may show each part at its full strength."""
+    return type(node).summands is Composite.summands
 
 
 def amplitude_entries(node: Kernel, free: Sequence[Slot]) -> list[int] | None:

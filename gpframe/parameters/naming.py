@@ -1,10 +1,11 @@
-"""The names of a kernel's hyperparameters, and where each lies in the flat vector."""
+"""The names of a component's hyperparameters, and where each lies in the flat vector."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +13,18 @@ import numpy as np
 from gpframe.parameters.hyperparameters import Hyper
 
 if TYPE_CHECKING:
-    from gpframe.kernels.base import Kernel
+    from gpframe.parameters.component import Component
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One named hyperparameter, scalar or vector, within the flat vector of logs."""
+    """One named hyperparameter, of any shape, within the flat vector of unconstrained values."""
 
     name: str
     hyper: Hyper
     start: int
     shape: tuple[int, ...]
-    owner: Kernel | None = None
+    owner: Any
 
     @property
     def size(self) -> int:
@@ -35,23 +36,38 @@ class Slot:
 
     def take(self, flat: Any) -> Any:
         """This hyperparameter's part of an array or tensor whose last axis is the flat vector."""
-        return flat[..., self.span] if self.shape else flat[..., self.start]
+        return flat[..., self.span].reshape(*flat.shape[:-1], *self.shape) if self.shape else flat[..., self.start]
+
+    def value(self, flat: Any) -> Any:
+        """The same, as the hyperparameter itself."""
+        return self.hyper.constrain(self.take(flat))
 
     def entry_names(self) -> list[str]:
-        return [f"{self.name}[{i}]" for i in range(self.size)] if self.shape else [self.name]
+        return [f"{self.name}{list(index)}" for index in np.ndindex(*self.shape)] if self.shape else [self.name]
 
 
-def slots(root: Kernel) -> list[Slot]:
+def slots(root: Component) -> list[Slot]:
     found: list[Slot] = []
     for node, label in labels(root).items():
         for name, hyper in node.hypers.items():
             start = found[-1].span.stop if found else 0
-            shape = np.shape(getattr(node, name))
+            shape = tuple(node._shape(name))
             found.append(Slot(f"{label}.{name}" if label else name, hyper, start, shape, node))
     return found
 
 
-def labels(root: Kernel) -> dict[Kernel, str]:
+def joint_slots(components: Sequence[Component]) -> list[Slot]:
+    """Several components' hyperparameters in one vector. A name that is taken gets its component's kind in front."""
+    found: list[Slot] = []
+    for component in components:
+        start, taken = found[-1].span.stop if found else 0, {slot.name for slot in found}
+        for slot in slots(component):
+            name = f"{component.kind}.{slot.name}" if slot.name in taken else slot.name
+            found.append(replace(slot, name=name, start=start + slot.start))
+    return found
+
+
+def labels(root: Component) -> dict[Component, str]:
     """Each part's label, parents first.
 
     A leaf is labelled by its kind, and a repeat gets ``_2``. A wrapper such as ``Scale`` shares the label
@@ -59,10 +75,10 @@ def labels(root: Kernel) -> dict[Kernel, str]:
     """
     if not root.parts:
         return {root: root.label or ""}
-    found: dict[Kernel, str] = {}
+    found: dict[Component, str] = {}
     reserved = {node.label for node in root.walk()}
 
-    def visit(node: Kernel, prefix: str) -> None:
+    def visit(node: Component, prefix: str) -> None:
         chain = [node]
         while len(chain[-1].parts) == 1 and not chain[-1].parts[0].hypers.keys() & node.hypers.keys():
             chain.append(chain[-1].parts[0])
@@ -83,11 +99,11 @@ def labels(root: Kernel) -> dict[Kernel, str]:
     return found
 
 
-def summand_labels(root: Kernel) -> list[str]:
+def summand_labels(root: Any) -> list[str]:
     """A label for each of ``root.summands()``. An unlabelled product is named by its leaves."""
     known = labels(root)
 
-    def visit(node: Kernel) -> list[str]:
+    def visit(node: Any) -> list[str]:
         if len(node.summands()) > 1:
             return [label for part in node.parts for label in visit(part)]
         leaves = [known[leaf] or leaf.registry_name().lower() for leaf in node.walk() if not leaf.parts]

@@ -9,13 +9,13 @@ import torch
 
 from gpframe.errors import InputError, InputTypeError, unknown
 from gpframe.parameters.naming import Slot
-from gpframe.parameters.priors import LogPrior, default_prior
+from gpframe.parameters.priors import Prior, default_prior
 
 # The optimiser stays within this many logs of the typical value: 12 orders of magnitude either way.
 _REACH = 12 * math.log(10)
 
 
-def read_fixed(fixed: Any, slots: Sequence[Slot], priors: Mapping[str, LogPrior]) -> frozenset[str]:
+def read_fixed(fixed: Any, slots: Sequence[Slot], priors: Mapping[str, Prior]) -> frozenset[str]:
     if not isinstance(fixed, Iterable | None):
         raise InputTypeError(f"fixed must list hyperparameter names; got {fixed!r:.80}")
     names = [fixed] if isinstance(fixed, str) else list(() if fixed is None else fixed)
@@ -29,7 +29,9 @@ def read_fixed(fixed: Any, slots: Sequence[Slot], priors: Mapping[str, LogPrior]
 
 
 class Space:
-    """The vector of all logs, and within it the free ones, called x.
+    """The vector of all the hyperparameters' unconstrained values, and within it the free ones, called x.
+
+    Most hyperparameters are positive, so the code calls these values logs.
 
     Args:
         given: Every log as the user gave it or left it.
@@ -45,7 +47,7 @@ class Space:
         given: np.ndarray,
         typical: np.ndarray,
         widths: Mapping[str, tuple[float, float]],
-        priors: Mapping[str, LogPrior],
+        priors: Mapping[str, Prior],
         fixed: frozenset[str],
         device: torch.device,
         from_data: np.ndarray | None = None,
@@ -64,9 +66,9 @@ class Space:
             if (prior := priors.get(slot.name)) is None:
                 precision[slot.span] = widths[slot.name][0] ** -2
             elif normal := prior.as_normal():
-                precision[slot.span] = normal[1] ** -2.0
+                precision[slot.span] = np.broadcast_to(normal[1], slot.shape).ravel() ** -2.0
             else:
-                lower[slot.span], upper[slot.span] = prior.limits
+                lower[slot.span], upper[slot.span] = map(np.ravel, prior.limits)
         # Normal priors, centred on the typical values, have a closed form. The others go through torch.
         self._general = [slot for slot in self.free_slots if not precision[slot.start]]
         #: The prior's support.
@@ -81,8 +83,8 @@ class Space:
         self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
 
     def free_units(self) -> list[str]:
-        """The unit of each free log. The noise has one of its own, "noise"."""
-        return [str(slot.hyper.unit) if slot.owner else "noise" for slot in self.free_slots for _ in range(slot.size)]
+        """The unit of each free value."""
+        return [str(slot.hyper.unit) for slot in self.free_slots for _ in range(slot.size)]
 
     def full(self, x: np.ndarray) -> np.ndarray:
         """All the logs, from the free ones. Leading axes are kept."""
@@ -94,13 +96,19 @@ class Space:
 
     def named(self, logs: np.ndarray) -> dict[str, Any]:
         """Values in the user's units, by name."""
-        values = np.exp(logs)
-        if logs.ndim == 1:
+        found = {slot.name: slot.value(logs) for slot in self.slots}
+        for slot in self.slots if logs.ndim == 1 else ():
             # exp(log(0.1)) is not quite 0.1. A fixed value is reported as it was typed.
+            typed = np.reshape([float(f"{value:.13g}") for value in np.ravel(found[slot.name])], slot.shape)
             with np.errstate(divide="ignore"):
-                typed = np.array([float(f"{value:.13g}") for value in values])
-                values = np.where(np.log(typed) == logs, typed, values)
-        return {s.name: s.take(values) if s.shape or logs.ndim > 1 else float(s.take(values)) for s in self.slots}
+                value = np.where(slot.hyper.unconstrain(typed) == slot.take(logs), typed, found[slot.name])
+            found[slot.name] = value if slot.shape else float(value)
+        return found
+
+    def natural(self, x: np.ndarray) -> np.ndarray:
+        """The free values in the user's units. Leading axes are kept."""
+        logs = self.full(x)
+        return np.concatenate([x[..., :0], *(s.value(logs).reshape(*x.shape[:-1], -1) for s in self.free_slots)], -1)
 
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """Bounds for an optimiser: just inside the support, and not absurdly far from the typical values."""
@@ -109,7 +117,7 @@ class Space:
         low, high = self.lower + inside, self.upper - inside
         return np.maximum(low, self.centre - _REACH), np.minimum(high, self.centre + _REACH)
 
-    def prior(self, slot: Slot) -> LogPrior:
+    def prior(self, slot: Slot) -> Prior:
         own = self.own_priors.get(slot.name)
         return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name][0], self.device)
 

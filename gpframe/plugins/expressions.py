@@ -6,7 +6,7 @@ from typing import Any
 
 from gpframe.errors import GPFrameError, InputError, InputTypeError, unknown
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.compose import MAX_PARTS
+from gpframe.parameters.component import MAX_PARTS
 from gpframe.plugins.registry import COMBINERS, registry
 
 # Room for a few thousand length scales written out in full.
@@ -98,7 +98,7 @@ class _Builder:
             meaning = cls.Settings.spellings()
             written = {
                 meaning.get(key, key)
-                for key in [*kwargs, *[*dict.fromkeys([*cls.positional, *cls.hypers])][: len(args)]]
+                for key in [*kwargs, *[*dict.fromkeys([*cls.part_names, *cls.positional, *cls.hypers])][: len(args)]]
             }
             kwargs = kwargs | {
                 key: value

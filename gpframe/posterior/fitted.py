@@ -53,7 +53,7 @@ class Fitted:
     def kernel(self) -> Kernel:
         kernel = self.model.kernel.copy()
         kernel.set_params(self.model.kernel_part(self.result.x))
-        return kernel
+        return kernel.standardized({})
 
     def hyperparameters(self) -> dict[str, Any]:
         return self.model.space.named(self.model.space.full(self.result.x))

@@ -221,17 +221,18 @@ def _hyperparameters(request: _Request) -> Any:
     figure, panels = request.pyplot.subplots(tall, wide, figsize=(2.7 * wide, 0.3 + 1.8 * tall), squeeze=False)
     for axes in panels.flat[len(names) :]:
         axes.remove()
-    ticker = require_extra("matplotlib.ticker", "plot")
-    for axes, name, logs in zip(panels.flat, names, draws.reshape(-1, draws.shape[-1]).T[-_MOST_PANELS:], strict=False):
-        low, middle, high = np.quantile(logs, [0.025, 0.5, 0.975])
-        axes.hist(logs, 35, color=BLUE, alpha=0.55)
-        axes.plot([low, high], [0, 0], color=GREY, linewidth=4, clip_on=False, solid_capstyle="butt", zorder=3)
-        axes.xaxis.set_major_locator(ticker.FixedLocator([low, middle, high]))
-        axes.xaxis.set_major_formatter(lambda log, _: f"{math.exp(log):.3g}")
+    logs = draws.reshape(-1, draws.shape[-1])
+    for axes, name, free, values in zip(
+        panels.flat, names, logs.T[-len(names) :], space.natural(logs).T[-len(names) :], strict=False
+    ):
+        ticks = np.quantile(free, [0.025, 0.5, 0.975])
+        axes.hist(free, 35, color=BLUE, alpha=0.55)
+        axes.plot(ticks[::2], [0, 0], color=GREY, linewidth=4, clip_on=False, solid_capstyle="butt", zorder=3)
+        axes.set_xticks(ticks, [f"{value:.3g}" for value in np.interp(ticks, np.sort(free), values[free.argsort()])])
         axes.set_title(name, fontsize="medium")
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
-    figure.supxlabel("Median and 95% credible interval, on a log scale", fontsize="small")
+    figure.supxlabel("Median and 95% credible interval. Positive values are on a log scale", fontsize="small")
     return figure
 
 

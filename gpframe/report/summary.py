@@ -29,7 +29,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
     facts = [
         ["Kernel", model.kernel.name()],
         ["Mean", model.mean_kind],
-        ["Likelihood", model.likelihood.name],
+        ["Likelihood", model.likelihood.name().lower()],
         [
             "Solver",
             f"{_solver_text(model.solver)}, {str(model.dtype).removeprefix('torch.')} on {space.device}",
@@ -67,7 +67,7 @@ def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
     space, draws = fit.model.space, fit.result.draws
     columns: dict[str, tuple[np.ndarray, str]] = {}
     if draws is not None:
-        low, high = np.exp(np.quantile(draws, [0.025, 0.975], axis=(0, 1)))
+        low, high = np.quantile(space.natural(draws), [0.025, 0.975], axis=(0, 1))
         columns = {"2.5%": (low, ".4g"), "97.5%": (high, ".4g")}
         if fit.result.diverging is not None:
             columns |= {
@@ -93,7 +93,7 @@ def _mode_blocks(fit: Fitted) -> list[str]:
     if draws is None or modes is None or not modes.any():
         return []
     shares = np.bincount(modes.ravel()) / modes.size
-    medians = np.exp([np.median(draws[modes == mode], axis=0) for mode in range(len(shares))])
+    medians = fit.model.space.natural(np.array([np.median(draws[modes == m], axis=0) for m in range(len(shares))]))
     names = [name for slot in fit.model.space.free_slots for name in entry_names(slot)]
     rows = [
         ["Mode", *(str(mode + 1) for mode in range(len(shares)))],
@@ -110,7 +110,7 @@ def _mode_blocks(fit: Fitted) -> list[str]:
 
 def entry_names(slot: Slot) -> list[str]:
     """Per-column values take their columns' names, where the data has names."""
-    names = slot.owner and slot.owner.layout.names
+    names = slot.owner.layout.names
     if names and slot.hyper.per_column and slot.shape == (len(names),):
         return [f"{slot.name}[{name}]" for name in names]
     return slot.entry_names()

@@ -25,7 +25,7 @@ from gpframe.means import Mean
 from gpframe.model import scales
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
-from gpframe.parameters.priors import DEFAULT_WIDTHS, LogPrior, default_prior, read_priors
+from gpframe.parameters.priors import DEFAULT_WIDTHS, Prior, default_prior, read_priors
 from gpframe.parameters.space import read_fixed
 from gpframe.plugins.expressions import as_kernel
 from gpframe.solvers import exact
@@ -44,7 +44,7 @@ class SampledKernel:
 
     def __getitem__(self, name: str) -> Tensor:
         """A hyperparameter's value, by name."""
-        return {slot.name: slot for slot in self.kernel.slots()}[name].take(self.logs).exp()
+        return {slot.name: slot for slot in self.kernel.slots()}[name].value(self.logs)
 
     def compute(self, X1: Any, X2: Any = None) -> Tensor:
         """Covariance matrices, shaped (..., n, m) and differentiable in everything."""
@@ -93,7 +93,7 @@ def sample_kernel(
     return SampledKernel(kernel, _sample_logs(slots, chosen, matrix.new_tensor(given), prefix))
 
 
-def _sample_logs(slots: Sequence[Slot], priors: Mapping[str, LogPrior], given: Tensor, prefix: str | None) -> Tensor:
+def _sample_logs(slots: Sequence[Slot], priors: Mapping[str, Prior], given: Tensor, prefix: str | None) -> Tensor:
     """``prefix`` is None for our own model, whose priors cannot depend on a plate."""
     pieces = [given[:0]]
     for slot in slots:

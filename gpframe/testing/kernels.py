@@ -259,7 +259,7 @@ def _fast_paths(case: _Case) -> None:
 
 def _derivatives_agree(kernel: Kernel, X1: Tensor, X2: Tensor, where: str) -> None:
     """What a fit uses, against central differences of the formula."""
-    rng, logs, step = np.random.default_rng(0), kernel._bound_logs(), 1e-6
+    rng, logs, step = np.random.default_rng(0), kernel.bound_params(), 1e-6
     W, v = (X1.new_tensor(rng.normal(size=shape)) for shape in [(len(X1), len(X2)), (len(X2), 1)])
     linear, K = kernel.linearize(Pairs(X1, X2)), kernel(X1, X2)
     advice = f"{where}. Look at any shortcut that it defines, such as profile_and_slope"
