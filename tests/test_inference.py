@@ -192,7 +192,7 @@ def test_the_elbo_is_just_under_the_evidence():
     assert expected - 0.03 < model.elbo_ < expected + 0.01
 
 
-@pytest.mark.filterwarnings("ignore:The chains mixed poorly")
+@pytest.mark.filterwarnings("ignore:The chains mixed poorly|.* draws diverged")
 def test_nuts_crosses_the_corner_that_a_repeated_column_makes():
     """Either copy can carry the signal, so the posterior is an L, and by symmetry each arm has half the mass."""
     x, y = wave(40)

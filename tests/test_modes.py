@@ -20,6 +20,7 @@ Y = np.sin(X[:, 0] / 2) + 0.4 * np.sin(5 * X[:, 0]) + 0.184 * _rng.normal(size=4
 VALLEY, QUERIES = 0.9, np.array([[1.6], [4.7], [8.5]])
 PRIORS = {"length_scale": (1.0, 1.5), "signal_var": (-0.5, 2.0), "noise_var": (-4.0, 2.5)}
 METHODS = {"laplace": "laplace", "svi": "svi", "nuts": gp.NUTS(draws=250, warmup=50)}
+pytestmark = pytest.mark.filterwarnings("ignore:The chains mixed poorly")  # They are short.
 
 
 @functools.cache

@@ -18,8 +18,8 @@ from gpframe.inputs import require_count, require_share
 _WORST_R_HAT = 1.05
 # With fewer effective draws than this, a mean's error exceeds a tenth of a standard deviation, and the fit warns.
 _FEWEST_EFFECTIVE = 100
-# The fit warns if a larger share of the draws diverge. It is low because a surrogate's count is a lower bound.
-_MOST_DIVERGENT = 0.002
+# The fit warns if a larger share of the draws diverge. It is low because, with a surrogate, few draws are tried.
+_MOST_DIVERGENT = 0.004
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ and the true density then accepts or rejects where they end (Liu's surrogate tra
 law is the exact posterior whatever the surrogate: a poor one only gets rejected, and is then dropped.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -35,8 +36,8 @@ _TRAINING_STEPS = 5
 _MOST_TRAINING_STEPS = 600
 # A surrogate's steps are cheap, so they are tuned to be rejected this many times less often than the user allows.
 _FEWER_REJECTIONS = 4
-# Steps that are tuned on the true density, to the user's own rate, come out about this many times as long.
-_EXACT_STEP_RATIO = 1.6
+# This many trajectories find the step that NUTS would take without a surrogate, to within about a tenth.
+_EXACT_STEP_TRIALS = 100
 # Pyro's work on a leaf costs more than a surrogate's step, so a leaf takes enough steps for a tree to have
 # about this many leaves.
 _LEAVES = 3.5
@@ -98,7 +99,7 @@ class Sampler:
             if not draws:
                 continue
             moves = self._tune_step(states, draws * len(states))
-            visited = np.vstack([visited, [move.state.u for move in moves]])
+            self._visited = visited = np.vstack([visited, [move.state.u for move in moves]])
             if self.surrogate is None:
                 continue
             agreement = float(np.mean([move.agreement for move in moves]))
@@ -127,9 +128,9 @@ class Sampler:
         for index in range(count):
             moves.append(move := self._move(states[index % len(states)], log_density, Need.GRADIENT))
             states[index % len(states)] = move.state
-            self.step *= math.exp((move.last.acceptance - 1 + rejected) / math.sqrt(index + 4))
+            self.step = _adjusted(self.step, move.last.acceptance - 1 + rejected, index)
             steps.append(self.step)
-        self.step = math.exp(np.mean(np.log(steps[count // 3 :])))
+        self.step = _averaged(steps)
         return moves
 
     def move(self, state: Density) -> Move:
@@ -143,8 +144,16 @@ class Sampler:
         """From this draw and with its energy, as NUTS would run it without a surrogate."""
         u, momentum = move.state.u, self.rng.standard_normal(len(move.state.u))
         momentum *= math.sqrt(2 * move.kinetic / momentum.dot(momentum))
-        step = _EXACT_STEP_RATIO * self.step
-        return self.trajectories.transition(self.target.log_density, u, step, momentum=momentum)
+        return self.trajectories.transition(self.target.log_density, u, self._exact_step, momentum=momentum)
+
+    @functools.cached_property
+    def _exact_step(self) -> float:
+        """The step for the user's own acceptance rate. It is tuned on the surrogate, which is cheap."""
+        log_density, steps = self.surrogate.at if self.surrogate else self.target.log_density, [self.step]
+        for index, u in enumerate(self.rng.choice(self._visited, _EXACT_STEP_TRIALS)):
+            acceptance = self.trajectories.transition(log_density, u, steps[-1]).acceptance
+            steps.append(_adjusted(steps[-1], acceptance - self.target_accept, index))
+        return _averaged(steps)
 
     def _move(self, state: Density, surrogate: LogDensity | None, need: Need) -> Move:
         if surrogate is None:
@@ -165,3 +174,13 @@ class Sampler:
         for _ in range(self.repeats):
             u = (end := self.trajectories.transition(log_density, u, step, self.stride)).u
         return end
+
+
+def _adjusted(step: float, excess_acceptance: float, index: int) -> float:
+    """One update by Robbins and Monro's rule."""
+    return step * math.exp(excess_acceptance / math.sqrt(index + 4))
+
+
+def _averaged(steps: list[float]) -> float:
+    """The geometric mean, without the first third, in which the step was still on its way."""
+    return math.exp(np.mean(np.log(steps[len(steps) // 3 :])))
