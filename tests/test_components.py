@@ -103,13 +103,14 @@ def test_a_fixed_warp_equals_the_base_on_transformed_inputs(solver):
         warped.predict([[1.0], [-1.0]])
 
 
-@pytest.mark.skip
 def test_a_network_of_hundreds_of_weights_learns_what_a_stationary_kernel_cannot():
-    X, _ = table(900)
-    y = np.sign(X[:, 0] - X[:, 1] + X[:, 2]) + 0.1 * np.random.default_rng(1).normal(size=900)
-    deep, plain = (gp.GPRegressor(kernel).fit(X[:300], y[:300]) for kernel in (Network(gp.RBF()), None))
+    X, _ = table(1600)
+    y = np.sign(X[:, 0] - X[:, 1] + X[:, 2]) + 0.1 * np.random.default_rng(1).normal(size=1600)
+    deep, plain = (gp.GPRegressor(kernel).fit(X[:1000], y[:1000]) for kernel in (Network(gp.RBF()), None))
     assert deep.kernel_.num_params() == 258
-    assert rmse(deep.predict(X[300:]), y[300:]) < 0.8 * rmse(plain.predict(X[300:]), y[300:])
+    mean, std = deep.predict(X[1000:], True)
+    assert rmse(mean, y[1000:]) < 0.8 * rmse(plain.predict(X[1000:]), y[1000:])
+    assert np.mean(np.abs(mean - y[1000:]) < 1.96 * std) > 0.9
 
 
 def test_a_wrapper_honours_the_columns_of_its_parts():

@@ -13,11 +13,11 @@ from gpframe.data.copies import suspect_repeats
 from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
+from gpframe.fitting.networks import network_weights, with_trained_networks
 from gpframe.fitting.search import ModeFinder
 from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
 from gpframe.model.joint import TYPICAL_NOISE, Model
-from gpframe.parameters.space import Space
 from gpframe.solvers.auto import EXACT_ROWS
 
 # A trial fit uses at most this many rows.
@@ -39,6 +39,9 @@ _EVEN = 1.5
 def checked(build: Callable[[Data], Model], data: Data) -> Model:
     """The model that ``build`` makes, with copied rows merged and with the default priors that the data support."""
     model = build(data)
+    if network_weights(model):  # No small trial could fit it, so repeats that look like copies are taken for copies.
+        repeats = model.likelihood.has_noise and not data.stream and suspect_repeats(data.X, data.y)
+        return with_trained_networks(build(data.merged(repeats.group)) if repeats and not data.y_var.any() else model)
     try:
         if model.likelihood.has_noise and "noise_var" not in model.space.fixed:
             model = _believing_known_noise(model) if data.y_var.any() else _without_copies(model, build)
@@ -144,6 +147,4 @@ def _evidence(model: Model) -> float:
 
 
 def _with_space(model: Model, **changes: Any) -> Model:
-    space = model.space
-    parts = {name: getattr(space, name) for name in ("given", "typical", "from_data", "widths", "fixed")} | changes
-    return replace(model, space=Space(space.slots, priors=space.own_priors, device=space.device, **parts))
+    return replace(model, space=model.space.changed(**changes))

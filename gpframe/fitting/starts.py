@@ -65,6 +65,8 @@ def _explore(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> Iterator
     for slot in trials.periods:
         if slot not in kept:
             seeds = [trial.logs for trial in _period_starts(trials, seeds, slot)] or seeds
+    if signed := [slot for slot in trials.signed if slot not in kept]:
+        seeds += [trial.logs for trial in highest(trials.random_trials(seeds[0], signed), _BEST_FEW)]
     for slot in trials.locations:
         if slot not in kept:
             seeds = [point for seed in seeds for point in trials.location_grid(seed, slot, _FIRST_PLACES)][:_MOST_SEEDS]

@@ -24,6 +24,8 @@ LENGTH_STEP = math.log(3)
 NOISE_STEP = math.log(12)
 # A grid of length scales is spread out rather than given more points than this, so that its cost is bounded.
 _MOST_LENGTHS = 7
+# Signed hyperparameters have no scale to lay a grid on, so they get this many random trials.
+_RANDOM_TRIALS = 64
 #: Two periods whose logs are this close are taken to be the same period.
 SAME_PERIOD = 0.02
 # A period about as long as the data can pass for a trend, and the periodogram does not show it. These are the numbers
@@ -60,6 +62,7 @@ class Trials:
         self.periods = [slot for slot in free if slot.hyper.unit == "period" and not slot.shape]
         self.lengths = [slot for slot in free if slot.hyper.unit == "length"]
         self.locations = [slot for slot in free if slot.hyper.unit == "location" and not slot.hyper.per_column]
+        self.signed = [slot for slot in free if slot.hyper.unit is None and slot.hyper.is_real]
         #: Length scales that are pure numbers, as the periodic kernel's is.
         self.relative_lengths = [
             slot for slot in free if slot.hyper.unit is None and slot.hyper.per_column and slot.hyper.is_positive
@@ -124,6 +127,20 @@ class Trials:
         levels = (np.arange(slot.size) + (np.arange(count)[:, None] + 0.5) / count) / slot.size
         places = np.quantile(self.columns(slot)[:, 0].cpu().numpy(), levels)
         return [changed(logs, slot.span, np.ravel(slot.hyper.unconstrain(place))) for place in places]
+
+    def random_trials(self, logs: np.ndarray, slots: list[Slot]) -> list[Trial]:
+        """Normal draws of signed hyperparameters, such as a projection's direction, at long and short length scales."""
+        rng, found = np.random.default_rng(self.model.seed), []
+        for index in range(_RANDOM_TRIALS):
+            point = self.noisier(logs, 1)
+            for slot in slots:
+                point = changed(
+                    point, slot.span, self.space.typical[slot.span] * (index % 2) + rng.normal(size=slot.size)
+                )
+            for slot in self.lengths:
+                point = changed(point, slot.span, point[slot.span] - LENGTH_STEP * rng.uniform(0, 2))
+            found.append(self.score(point))
+        return found
 
     def period_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """One period at each value that the periodogram suggests, and the other logs as they are."""

@@ -15,11 +15,15 @@ from gpframe.kernels.spectra import Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent
 from gpframe.parameters.hyperparameters import Part
 
+# A transform with more hyperparameters than this is a network, which would fit the noise at its posterior mode.
+_MOST_WEIGHTS = 30
+
 
 class InputWarp(Composite):
     """k = base(transform(x), transform(x')). A subclass writes :meth:`transform`, which may have hyperparameters.
 
-    The base's default priors, starting values and fast paths all follow the transformed inputs.
+    The base's default priors, starting values and fast paths all follow the transformed inputs. More than 30
+    hyperparameters are taken for a network's weights, which are trained with early stopping and then held fixed.
     """
 
     base = Part()
@@ -84,49 +88,35 @@ class InputWarp(Composite):
             (rows for rows in (X, X.abs() + 0.1, X.sigmoid()) if self.inputs_of_parts(rows).isfinite().all()), X
         )
 
+    @property
+    def weight_count(self) -> int:
+        """How many weights it has if it is a network, and otherwise 0. They are trained before the rest of a fit."""
+        count = self._without_base().num_params()
+        return count if count > _MOST_WEIGHTS else 0
+
     def linearization_cost(self) -> int:
-        return self.base.linearization_cost() + bool(self.hypers)
+        return self.base.linearization_cost() + self._without_base().num_params() - self.weight_count
 
     def _linearize(self, pairs: Pairs) -> Linearization:
-        if not self.hypers:
+        def inner() -> Linearization:
             return self.base.linearize(Pairs(self.transform(pairs.X1), self.transform(pairs.X2)))
+
+        def own() -> list[Tangent]:
+            if self.weight_count:
+                return [_Unused(whole.value, count=self.weight_count)]
+            return tangents.by_differences(self, pairs, whole.value, range(self._without_base().num_params()))
+
+        if not self.hypers:
+            return inner()
         whole = tangents.by_autograd(self, pairs)
-
-        def both() -> list[Tangent]:
-            Z = Pairs(self.transform(pairs.X1), self.transform(pairs.X2))
-            return [self._tangent(pairs, Z, whole.value), *self.base.linearize(Z).tangents()]
-
-        return replace(whole, tangents=both)
-
-    def _tangent(self, pairs: Pairs, Z: Pairs, K: Tensor) -> Tangent:
-        """By the chain rule, so that hundreds of weights cost a few covariances and not hundreds."""
-        alone, rows = self._without_base(), torch.cat([pairs.X1, pairs.X2], -2)
-        params, warped = self.bound_params()[: alone.num_params()], torch.cat([Z.X1, Z.X2], -2)
-        steps = tangents.DIFFERENCE_STEP * torch.eye(len(params), dtype=K.dtype, device=K.device)
-        moves = torch.stack([alone.bind(params + step).transform(rows) for step in steps], -1) - warped[..., None]
-        first, second = (moves / tangents.DIFFERENCE_STEP).split([Z.X1.shape[-2], Z.X2.shape[-2]], -3)
-        by_first, by_second = [], []
-        sizes = tangents.DIFFERENCE_STEP * (warped - warped[..., :1, :]).abs().flatten(0, -2).amax(0).clamp_min(1e-100)
-        for size, step in zip(sizes, torch.diag(sizes), strict=True):
-            by_first.append((self.base(Z.X1 + step, Z.X2) - self.base(Z.X1 - step, Z.X2)) / (2 * size))
-            by_second.append((self.base(Z.X1, Z.X2 + step) - self.base(Z.X1, Z.X2 - step)) / (2 * size))
-        return _WarpTangent(torch.stack([torch.stack(by_first), torch.stack(by_second)]), first=first, second=second)
+        return replace(whole, tangents=lambda: own() + inner().tangents())
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WarpTangent(Tangent):
-    """``matrix`` holds K's derivatives in each warped column of its first argument, and then of its second.
+class _Unused(Tangent):
+    """Stands for the weights of a network, whose curvature no optimiser asks for."""
 
-    ``first`` and ``second`` hold those columns' derivatives in the weights, shaped (..., rows, columns, weights).
-    """
-
-    first: Tensor
-    second: Tensor
-
-    def transposed(self, count: int) -> Tangent:
-        return _WarpTangent(self.matrix[..., :count].mT.flip(0), first=self.second[:count], second=self.first)
+    count: int
 
     def apply(self, v: Tensor) -> Tensor:
-        by_first, by_second = self.matrix
-        through_first = (by_first @ v) * self.first.movedim(-2, 0)
-        return (through_first + by_second @ (v * self.second.movedim(-2, 0))).sum(0)
+        return v.new_zeros(*self.matrix.shape[:-1], self.count)

@@ -82,6 +82,11 @@ class Space:
         closed = np.flatnonzero(precision)
         self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
 
+    def changed(self, **changes: Any) -> "Space":
+        """A copy with some of the constructor's arguments replaced."""
+        kept = {name: getattr(self, name) for name in ("given", "typical", "from_data", "widths", "fixed", "device")}
+        return Space(self.slots, priors=self.own_priors, **kept | changes)
+
     def free_units(self) -> list[str]:
         """The unit of each free value."""
         return [str(slot.hyper.unit) for slot in self.free_slots for _ in range(slot.size)]
