@@ -7,16 +7,17 @@ wrong period. Each hop changes the mode in one of these ways.
 from collections.abc import Iterator
 
 import numpy as np
+from torch import Tensor
 
 from gpframe.inference.climb import Optimum
 from gpframe.inference.trials import LENGTH_STEP, SAME_PERIOD, Trial, Trials, changed, highest
 from gpframe.kernels.naming import Slot
-from gpframe.model import GaussianPoint
+from gpframe.model import GaussianPoint, Point
 
 #: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.
 QUIETER = 1.5
-# Residuals are autocorrelated if their z score exceeds this, which by chance happens in one column of 700.
-_SIGNIFICANT = 3.0
+# Residuals are autocorrelated if their z score exceeds this, which chance gives in one column of 30,000.
+_SIGNIFICANT = 4.0
 # A trial sets only a length scale and two variances. Where a kernel has more, a climb gains up to this much more.
 _ROUGHER = 10
 # How many other periods are climbed from at each mode.
@@ -51,6 +52,17 @@ def revived(trials: Trials, logs: np.ndarray) -> np.ndarray:
     return logs
 
 
+def patterned_column(point: Point, X: Tensor) -> int | None:
+    """The column along which the residuals are most autocorrelated, if that is significant, as in Durbin and Watson."""
+    if not isinstance(point, GaussianPoint) or (alpha := point.alpha()) is None:
+        return None
+    values, order = X.sort(dim=0, stable=True)
+    # The order of rows that tie in a column says nothing about that column.
+    products, apart = alpha[order[1:]] * alpha[order[:-1]], values[1:] > values[:-1]
+    z = (products * apart).sum(0) / apart.sum(0).clamp_min(1).sqrt()
+    return int(z.argmax()) if z.max() > _SIGNIFICANT * alpha.square().mean() else None
+
+
 def _other_lengths(trials: Trials, mode: Trial, slot: Slot) -> list[Trial]:
     """The best trial with a shorter length scale and much less noise, the best shorter one, and the best longer one."""
     if len(trials.lengths + trials.relative_lengths) == 1:
@@ -79,17 +91,9 @@ def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:
 
 
 def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
-    """A shorter length scale for the column along which the residuals are most autocorrelated, if they clearly are."""
-    point = mode.point or trials.model.at(mode.x)
-    if not isinstance(point, GaussianPoint) or (alpha := point.alpha()) is None or not alpha.any():
+    """A shorter length scale for the one column whose detail the mode takes for noise, if there is one."""
+    if (column := patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot))) is None:
         return []
-    values, order = trials.columns(slot).sort(dim=0, stable=True)
-    # The order of rows that tie in a column says nothing about that column.
-    products, apart = alpha[order[1:]] * alpha[order[:-1]], values[1:] > values[:-1]
-    z = (products * apart).sum(0) / apart.sum(0).clamp_min(1).sqrt() / alpha.square().mean()
-    if not z.max() > _SIGNIFICANT:
-        return []
-    column = int(z.argmax())
     entry = slot.start + (slot.owner.groups[column] if slot.owner and slot.owner.groups else column)
     logs = trials.noisier(trials.space.full(mode.x), -0.5)
     # The column may have been switched off, so its trials begin no higher than the data's scale.

@@ -15,7 +15,7 @@ from gpframe.errors import FactorizationError
 from gpframe.inference import newton
 from gpframe.inference.base import Inference, Mode, Result, Tick
 from gpframe.inference.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.inference.hops import QUIETER, climb_gain, hops, revived
+from gpframe.inference.hops import QUIETER, climb_gain, hops, patterned_column, revived
 from gpframe.inference.starts import A_TIE, Start, first_starts
 from gpframe.inference.trials import LENGTH_STEP, Trials, highest
 from gpframe.model import Model
@@ -27,10 +27,12 @@ _GROWTH = 3
 _SEARCH_ROWS = 100
 # A kernel with several parts needs more rows, to tell the parts apart.
 _SEARCH_ROWS_COMPOSITE = 250
-# Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
+# Up to this many rows it is cheap to doubt a smaller subset: that a column is irrelevant, or that the rest is noise.
 _SECOND_CHANCE_ROWS = 2000
 # An approximate solver starts from an exact fit of this many rows.
 _PILOT_ROWS = 750
+#: On a subset of the rows, a mode is kept unless it is this many nats behind, since more rows may favour it.
+HOPELESS = 20.0
 # A warm start is for speed, and stops this many nats sooner.
 _WARM_TOLERANCE = 0.02
 
@@ -53,7 +55,7 @@ class ModeFinder:
         self.stages = model.solver.stages(model.problem)
         #: How many rows ``best`` was found on.
         self.rows = len(model.data)
-        #: Where the search's climbs ended.
+        #: Where the search's climbs ended, but for the hopeless ones.
         self.met: list[np.ndarray] = []
 
     def find(self, start: np.ndarray | None = None) -> Optimum:
@@ -77,18 +79,23 @@ class ModeFinder:
 
     def _search(self) -> None:
         model, ladder = self.model, self.ladder()
-        self.best = self._highest_mode(Trials(ladder[0], model))
+        trials = Trials(ladder[0], model)
+        self.best = self._hop(trials, self._best_climb(ladder[0], first_starts(trials)))
         for rung in ladder[1:]:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
+            if second_chance:
+                self.best.point = self.best.point or rung.at(self.best.x)
+                if patterned_column(self.best.point, rung.data.X) is not None:
+                    self.best = self._hop(Trials(rung, model), self.best)
         self.rows = len(ladder[-1].data)
         if len(ladder[0].data) < len(model.data):
             self._look_closer(len(ladder[0].data))
 
-    def _highest_mode(self, trials: Trials) -> Optimum:
-        """Climb from the first starts, and then hop from the best mode for as long as that finds a higher one."""
-        best, hopped = self._best_climb(trials.model, first_starts(trials)), None
+    def _hop(self, trials: Trials, best: Optimum) -> Optimum:
+        """Hop from the best mode for as long as that finds a higher one."""
+        hopped = None
         while best is not hopped:
             hopped, starts = best, [Start(trials.free_logs(trial.logs), A_TIE) for trial in hops(trials, best)]
             best = self._best_climb(trials.model, starts, best)
@@ -103,7 +110,8 @@ class ModeFinder:
                 if end.value - start.handicap > record:
                     best = end = self.climber.climb(model, end.x, last=True) if final and best else end
                     record = end.value - start.handicap
-                self.met.append(end.x)
+                if end.value > record - HOPELESS:
+                    self.met.append(end.x)
             except FactorizationError as error:
                 failure = error
         if best is None:

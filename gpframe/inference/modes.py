@@ -7,14 +7,12 @@ import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.inference.climb import Climber, Optimum
-from gpframe.inference.map import ModeFinder
+from gpframe.inference.map import HOPELESS, ModeFinder
 from gpframe.inference.trials import Trials, changed
 from gpframe.model import Model
 
 # A mode this many nats below the highest has under 1% of the mass, even if it is 200 times as wide.
 _NEGLIGIBLE = 10.0
-# On a subset of the rows, a mode is kept unless it is this many nats behind, since more rows may favour it.
-_HOPELESS = 20.0
 # Two climbs found the same mode if their ends are within this many posterior standard deviations.
 _SAME_MODE = 1.5
 # Like summands have swapped roles if the sorted logs of two modes agree to within this.
@@ -33,7 +31,7 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
     starts = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)]
     for rung in ladder[:-1]:
         # The first end stands for the mode that is already known, which need not be carried any further.
-        ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), _HOPELESS)
+        ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), HOPELESS)
         starts = [end.x for end in ends[1:]]
     ends = _distinct(tuned, [best, *_climbs(tuned, starts, climber)], _NEGLIGIBLE)
     top = max(end.value for end in ends)

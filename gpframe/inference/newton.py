@@ -112,7 +112,7 @@ def maximize(
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
-        step = steps[np.argmax(sizes <= radius)]
+        step, failed = steps[np.argmax(sizes <= radius)], False
         while point is None:
             trial = np.clip(x + step, low, high)
             s = trial - x
@@ -124,8 +124,10 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
-                # Backtrack along the step. More damping would stall every other log before it shortened the stiffest.
-                step = s / 4 if g @ s > 0 else steps[np.argmax(sizes <= radius)]
+                # Damping shortens the flattest directions first. If that fails too, a stiff one may be overshooting,
+                # so backtrack along the whole step.
+                step = s / 4 if failed and g @ s > 0 else steps[np.argmax(sizes <= radius)]
+                failed = True
                 jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
