@@ -98,4 +98,4 @@ def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
     logs = trials.noisier(trials.space.full(mode.x), -0.5)
     # The column may have been switched off, so its trials begin no higher than the data's scale.
     top = min(logs[entry], trials.space.from_data[entry] - LENGTH_STEP / 2)
-    return highest(trials.score(changed(logs, entry, top - halves * LENGTH_STEP / 2)) for halves in range(1, 5))
+    return highest(trials.score(changed(logs, entry, top - halves * LENGTH_STEP / 2)) for halves in range(1, 7))

@@ -41,7 +41,7 @@ def learn(
     if best.point and method.name == "map":
         best.point.spare()
     best.point = finder.best.point = None
-    optima = [best] if method.name == "map" else find_modes(finder, tuned, best, climber)
+    tuned, optima = (tuned, [best]) if method.name == "map" else find_modes(finder, tuned, best, climber)
     highest, *others = (Mode(tuned, optimum.x, optimum.information, optimum.converged) for optimum in optima)
     result = method.run(replace(highest, others=tuple(others)), rng, tick)
     if complete and not stream:

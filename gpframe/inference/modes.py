@@ -21,19 +21,29 @@ _MIRRORED = 0.1
 _MOST_MODES = 6
 
 
-def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber) -> list[Optimum]:
-    """The distinct modes of the tuned model that could hold posterior mass, highest first.
+def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber) -> tuple[Model, list[Optimum]]:
+    """The tuned model, prepared to serve every mode that could hold posterior mass, and those modes, highest first.
 
     Every regime of length scale and noise is climbed from on a few rows. The distinct ends are then carried up
-    through more rows, as the highest mode was. ``best`` comes first unless another is clearly higher.
+    through more rows, as the highest mode was.
     """
     ladder = [rung for rung in finder.ladder() if rung is not tuned] + [tuned]
-    starts = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)]
+    starts, ends = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)], [best]
     for rung in ladder[:-1]:
         # The first end stands for the mode that is already known, which need not be carried any further.
         ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), HOPELESS)
         starts = [end.x for end in ends[1:]]
-    ends = _distinct(tuned, [best, *_climbs(tuned, starts, climber)], _NEGLIGIBLE)
+    if tuned.solver.streams and ends:
+        # A basis that was chosen for long length scales is too coarse for shorter ones, but not the reverse.
+        lengths = np.array(tuned.space.free_units()) == "length"
+        finest = min(_weighty(ends), key=lambda end: end.x[lengths].sum())
+        if finest is not ends[0]:
+            tuned = replace(tuned, anchor=tuned.kernel_part(finest.x), state=None)
+            best = replace(climber.climb(tuned, best.x, last=True), point=None)
+    return tuned, _weighty(_distinct(tuned, [best, *_climbs(tuned, starts, climber)], _NEGLIGIBLE))
+
+
+def _weighty(ends: Sequence[Optimum]) -> list[Optimum]:
     top = max(end.value for end in ends)
     return sorted((end for end in ends if end.value > top - _NEGLIGIBLE), key=lambda end: -end.value)
 

@@ -25,6 +25,8 @@ _SECANTS = 2
 ROUGH_GAIN = 0.5
 # A climb is given up if this many more steps, each as good as its last or its next, would not beat its rival.
 _PATIENCE = 10
+# No curvature exceeds this in a step's own units, which leaves half of float64's digits for the smallest.
+_STIFFEST = 1e8
 # Levenberg's dampings, from none to enough for the stiffest problem.
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
@@ -156,6 +158,8 @@ def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
 
 def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
+    # Smaller units for the stiffest logs, such as a noise-free period, or eigh would lose the others in rounding.
+    units = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
     B, g = B * units * units[:, None], g * units
     curvatures, axes = np.linalg.eigh(B[moving][:, moving])
     steps = np.zeros((len(_DAMPINGS), len(g)))
