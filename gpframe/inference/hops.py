@@ -16,7 +16,9 @@ from gpframe.model import GaussianPoint, Point
 
 #: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.
 QUIETER = 1.5
-# Residuals are autocorrelated if their z score exceeds this, which chance gives in one column of 30,000.
+# A z score of the residuals' autocorrelation that is worth a climb on a few rows. Chance gives it in one column of 40.
+_SUGGESTIVE = 2.0
+# One that is worth a new search on many rows. Chance gives it in one column of 30,000.
 _SIGNIFICANT = 4.0
 # A trial sets only a length scale and two variances. Where a kernel has more, a climb gains up to this much more.
 _ROUGHER = 10
@@ -52,7 +54,7 @@ def revived(trials: Trials, logs: np.ndarray) -> np.ndarray:
     return logs
 
 
-def patterned_column(point: Point, X: Tensor) -> int | None:
+def patterned_column(point: Point, X: Tensor, least_z: float = _SIGNIFICANT) -> int | None:
     """The column along which the residuals are most autocorrelated, if that is significant, as in Durbin and Watson."""
     if not isinstance(point, GaussianPoint) or (alpha := point.alpha()) is None:
         return None
@@ -60,7 +62,7 @@ def patterned_column(point: Point, X: Tensor) -> int | None:
     # The order of rows that tie in a column says nothing about that column.
     products, apart = alpha[order[1:]] * alpha[order[:-1]], values[1:] > values[:-1]
     z = (products * apart).sum(0) / apart.sum(0).clamp_min(1).sqrt()
-    return int(z.argmax()) if z.max() > _SIGNIFICANT * alpha.square().mean() else None
+    return int(z.argmax()) if z.max() > least_z * alpha.square().mean() else None
 
 
 def _other_lengths(trials: Trials, mode: Trial, slot: Slot) -> list[Trial]:
@@ -92,7 +94,8 @@ def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:
 
 def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
     """A shorter length scale for the one column whose detail the mode takes for noise, if there is one."""
-    if (column := patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot))) is None:
+    column = patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot), _SUGGESTIVE)
+    if column is None:
         return []
     entry = slot.start + (slot.owner.groups[column] if slot.owner and slot.owner.groups else column)
     logs = trials.noisier(trials.space.full(mode.x), -0.5)

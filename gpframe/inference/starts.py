@@ -79,13 +79,15 @@ def _explore(trials: Trials, logs: np.ndarray, kept: Sequence[Slot]) -> Iterator
 
 
 def _period_starts(trials: Trials, seeds: Sequence[np.ndarray], slot: Slot) -> list[Trial]:
-    """The best periods of the periodogram and near the user's prior, and the best one that passes for a trend."""
+    """The best periods of the periodogram and near the user's prior, and those that best pass for a trend."""
     cycles = highest((trial for seed in seeds for trial in trials.period_trials(seed, slot)), _BEST_FEW)
     grid = [trials.noisier(seeds[0], 1)]
     for length in trials.relative_lengths:
         if length.owner is slot.owner:
             grid = [point for one in grid for point in trials.length_grid(one, length)]
-    trend = highest(trial for point in grid for trial in trials.long_period_peaks(point, slot))
+    # Among several parts, another one usually carries the trend.
+    count = 1 if trials.model.kernel.parts else _BEST_FEW
+    trend = highest((trial for point in grid for trial in trials.long_period_peaks(point, slot)), count)
     return cycles + trend + highest(trials.prior_period_peaks(seeds[0], slot), _BEST_FEW)
 
 

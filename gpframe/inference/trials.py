@@ -123,13 +123,20 @@ class Trials:
 
     def long_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """The local maxima among periods so long that the kernel hardly repeats within the data."""
-        return self._peaks(logs, slot, _FEW_CYCLES)
+        grid = self._period_grid(logs, slot, _FEW_CYCLES)
+        # The kernel is then like an RBF whose length is the period times the relative length, so keep that product.
+        for point in grid:
+            for length in self.relative_lengths:
+                if length.owner is slot.owner:
+                    point[length.span] -= (point - logs)[slot.start]
+        return self._peaks(grid)
 
     def prior_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """The local maxima among periods near the mode of the user's prior, if there is one."""
         if slot.name not in self.space.own_priors:
             return []
-        return self._peaks(logs, slot, self._span(slot) / math.exp(self.space.typical[slot.start]) + _AROUND_PRIOR)
+        cycles = self._span(slot) / math.exp(self.space.typical[slot.start])
+        return self._peaks(self._period_grid(logs, slot, cycles + _AROUND_PRIOR))
 
     def columns(self, slot: Slot) -> torch.Tensor:
         """The columns that the slot's kernel sees."""
@@ -152,11 +159,14 @@ class Trials:
             return [period for period in found if abs(period - self.space.given[slot.start]) < SAME_PERIOD] or found
         return found
 
-    def _peaks(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[Trial]:
-        """The local maxima of a scan over numbers of cycles across the data. A period that was given is not scanned."""
+    def _period_grid(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[np.ndarray]:
+        """One period at each of these numbers of cycles across the data. A period that was given is not scanned."""
         if slot.name in self.model.chosen or not (span := self._span(slot)):
             return []
-        scan = [self.score(changed(logs, slot.start, math.log(span / count))) for count in cycles if count > 0]
+        return [changed(logs, slot.start, math.log(span / count)) for count in cycles if count > 0]
+
+    def _peaks(self, grid: Iterable[np.ndarray]) -> list[Trial]:
+        scan = [self.score(point) for point in grid]
         values = np.pad([trial.value for trial in scan], 1, constant_values=-np.inf)
         return [trial for i, trial in enumerate(scan) if values[i] < trial.value >= values[i + 2]]
 
