@@ -103,7 +103,8 @@ class ModeFinder:
 
     def _best_climb(self, model: Model, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
         """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
-        record, final, failure = best.value if best else -math.inf, model is self.model, None
+        record, failure = best.value if best else -math.inf, None
+        final = len(model.data) == len(self.model.data)
         for start in starts:
             try:
                 end = self.climber.climb(model, start.x, final and not best, to_beat=record + start.handicap)
