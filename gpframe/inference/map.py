@@ -96,7 +96,7 @@ class ModeFinder:
     def _hop(self, trials: Trials, best: Optimum) -> Optimum:
         """Hop from the best mode for as long as that finds a higher one."""
         hopped = None
-        while best is not hopped:
+        while hopped is None or best.value > hopped.value:
             hopped, starts = best, [Start(trials.free_logs(trial.logs), A_TIE) for trial in hops(trials, best)]
             best = self._best_climb(trials.model, starts, best)
         return best
