@@ -27,8 +27,8 @@ _DOUBT = 3.0
 _PROOF = 8.0
 # Separate measurements do not agree to within this share of y's variance between neighbouring inputs.
 _IDENTICAL = 1e-6
-# Length scales can fit noise once there is one for every this many rows.
-_ROWS_PER_LENGTH = 5
+# Length scales can fit noise once there are this many of them, and one for every few rows.
+_MANY, _ROWS_PER_LENGTH = 8, 5
 # Length scales that move together differ from each other by about this much, in logs.
 _TIED_WIDTH = 0.1
 # Giving the columns equal spreads cannot help if they are already within this factor.
@@ -76,7 +76,7 @@ def _believing_known_noise(model: Model) -> Model:
 def _tying_lengths(model: Model) -> Model:
     """With many columns for the rows, let their length scales move together unless the evidence sets them apart."""
     space = model.space
-    slots = [s for s in space.free_slots if s.hyper.per_column and s.size > 2 and s.name not in space.own_priors]
+    slots = [s for s in space.free_slots if s.hyper.per_column and s.size >= _MANY and s.name not in space.own_priors]
     most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), EXACT_ROWS)
     if not model.likelihood.conjugate or model.data.rows > most_rows:
         return model
