@@ -25,7 +25,8 @@ class Jumps:
     ) -> None:
         self.mixture, self.samplers, self.rng = mixture, samplers, rng
         # Jumps aimed by the true masses would be accepted most often. The root allows for a guess that is too low.
-        self.aim = np.sqrt(masses) / np.sqrt(masses).sum()
+        roots = np.sqrt(masses) + np.finfo(float).eps  # A mass may have underflowed, and a chain may still be there.
+        self.aim = roots / roots.sum()
 
     def move(self, part: int, state: Density) -> tuple[int, Density]:
         """The next part, and the next point with that part's density."""
