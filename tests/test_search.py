@@ -15,7 +15,7 @@ from gpframe.fitting import newton
 from gpframe.fitting.trials import Trials
 from gpframe.inference.base import Inference, Result
 from gpframe.inference.learn import learn
-from gpframe.model import Slope
+from gpframe.model.points import Slope
 
 # Box and Jenkins' monthly airline passengers, in thousands, from 1949 to 1958.
 PASSENGERS = np.array(
