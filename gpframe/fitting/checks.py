@@ -18,7 +18,6 @@ from gpframe.fitting.search import ModeFinder
 from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
 from gpframe.model.joint import TYPICAL_NOISE, Model
-from gpframe.solvers.auto import EXACT_ROWS
 
 # A trial fit uses at most this many rows.
 _TRIAL_ROWS = 250
@@ -30,6 +29,8 @@ _PROOF = 8.0
 _IDENTICAL = 1e-6
 # Length scales can fit noise once there are this many of them, and one for every few rows.
 _MANY, _ROWS_PER_LENGTH = 8, 5
+# That question needs exact fits of all the rows, so it is not asked of more than this many.
+_MOST_TIED_ROWS = 4000
 # Length scales that move together differ from each other by about this much, in logs.
 _TIED_WIDTH = 0.1
 # Giving the columns equal spreads cannot help if they are already within this factor.
@@ -85,7 +86,7 @@ def _tying_lengths(model: Model) -> Model:
         for s in space.free_slots
         if s.hyper.per_column and s.hyper.is_positive and s.size >= _MANY and s.name not in space.own_priors
     ]
-    most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), EXACT_ROWS)
+    most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), _MOST_TIED_ROWS)
     if not model.likelihood.conjugate or model.data.rows > most_rows:
         return model
     tied = _with_space(
