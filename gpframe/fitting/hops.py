@@ -1,31 +1,28 @@
 """Starts that may lead from a local mode to a higher one, as in basin hopping.
 
-Most lower modes explain some of the signal as noise, give a part of the kernel the wrong length scale, or have the
-wrong period. Each hop changes the mode in one of these ways.
+Most lower modes take some of the signal for noise, and a few cheap trials show whether that is so. A kernel with
+several parts or a period, or a prior that disagrees with the data, has other modes too. Random hops look for those.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
 
 from gpframe.fitting.climb import Optimum
-from gpframe.fitting.trials import LENGTH_STEP, SAME_PERIOD, Trial, Trials, changed, highest
+from gpframe.fitting.trials import LENGTH_STEP, Trial, Trials, changed, highest, is_rugged
 from gpframe.model.points import GaussianPoint, Point
 from gpframe.parameters.naming import Slot
 
 #: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.
 QUIETER = 1.5
-# A z score of the residuals' autocorrelation that is worth a climb on a few rows. Chance gives it in one column of 40.
-_SUGGESTIVE = 2.0
-# One that is worth a new search on many rows. Chance gives it in one column of 30,000.
-_SIGNIFICANT = 4.0
-# A trial sets only a length scale and two variances. Where a kernel has more, a climb gains up to this much more.
-_ROUGHER = 10
-# A location is tried at this many places along its column.
-_PLACES = 24
-# How many other periods, or other places, are climbed from at each mode.
-_OTHERS = 3
+#: A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
+SUGGESTIVE = 2.0
+# Each cause of further modes earns this many random hops on 100 rows, and fewer on more.
+_HOPS = 8
+# A random hop climbs from the best of this many draws. More would favour the modes that are already known.
+_DRAWS = 6
 
 
 def climb_gain(trials: Trials) -> float:
@@ -33,32 +30,39 @@ def climb_gain(trials: Trials) -> float:
     return 3.0 + len(trials.space.free)
 
 
-def hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
-    here = Trial(trials.space.full(mode.x), mode.value)
+def random_hops(trials: Trials, mode: Optimum, rng: np.random.Generator) -> Iterator[Trial]:
+    """In turn, draws of every hyperparameter, and of one of the mode's together with the variances."""
+    space, model = trials.space, trials.model
+    periods = [slot for slot in trials.shapes if slot.hyper.unit == "period" and slot.name in model.chosen]
+    shapes = [slot for slot in trials.shapes if slot not in periods]
+    variances = [slot for slot in space.free_slots if slot not in trials.shapes]
+    choices = itertools.cycle([slots for slot in shapes for slots in (shapes, [slot])] or [[]])
+    for slots in itertools.islice(choices, _effort(trials)):
+        yield from highest(trials.drawn(space.full(mode.x), slots + variances, rng) for _ in range(_DRAWS))
+
+
+def _effort(trials: Trials) -> int:
+    """How many random hops must fail before a mode is accepted. One length scale under its default prior needs none."""
+    model = trials.model
+    unknown = [slot for slot in trials.shapes if slot.name not in model.chosen]
+    causes = max(len(unknown) - 1, 0) + 2 * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
+    causes += (len(model.kernel.summands()) - 1) * any(slot in trials.lengths for slot in unknown)
+    return round(_HOPS * causes * min(100 / len(model.data), 1))
+
+
+def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
+    """For each length scale: a shorter one with less noise, and the best earlier trial on either side of the mode."""
+    here, earlier = Trial(trials.space.full(mode.x), mode.value), list(trials.scored.values())
     for slot in trials.lengths:
         if slot.size > 1:
             yield from _shorter_column(trials, mode, slot)
-    for slot in trials.lengths + trials.relative_lengths:
-        yield from (trial for trial in _other_lengths(trials, here, slot) if _may_lead_elsewhere(trials, trial, here))
-    for slot in trials.locations:
-        yield from highest(map(trials.score, trials.location_grid(here.logs, slot, _PLACES)), _OTHERS)
-    for slot in trials.periods:
-        if slot.name not in trials.model.chosen:
-            sources = trials.period_trials, trials.long_period_peaks, trials.prior_period_peaks
-            found = [trial for source in sources for trial in source(here.logs, slot)]
-            others = [trial for trial in found if abs(trial.logs - here.logs)[slot.start] > SAME_PERIOD]
-            yield from highest(others, _OTHERS)
+        found = highest(_finer(trials, trials.revived(here.logs) if len(trials.lengths) > 1 else here.logs, slot))
+        for side in (-1, 1):
+            found += highest(t for t in earlier if (side * (t.logs - here.logs))[slot.span].min() > LENGTH_STEP / 2)
+        yield from (trial for trial in found if _may_lead_elsewhere(trials, trial, here))
 
 
-def revived(trials: Trials, logs: np.ndarray) -> np.ndarray:
-    """With the kernel's variances back at the data's scale, since a part that is switched off has no gradient."""
-    for slot in trials.space.free_slots:
-        if slot.hyper.unit == "variance":
-            logs = changed(logs, slot.span, trials.space.from_data[slot.span])
-    return logs
-
-
-def patterned_column(point: Point, X: Tensor, least_z: float = _SIGNIFICANT) -> int | None:
+def patterned_column(point: Point, X: Tensor, least_z: float) -> int | None:
     """The column along which the residuals are most autocorrelated, if that is significant, as in Durbin and Watson."""
     if not isinstance(point, GaussianPoint) or (alpha := point.alpha()) is None:
         return None
@@ -69,27 +73,17 @@ def patterned_column(point: Point, X: Tensor, least_z: float = _SIGNIFICANT) -> 
     return int(z.argmax()) if z.max() > least_z * alpha.square().mean() else None
 
 
-def _other_lengths(trials: Trials, mode: Trial, slot: Slot) -> list[Trial]:
-    """The best trial with a shorter length scale and much less noise, the best shorter one, and the best longer one."""
-    if len(trials.lengths + trials.relative_lengths) == 1:
-        # The first start was chosen from these trials, so they cost nothing more.
-        logs, grid = mode.logs, trials.length_trials(trials.space.from_data, slot)
-    else:
-        logs = revived(trials, mode.logs)
-        trend = changed(logs, slot.span, trials.space.from_data[slot.span] + 1.5 * LENGTH_STEP)
-        grid = [trials.score(point) for point in [trend, *trials.length_grid(logs, slot)]]
-    quieter = [trials.score(trials.noisier(point, -QUIETER)) for point in trials.shorter_grid(logs, slot)]
-    shorter = [trial for trial in grid if (mode.logs - trial.logs)[slot.span].min() > LENGTH_STEP / 2]
-    longer = [trial for trial in grid if (trial.logs - mode.logs)[slot.span].min() > LENGTH_STEP / 2]
-    return highest(quieter) + highest(shorter) + highest(longer)
+def _finer(trials: Trials, logs: np.ndarray, slot: Slot) -> list[Trial]:
+    """Less noise, and one length scale at half steps down to the rows' spacing. Its columns keep their ratios."""
+    stretch = (logs - trials.space.from_data)[slot.span].min()
+    top, room = logs[slot.span] - max(stretch, 0), trials.depths[slot.name] + min(stretch, 0)
+    shrinkages = LENGTH_STEP / 2 * np.arange(1, max(int(2 * room / LENGTH_STEP), 1) + 1)
+    return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -QUIETER)) for less in shrinkages]
 
 
 def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:
     """Whether the trial is high enough to be worth a climb, and seems not to lie on the mode's own hill."""
     shortfall = mode.value - trial.value
-    if len(trials.space.free_slots) > 3 and not trials.model.chosen:
-        # With no values from the user to go by, the trial's score says little, and so does the path to it.
-        return shortfall < _ROUGHER * climb_gain(trials)
     if not 0 < shortfall < climb_gain(trials):
         return shortfall <= 0
     # Around one mode the log joint is concave, so halfway to the trial it would have fallen by less than half.
@@ -98,7 +92,7 @@ def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:
 
 def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
     """A shorter length scale for the one column whose detail the mode takes for noise, if there is one."""
-    column = patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot), _SUGGESTIVE)
+    column = patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot), SUGGESTIVE)
     if column is None:
         return []
     entry = slot.start + (slot.owner.groups[column] if slot.owner.groups else column)

@@ -8,7 +8,7 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
 from gpframe.fitting.search import HOPELESS, ModeFinder
-from gpframe.fitting.trials import Trials, changed
+from gpframe.fitting.trials import Trials, changed, is_rugged
 from gpframe.model.joint import Model
 
 # A mode this many nats below the highest has under 1% of the mass, even if it is 200 times as wide.
@@ -49,11 +49,11 @@ def _weighty(ends: Sequence[Optimum]) -> list[Optimum]:
 
 
 def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:
-    """Free logs for every trial length scale, with little noise and with much, at the periods of the best mode."""
+    """Free logs for every trial length scale, with little noise and with much, at the best mode's periods and places."""
     seed = trials.space.from_data
-    for slot in trials.periods:
+    for slot in filter(is_rugged, trials.shapes):
         seed = changed(seed, slot.span, trials.space.full(best.x)[slot.span])
-    grid = [point for slot in trials.lengths for point in trials.length_grid(seed, slot)]
+    grid = [point for slot in trials.lengths for point in trials.grid(seed, slot)]
     return [trials.free_logs(trials.noisier(point, steps)) for point in grid for steps in (0, 1)]
 
 

@@ -7,14 +7,15 @@ through subsets three times as large, and the full data needs only the last few 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.fitting.hops import QUIETER, climb_gain, hops, patterned_column, revived
-from gpframe.fitting.starts import A_TIE, Start, first_starts
+from gpframe.fitting.hops import QUIETER, SUGGESTIVE, climb_gain, length_hops, patterned_column, random_hops
+from gpframe.fitting.starts import Start, first_starts
 from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
 from gpframe.model import scales
 from gpframe.model.joint import Model
@@ -69,14 +70,14 @@ class ModeFinder:
     def _search(self) -> None:
         model, ladder = self.model, self.ladder()
         trials = Trials(ladder[0], model)
-        self.best = self._hop(trials, self._best_climb(ladder[0], first_starts(trials)))
+        self.best = self._hop(trials, self._best_climb(trials, first_starts(trials)))
         for rung in ladder[1:]:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
             if second_chance:
                 self.best.point = self.best.point or rung.at(self.best.x)
-                if patterned_column(self.best.point, rung.data.X) is not None:
+                if patterned_column(self.best.point, rung.data.X, 2 * SUGGESTIVE) is not None:
                     self.best = self._hop(Trials(rung, model), self.best)
         self.rows = len(ladder[-1].data)
         if len(ladder[0].data) < len(model.data):
@@ -84,19 +85,20 @@ class ModeFinder:
 
     def _hop(self, trials: Trials, best: Optimum) -> Optimum:
         """Hop from the best mode for as long as that finds a higher one."""
-        hopped = None
+        hopped, rng = None, np.random.default_rng(self.model.seed)
         while hopped is None or best.value > hopped.value:
-            hopped, starts = best, [Start(trials.free_logs(trial.logs), A_TIE) for trial in hops(trials, best)]
-            best = self._best_climb(trials.model, starts, best)
+            hopped, found = best, chain(length_hops(trials, best), random_hops(trials, best, rng))
+            best = self._best_climb(trials, [Start(trial.logs) for trial in found], best)
         return best
 
-    def _best_climb(self, model: Model, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
+    def _best_climb(self, trials: Trials, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
         """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
-        record, failure = best.value if best else -math.inf, None
+        model, record, failure = trials.model, best.value if best else -math.inf, None
         final = len(model.data) == len(self.model.data)
         for start in starts:
             try:
-                end = self.climber.climb(model, start.x, final and not best, to_beat=record + start.handicap)
+                x = trials.free_logs(start.logs)
+                end = self.climber.climb(model, x, final and not best, to_beat=record + start.handicap)
                 if end.value - start.handicap > record:
                     best = end = self.climber.climb(model, end.x, last=True) if final and best else end
                     record = end.value - start.handicap
@@ -114,11 +116,11 @@ class ModeFinder:
         model, logs = self.model, self.model.space.full(self.best.x)
         block = Trials(model.on(scales.nearest_rows(model.data.X, int(self.order[0]), size)), model)
         # What the fit calls noise is all that is left to explain, so the trials have less of it.
-        seed, margin = block.noisier(revived(block, logs), -QUIETER), climb_gain(block)
+        seed, margin = block.noisier(block.revived(logs), -QUIETER), climb_gain(block)
         finer = highest(
             block.score(block.noisier(point, steps))
             for slot in block.lengths
-            for point in block.length_grid(seed, slot)
+            for point in block.grid(seed, slot)
             if (logs - point)[slot.span].max() > 1.5 * LENGTH_STEP
             for steps in (0, 1)
         )

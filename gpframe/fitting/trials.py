@@ -3,6 +3,7 @@
 Vectors here hold all the logs, the fixed ones included. The noise variance, if there is one, is the last.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,17 +23,10 @@ from gpframe.solvers.base import Need
 LENGTH_STEP = math.log(3)
 #: Trial noise variances are a factor of 12 apart. The data's scale is 3% of y's variance, so the next is a third of it.
 NOISE_STEP = math.log(12)
-# A grid of length scales is spread out rather than given more points than this, so that its cost is bounded.
-_MOST_LENGTHS = 7
-# Signed hyperparameters have no scale to lay a grid on, so they get this many random trials.
-_RANDOM_TRIALS = 64
-#: Two periods whose logs are this close are taken to be the same period.
-SAME_PERIOD = 0.02
-# A period about as long as the data can pass for a trend, and the periodogram does not show it. These are the numbers
-# of cycles across the data to try. They are dense near 1, where the likelihood peaks wherever y's two ends match.
-_FEW_CYCLES = np.append(np.linspace(1.15, 0.65, 11), [0.5, 0.25, 0.125])
-# Numbers of cycles to try on either side of the user's prior on a period. The likelihood's peaks are a cycle apart.
-_AROUND_PRIOR = np.arange(-8, 8, 0.25)
+# A grid or a draw that the data do not bound goes this many steps from the typical value.
+_REACH = 3
+# A period that the user gave is refined by a peak of the periodogram whose log is this close.
+_SAME_PERIOD = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,39 +47,38 @@ def changed(logs: np.ndarray, where: slice | int, values: np.ndarray | float) ->
     return logs
 
 
+def is_rugged(slot: Slot) -> bool:
+    """Whether the log joint tends to have many peaks along it, as along a period, a location or a signed weight."""
+    return slot.hyper.unit == "period" or slot.hyper.is_real
+
+
 class Trials:
     """Proposes and scores trials on ``model``, which is exact and small. Periodograms use all the rows of ``whole``."""
 
     def __init__(self, model: Model, whole: Model) -> None:
         self.model, self.space, self.whole = model, model.space, whole
         free = self.space.free_slots
-        self.periods = [slot for slot in free if slot.hyper.unit == "period" and not slot.shape]
+        #: The free hyperparameters other than variances.
+        self.shapes = [slot for slot in free if slot.hyper.unit not in ("variance", "noise")]
         self.lengths = [slot for slot in free if slot.hyper.unit == "length"]
-        self.locations = [slot for slot in free if slot.hyper.unit == "location" and not slot.hyper.per_column]
-        self.signed = [slot for slot in free if slot.hyper.unit is None and slot.hyper.is_real]
-        #: Length scales that are pure numbers, as the periodic kernel's is.
-        self.relative_lengths = [
-            slot for slot in free if slot.hyper.unit is None and slot.hyper.per_column and slot.hyper.is_positive
-        ]
         #: For each length scale, the log of the data's scale over the shortest value that is worth a trial.
         self.depths = {slot.name: self._depth(slot) for slot in self.lengths}
-        self.depths |= {slot.name: 2 * LENGTH_STEP for slot in self.relative_lengths}
+        #: Every trial so far.
+        self.scored: dict[bytes, Trial] = {}
         self._learns_noise = any(slot.name == "noise_var" for slot in free)
         amplitudes = scales.amplitude_entries(model.kernel, free)
         self._variances = [*amplitudes, -1] if amplitudes and self._learns_noise and not model.data.y_var.any() else []
         self._residual = model.data.y - model.mean.offset(model.data.X)
         self._box = self.space.box()
-        self._scored: dict[bytes, Trial] = {}
-        self._periods: dict[str, list[float]] = {}
 
     def free_logs(self, logs: np.ndarray) -> np.ndarray:
         return np.clip(logs[self.space.free], *self._box)
 
     def score(self, logs: np.ndarray) -> Trial:
         """The trial at these logs, with its signal and noise variances scaled together if that fits y better."""
-        if (key := logs.tobytes()) not in self._scored:
-            self._scored[key] = self._score(self.free_logs(logs))
-        return self._scored[key]
+        if (key := logs.tobytes()) not in self.scored:
+            self.scored[key] = self._score(self.free_logs(logs))
+        return self.scored[key]
 
     def _score(self, x: np.ndarray) -> Trial:
         logs, point = self.space.full(x), newton.attempt(self.model.at, x, Need.VALUE)
@@ -105,68 +98,58 @@ class Trials:
         """With the noise this many steps higher, if it is learnt."""
         return changed(logs, -1, logs[-1] + steps * NOISE_STEP) if self._learns_noise else logs
 
-    def length_grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
-        """One length scale from the data's scale down to the spacing of the rows, and the other logs as they are."""
-        steps = math.floor(self.depths[slot.name] / LENGTH_STEP)
-        shrinkages = np.linspace(0, steps * LENGTH_STEP, min(steps + 1, _MOST_LENGTHS))
-        return [changed(logs, slot.span, self.space.from_data[slot.span] - shrinkage) for shrinkage in shrinkages]
+    def revived(self, logs: np.ndarray) -> np.ndarray:
+        """With the variances back at the data's scale, since a part that is switched off has no gradient."""
+        for slot in self.space.free_slots:
+            if slot.hyper.unit == "variance":
+                logs = changed(logs, slot.span, self.space.from_data[slot.span])
+        return logs
 
-    def length_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
-        """That grid, with the noise as it is and one step higher."""
-        return [self.score(self.noisier(point, steps)) for point in self.length_grid(logs, slot) for steps in (0, 1)]
+    def grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
+        """One hyperparameter at each of its trial values, and the other logs as they are."""
+        centre, steps = self.space.from_data[slot.span], np.arange(-_REACH, _REACH + 1)
+        if slot.hyper.unit == "length":
+            values = [centre - step * LENGTH_STEP for step in range(int(self.depths[slot.name] / LENGTH_STEP) + 1)]
+        elif slot.hyper.unit == "period":
+            values = [] if slot.shape else [*self._periods[slot.name]]
+        elif slot.hyper.unit == "location":
+            values = [self._places(slot, level) for level in (steps + _REACH + 1) / (len(steps) + 1)]
+        elif slot.hyper.per_column:  # A length scale that is a pure number, as the periodic kernel's is.
+            values = [centre - step * LENGTH_STEP for step in range(_REACH)]
+        else:
+            values = [centre + step * NOISE_STEP for step in steps]
+        return [changed(logs, slot.span, value) for value in values]
 
-    def shorter_grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
-        """One length scale at half steps below its value. Its columns keep their ratios."""
-        room = self.depths[slot.name] + min((logs - self.space.from_data)[slot.span].min(), 0)
-        count = min(max(math.floor(2 * room / LENGTH_STEP), 1), _MOST_LENGTHS)
-        top = logs[slot.span] - max((logs - self.space.from_data)[slot.span].min(), 0)
-        return [changed(logs, slot.span, top - k * LENGTH_STEP / 2) for k in range(1, count + 1)]
+    def scan(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
+        """That grid. A length scale is tried with more noise too."""
+        levels = (0, 1) if slot in self.lengths else (0,)
+        return [self.score(self.noisier(point, steps)) for point in self.grid(logs, slot) for steps in levels]
 
-    def location_grid(self, logs: np.ndarray, slot: Slot, count: int) -> list[np.ndarray]:
-        """A location at evenly spaced quantiles of its column. Each entry of a vector keeps to its own stretch."""
-        levels = (np.arange(slot.size) + (np.arange(count)[:, None] + 0.5) / count) / slot.size
-        places = np.quantile(self.columns(slot)[:, 0].cpu().numpy(), levels)
-        return [changed(logs, slot.span, np.ravel(slot.hyper.unconstrain(place))) for place in places]
-
-    def random_trials(self, logs: np.ndarray, slots: list[Slot]) -> list[Trial]:
-        """Normal draws of signed hyperparameters, such as a projection's direction, at long and short length scales."""
-        rng, found = np.random.default_rng(self.model.seed), []
-        for index in range(_RANDOM_TRIALS):
-            point = self.noisier(logs, 1)
-            for slot in slots:
-                point = changed(
-                    point, slot.span, self.space.typical[slot.span] * (index % 2) + rng.normal(size=slot.size)
-                )
-            for slot in self.lengths:
-                point = changed(point, slot.span, point[slot.span] - LENGTH_STEP * rng.uniform(0, 2))
-            found.append(self.score(point))
-        return found
-
-    def period_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
-        """One period at each value that the periodogram suggests, and the other logs as they are."""
-        if slot.name not in self._periods:
-            self._periods[slot.name] = self._periodogram_periods(slot)
-        return [self.score(changed(logs, slot.start, period)) for period in self._periods[slot.name]]
-
-    def long_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
-        """The local maxima among periods so long that the kernel hardly repeats within the data."""
-        grid = self._period_grid(logs, slot, _FEW_CYCLES)
-        # The kernel is then like an RBF whose length is the period times the relative length, so keep that product.
-        for point in grid:
-            for length in self.relative_lengths:
-                if length.owner is slot.owner:
-                    point[length.span] -= (point - logs)[slot.start]
-        return self._peaks(grid)
-
-    def prior_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
-        """The local maxima among periods near the mode of the user's prior, if there is one."""
-        if slot.name not in self.space.own_priors:
-            return []
-        cycles = self._span(slot) / math.exp(self.space.typical[slot.start])
-        return self._peaks(self._period_grid(logs, slot, cycles + _AROUND_PRIOR))
+    def drawn(self, logs: np.ndarray, slots: Iterable[Slot], rng: np.random.Generator) -> Trial:
+        """With these hyperparameters drawn at random: at the data's scales, or half the time near the user's prior."""
+        logs = logs.copy()
+        for slot in slots:
+            centre, unit, size = self.space.from_data[slot.span], slot.hyper.unit, slot.size
+            if slot.name in self.space.own_priors and rng.integers(2):
+                values = rng.normal(self.space.typical[slot.span], LENGTH_STEP)
+            elif unit == "length":
+                values = centre + rng.uniform(-self.depths[slot.name] - LENGTH_STEP, 2 * LENGTH_STEP, size)
+            elif unit == "period" and self._periods[slot.name] and rng.integers(2):
+                values = rng.choice(self._periods[slot.name], size)
+            elif unit == "period":
+                # A period about as long as the data can pass for a trend, and the periodogram does not show it.
+                values = rng.laplace(math.log(np.ptp(self.signal(slot)[0], axis=0).max() or 1), LENGTH_STEP / 2, size)
+            elif unit == "location":
+                values = self._places(slot, rng.uniform())
+            elif unit == "noise":
+                values = centre + NOISE_STEP * rng.uniform(-_REACH, 1)
+            else:
+                values = rng.logistic(centre - LENGTH_STEP * slot.hyper.per_column * slot.hyper.is_positive)
+            logs[slot.span] = values
+        return self.score(logs)
 
     def columns(self, slot: Slot) -> torch.Tensor:
-        """The columns that the slot's kernel sees."""
+        """The columns that the slot's component sees."""
         return _columns(self.model, slot)
 
     def signal(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
@@ -174,6 +157,10 @@ class Trials:
         data = self.whole.data
         residual = self.whole.likelihood.proxy(data.y) - self.whole.mean.offset(data.X)
         return _columns(self.whole, slot).cpu().numpy().copy(), residual.cpu().numpy()
+
+    @functools.cached_property
+    def _periods(self) -> dict[str, list[float]]:
+        return {slot.name: self._periodogram_periods(slot) for slot in self.shapes if slot.hyper.unit == "period"}
 
     def _periodogram_periods(self, slot: Slot) -> list[float]:
         (X, y), found = self.signal(slot), []
@@ -183,23 +170,15 @@ class Trials:
             found += np.log(peaks + [multiple * peak for peak in peaks[:1] for multiple in (2, 3)]).tolist()
         if slot.name in self.model.chosen:
             # If the data shows the user's period, only refine it. A far one could win by aliasing a trend.
-            return [period for period in found if abs(period - self.space.given[slot.start]) < SAME_PERIOD] or found
+            return [period for period in found if abs(period - self.space.given[slot.start]) < _SAME_PERIOD] or found
         return found
 
-    def _period_grid(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[np.ndarray]:
-        """One period at each of these numbers of cycles across the data. A period that was given is not scanned."""
-        if slot.name in self.model.chosen or not (span := self._span(slot)):
-            return []
-        return [changed(logs, slot.start, math.log(span / count)) for count in cycles if count > 0]
-
-    def _peaks(self, grid: Iterable[np.ndarray]) -> list[Trial]:
-        scan = [self.score(point) for point in grid]
-        values = np.pad([trial.value for trial in scan], 1, constant_values=-np.inf)
-        return [trial for i, trial in enumerate(scan) if values[i] < trial.value >= values[i + 2]]
-
-    def _span(self, slot: Slot) -> float:
-        X = _columns(self.whole, slot)
-        return float((X.amax(0) - X.amin(0)).max())
+    def _places(self, slot: Slot, level: float) -> np.ndarray:
+        """A location at this quantile of its column. Each entry of a vector keeps to its own stretch."""
+        X = self.columns(slot).cpu().numpy()
+        if slot.hyper.per_column:
+            return np.ravel(slot.hyper.unconstrain(np.resize(np.quantile(X, level, axis=0), slot.shape)))
+        return np.ravel(slot.hyper.unconstrain(np.quantile(X[:, 0], (np.arange(slot.size) + level) / slot.size)))
 
     def _depth(self, slot: Slot) -> float:
         """The log of the data's scale over the median distance from a row to its nearest neighbour."""
@@ -213,4 +192,4 @@ class Trials:
 
 
 def _columns(model: Model, slot: Slot) -> torch.Tensor:
-    return next(X for node, X in model.kernel.visit(model.data.X) if node is slot.owner)
+    return next((X for node, X in model.kernel.visit(model.data.X) if node is slot.owner), model.data.X)
