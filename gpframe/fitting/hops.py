@@ -11,16 +11,20 @@ import numpy as np
 from torch import Tensor
 
 from gpframe.fitting.climb import Optimum
-from gpframe.fitting.trials import LENGTH_STEP, Trial, Trials, changed, highest, is_rugged
+from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, REACH, Trial, Trials, changed, highest, is_rugged
 from gpframe.model.points import GaussianPoint, Point
 from gpframe.parameters.naming import Slot
 
 #: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.
 QUIETER = 1.5
-#: A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
-SUGGESTIVE = 2.0
-# Each cause of further modes earns this many random hops on 100 rows, and fewer on more.
+# A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
+_SUGGESTIVE = 2.0
+#: The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
+SEARCH_ROWS = 100
+# Each cause of further modes earns this many random hops on that many rows, and fewer on more.
 _HOPS = 8
+# A period, a location or a signed weight counts as this many causes.
+_RUGGED = 3
 # A random hop climbs from the best of this many draws. More would favour the modes that are already known.
 _DRAWS = 6
 
@@ -45,9 +49,10 @@ def _effort(trials: Trials) -> int:
     """How many random hops must fail before a mode is accepted. One length scale under its default prior needs none."""
     model = trials.model
     unknown = [slot for slot in trials.shapes if slot.name not in model.chosen]
-    causes = max(len(unknown) - 1, 0) + 2 * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
-    causes += (len(model.kernel.summands()) - 1) * any(slot in trials.lengths for slot in unknown)
-    return round(_HOPS * causes * min(100 / len(model.data), 1))
+    lengths = sum(slot in trials.lengths or slot.hyper.per_column for slot in unknown)
+    summands = len(model.kernel.summands()) if any(slot in trials.lengths for slot in unknown) else 1
+    causes = max(lengths, 1) - 1 + summands - 1 + _RUGGED * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
+    return round(_HOPS * causes * min(SEARCH_ROWS / len(model.data), 1))
 
 
 def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
@@ -58,7 +63,7 @@ def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
             yield from _shorter_column(trials, mode, slot)
         found = highest(_finer(trials, trials.revived(here.logs) if len(trials.lengths) > 1 else here.logs, slot))
         for side in (-1, 1):
-            found += highest(t for t in earlier if (side * (t.logs - here.logs))[slot.span].min() > LENGTH_STEP / 2)
+            found += highest(t for t in earlier if (side * (t.logs - here.logs))[slot.span].min() > FINE_STEP)
         yield from (trial for trial in found if _may_lead_elsewhere(trials, trial, here))
 
 
@@ -77,7 +82,7 @@ def _finer(trials: Trials, logs: np.ndarray, slot: Slot) -> list[Trial]:
     """Less noise, and one length scale at half steps down to the rows' spacing. Its columns keep their ratios."""
     stretch = (logs - trials.space.from_data)[slot.span].min()
     top, room = logs[slot.span] - max(stretch, 0), trials.depths[slot.name] + min(stretch, 0)
-    shrinkages = LENGTH_STEP / 2 * np.arange(1, max(int(2 * room / LENGTH_STEP), 1) + 1)
+    shrinkages = FINE_STEP * np.arange(1, max(int(room / FINE_STEP), 1) + 1)
     return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -QUIETER)) for less in shrinkages]
 
 
@@ -92,11 +97,12 @@ def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:
 
 def _shorter_column(trials: Trials, mode: Optimum, slot: Slot) -> list[Trial]:
     """A shorter length scale for the one column whose detail the mode takes for noise, if there is one."""
-    column = patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot), SUGGESTIVE)
+    column = patterned_column(mode.point or trials.model.at(mode.x), trials.columns(slot), _SUGGESTIVE)
     if column is None:
         return []
     entry = slot.start + (slot.owner.groups[column] if slot.owner.groups else column)
-    logs = trials.noisier(trials.space.full(mode.x), -0.5)
+    logs = trials.noisier(trials.space.full(mode.x), -1)
     # The column may have been switched off, so its trials begin no higher than the data's scale.
-    top = min(logs[entry], trials.space.from_data[entry] - LENGTH_STEP / 2)
-    return highest(trials.score(changed(logs, entry, top - halves * LENGTH_STEP / 2)) for halves in range(1, 7))
+    top = min(logs[entry], trials.space.from_data[entry] - FINE_STEP)
+    shrinkages = np.arange(REACH * LENGTH_STEP, 0, -FINE_STEP)
+    return highest(trials.score(changed(logs, entry, top - less)) for less in shrinkages)

@@ -8,11 +8,10 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
 from gpframe.fitting.search import HOPELESS, ModeFinder
+from gpframe.fitting.starts import DECISIVE
 from gpframe.fitting.trials import Trials, changed, is_rugged
 from gpframe.model.joint import Model
 
-# A mode this many nats below the highest has under 1% of the mass, even if it is 200 times as wide.
-_NEGLIGIBLE = 10.0
 # Two climbs found the same mode if their ends are within this many posterior standard deviations.
 _SAME_MODE = 1.5
 # Like summands have swapped roles if the sorted logs of two modes agree to within this.
@@ -40,12 +39,12 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
         if finest is not ends[0]:
             tuned = replace(tuned, anchor=tuned.kernel_part(finest.x), state=None)
             best = replace(climber.climb(tuned, best.x, last=True), point=None)
-    return tuned, _weighty(_distinct(tuned, [best, *_climbs(tuned, starts, climber)], _NEGLIGIBLE))
+    return tuned, _weighty(_distinct(tuned, [best, *_climbs(tuned, starts, climber)], DECISIVE))
 
 
 def _weighty(ends: Sequence[Optimum]) -> list[Optimum]:
     top = max(end.value for end in ends)
-    return sorted((end for end in ends if end.value > top - _NEGLIGIBLE), key=lambda end: -end.value)
+    return sorted((end for end in ends if end.value > top - DECISIVE), key=lambda end: -end.value)
 
 
 def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:

@@ -13,22 +13,26 @@ from gpframe.solvers.base import Need
 
 # The trust region's first radius: the largest change of any one log in a step. It spans the gap between trials.
 _FIRST_RADIUS = 1.5
-# The widest radius, which takes the noise of noise-free data to its floor in a few steps.
-_WIDEST = 6.0
-# A climb ends when the radius has shrunk to this, since such steps change nothing but the rounding.
-_NARROWEST = 1e-9
-# A step this short that loses several times what it promised has met rounding, as on noise-free data.
+# The radius grows by this factor after a good step and shrinks by it after a poor one, and twice after a loss.
+_RESIZE = 2.0
+# A step is good if it gains this share of what it promised.
+_GOOD = 0.5
+# A step this short that loses more than it promised has met rounding, as on noise-free data.
 _TINY = 1e-3
-# How many recent steps correct a fresh curvature estimate.
-_SECANTS = 2
+# A climb ends when a step fails that promised only this share of the tolerance, since that is lost in rounding.
+_LOST = 0.01
 #: With less than this many nats left to gain, only an exact gradient can find them.
 ROUGH_GAIN = 0.5
 # A climb is given up if this many more steps, each as good as its last or its next, would not beat its rival.
 _PATIENCE = 10
+# Powell's rule: one BFGS update leaves at least this share of the curvature along its step.
+_POWELL = 0.2
 # No curvature exceeds this in a step's own units, which leaves half of float64's digits for the smallest.
 _STIFFEST = 1e8
-# Levenberg's dampings, from none to enough for the stiffest problem.
-_DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
+# No curvature is taken to be less than this, so that a flat direction's step is finite.
+_FLATTEST = 1e-3
+# Levenberg's dampings as shares of the largest: none, and then one for each of float64's binary digits.
+_DAMPINGS = np.append(0, np.ldexp(1.0, np.arange(np.finfo(float).machep, 1)))[:, None]
 
 
 class Evaluated(Protocol):
@@ -86,7 +90,6 @@ def maximize(
     assert point is not None
     B = np.eye(len(x)) if information is None else information
     value, gain, radius, rough, jagged = point.value, math.inf, _FIRST_RADIUS, True, False
-    secants: list[tuple[np.ndarray, np.ndarray]] = []
     before: tuple[np.ndarray, Slope] | None = None
     for count in range(1, max_steps + 1):
         slope = point.slope(rough)
@@ -94,50 +97,47 @@ def maximize(
         g = slope.gradient
         if not np.isfinite(g).all():
             raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
-        # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
-        latest = [(x - before[0], before[1].gradient - g)] if before and before[1].rough == slope.rough else []
-        secants = [*secants, *latest][-_SECANTS:]
         if slope.information is not None and np.isfinite(slope.information).all():
-            B, latest = slope.information, secants
-        for s, change in latest:
-            B = _bfgs(B, s, change)
+            B = slope.information
+        # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
+        if before and before[1].rough == slope.rough:
+            B = _bfgs(B, x - before[0], before[1].gradient - g)
         before = x, slope
 
         # A log stays on its bound if the gradient, or else the step of all the others, would take it outside.
         moving = ~((x <= low) & (g < 0) | (x >= high) & (g > 0))
-        steps = _damped_steps(B, g, moving, units)
-        if (blocked := (x <= low) & (steps[0] < 0) | (x >= high) & (steps[0] > 0)).any():
-            steps = _damped_steps(B, g, moving & ~blocked, units)
-        sizes, remaining = np.abs(steps / units).max(1, initial=0), 0.5 * g @ steps[0]
+        within = _damped_steps(B, g, moving, units)
+        whole = within(math.inf)
+        if (blocked := (x <= low) & (whole < 0) | (x >= high) & (whole > 0)).any():
+            within = _damped_steps(B, g, moving & ~blocked, units)
+            whole = within(math.inf)
+        remaining = 0.5 * g @ whole
         if value + _PATIENCE * max(remaining, gain) < to_beat:
             return Optimum(x, value, False, B)
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
-        step, failed = steps[np.argmax(sizes <= radius)], False
+        step, failed = within(radius), False
         while point is None:
             trial = np.clip(x + step, low, high)
             s = trial - x
             promised, size = g @ s - 0.5 * s @ B @ s, np.abs(s / units).max(initial=0)
             point = attempt(evaluate, trial, need)
             gain = -math.inf if point is None else point.value - value
+            wider = max(radius, _RESIZE * size)
             if slope.rough and promised < ROUGH_GAIN and gain > -ROUGH_GAIN:
                 # As near as a rough gradient can bring us, so the gain says nothing of the step.
-                rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
-            elif gain <= 0:
-                point, radius = None, min(size, radius) / 4
+                rough, radius = rough and gain > 0, wider
+            elif gain > 0:
+                radius = wider if gain > _GOOD * promised else size / _RESIZE
+            else:
+                point, radius = None, min(size, radius) / _RESIZE**2
+                jagged = jagged or (size < _TINY and -gain > promised)
+                if last or 0 <= promised < _LOST * tolerance:
+                    return Optimum(x, value, jagged or remaining < max(1.0, tolerance), B)
                 # Damping shortens the flattest directions first. If that fails too, a stiff one may be overshooting,
                 # so backtrack along the whole step.
-                step = s / 4 if failed and g @ s > 0 else steps[np.argmax(sizes <= radius)]
-                failed = True
-                jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
-                if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
-                    # What is left to gain is lost in rounding.
-                    return Optimum(x, value, jagged or remaining < max(1.0, tolerance), B)
-            elif gain < 0.25 * promised:
-                radius = size / 2
-            elif gain > 0.7 * promised:
-                radius = min(max(radius, 2 * size), _WIDEST)
+                step, failed = s / _RESIZE**2 if failed and g @ s > 0 else within(radius), True
         x, value = trial, point.value
         if last and gain < 2 * tolerance:
             return Optimum(x, value, True, B, point)
@@ -150,18 +150,27 @@ def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
     expected, seen = s @ Bs, s @ change
     if not expected > 0:
         return B
-    if seen < 0.2 * expected:
-        weight = 0.8 * expected / (expected - seen)
+    if seen < _POWELL * expected:
+        weight = (1 - _POWELL) * expected / (expected - seen)
         change = weight * change + (1 - weight) * Bs
     return B - np.outer(Bs, Bs) / expected + np.outer(change, change) / (s @ change)
 
 
-def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
+def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> Callable[[float], np.ndarray]:
+    """A function that gives Levenberg's step within a radius, which is Newton's own if that is short enough."""
     # Smaller units for the stiffest logs, such as a noise-free period, or eigh would lose the others in rounding.
-    units = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
-    B, g = B * units * units[:, None], g * units
-    curvatures, axes = np.linalg.eigh(B[moving][:, moving])
-    steps = np.zeros((len(_DAMPINGS), len(g)))
-    steps[:, moving] = (g[moving] @ axes / (np.maximum(np.abs(curvatures), 1e-3) + _DAMPINGS)) @ axes.T
-    return steps * units
+    scale = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
+    curvatures, axes = np.linalg.eigh((B * scale * scale[:, None])[moving][:, moving])
+    directions = np.zeros((len(axes), len(g)))
+    directions[:, moving] = axes.T * scale[moving]
+    slopes, curvatures = directions @ g, np.maximum(np.abs(curvatures), _FLATTEST)
+    whole = (slopes / curvatures) @ directions
+
+    def within(radius: float) -> np.ndarray:
+        if (np.abs(whole) <= radius * units).all():
+            return whole
+        # With a damping of |g| / radius, the step is sure to be short enough.
+        steps = (slopes / (curvatures + _DAMPINGS * np.linalg.norm(slopes) / radius)) @ directions
+        return steps[np.argmax(np.append((np.abs(steps[:-1]) <= radius * units).all(1), True))]
+
+    return within

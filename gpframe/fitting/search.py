@@ -14,7 +14,7 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.fitting.hops import QUIETER, SUGGESTIVE, climb_gain, length_hops, patterned_column, random_hops
+from gpframe.fitting.hops import QUIETER, SEARCH_ROWS, climb_gain, length_hops, patterned_column, random_hops
 from gpframe.fitting.starts import Start, first_starts
 from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
 from gpframe.model import scales
@@ -23,8 +23,6 @@ from gpframe.solvers.base import Need
 
 # Each subset has this many times the rows of the one before, so it costs far more than all of those together.
 _GROWTH = 3
-# The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
-_SEARCH_ROWS = 100
 # A kernel with several parts needs more rows, to tell the parts apart.
 _SEARCH_ROWS_COMPOSITE = 250
 # Up to this many rows it is cheap to doubt a smaller subset: that a column is irrelevant, or that the rest is noise.
@@ -33,6 +31,8 @@ _SECOND_CHANCE_ROWS = 2000
 _PILOT_ROWS = 750
 #: On a subset of the rows, a mode is kept unless it is this many nats behind, since more rows may favour it.
 HOPELESS = 20.0
+# A z score of the residuals' autocorrelation that is worth a new search. Chance gives it in one column of 30,000.
+_SIGNIFICANT = 4.0
 # A warm start is for speed, and stops this many nats sooner.
 _WARM_TOLERANCE = 0.02
 
@@ -62,7 +62,7 @@ class ModeFinder:
         """Exact models on more and more rows. The last is the model itself, or else the pilot."""
         model = self.model
         n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
-        fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
+        fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else SEARCH_ROWS
         sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
         ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
         return ladder + [model] * (not self.stages)
@@ -77,19 +77,21 @@ class ModeFinder:
             self.best = self.climber.climb(rung, x, last=rung is model)
             if second_chance:
                 self.best.point = self.best.point or rung.at(self.best.x)
-                if patterned_column(self.best.point, rung.data.X, 2 * SUGGESTIVE) is not None:
+                if patterned_column(self.best.point, rung.data.X, _SIGNIFICANT) is not None:
                     self.best = self._hop(Trials(rung, model), self.best)
         self.rows = len(ladder[-1].data)
         if len(ladder[0].data) < len(model.data):
             self._look_closer(len(ladder[0].data))
 
     def _hop(self, trials: Trials, best: Optimum) -> Optimum:
-        """Hop from the best mode for as long as that finds a higher one."""
-        hopped, rng = None, np.random.default_rng(self.model.seed)
-        while hopped is None or best.value > hopped.value:
-            hopped, found = best, chain(length_hops(trials, best), random_hops(trials, best, rng))
-            best = self._best_climb(trials, [Start(trial.logs) for trial in found], best)
-        return best
+        """Hop from the best mode, and start again from each higher one, until all the hops from one mode fail."""
+        rng = np.random.default_rng(self.model.seed)
+        while True:
+            hops = chain(length_hops(trials, best), random_hops(trials, best, rng))
+            ends = (self._best_climb(trials, [Start(trial.logs)], best) for trial in hops)
+            if (higher := next((end for end in ends if end.value > best.value), None)) is None:
+                return best
+            best = higher
 
     def _best_climb(self, trials: Trials, starts: Iterable[Start], best: Optimum | None = None) -> Optimum:
         """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
@@ -121,7 +123,7 @@ class ModeFinder:
             block.score(block.noisier(point, steps))
             for slot in block.lengths
             for point in block.grid(seed, slot)
-            if (logs - point)[slot.span].max() > 1.5 * LENGTH_STEP
+            if (logs - point)[slot.span].max() > LENGTH_STEP
             for steps in (0, 1)
         )
         if not finer or finer[0].value < (known := block.score(logs).value):
@@ -164,5 +166,5 @@ def _reopened(model: Model, x: np.ndarray) -> np.ndarray:
     for slot in space.free_slots:
         if slot.hyper.unit == "length" and slot.size > 1:
             stretch = (logs - space.from_data)[slot.span]
-            logs[slot.span] -= np.maximum(stretch - max(1.0, stretch.min() + 1.5), 0)
+            logs[slot.span] -= np.maximum(stretch - max(stretch.min(), 0) - LENGTH_STEP, 0)
     return logs[space.free]

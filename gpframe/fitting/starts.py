@@ -5,37 +5,38 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpframe.fitting.newton import ROUGH_GAIN
 from gpframe.fitting.trials import Trials, changed, highest, is_rugged
 from gpframe.parameters.naming import Slot
 
 # How many of the best periods, places or suggestions of a kernel's own are climbed from. The best may be a harmonic.
 _BEST_FEW = 4
-# By how many nats a mode without the user's period must beat those with it.
-_CLEARLY_BETTER = 10.0
-#: Within this many nats the earlier mode wins, so that like summands keep the roles that the user gave them.
-A_TIE = 0.5
+#: A mode this many nats below another has under 1% of the mass, even if it is 200 times as wide.
+DECISIVE = 10.0
 
 
 @dataclass(frozen=True)
 class Start:
-    """All the logs, and by how many nats a climb from them must beat the others."""
+    """All the logs, and by how many nats a climb from them must beat the others.
+
+    By default that is a rough climb's precision. So ties go to the earlier start, and like summands keep the roles
+    that the user gave them.
+    """
 
     logs: np.ndarray
-    handicap: float = A_TIE
+    handicap: float = ROUGH_GAIN
 
 
 def first_starts(trials: Trials) -> list[Start]:
-    """With all the values that the user gave, then with only the periods among them, and then with none."""
+    """With all the values that the user gave, then with only the periods among them, and then with other periods."""
     space = trials.space
     chosen = [slot for slot in space.free_slots if slot.name in trials.model.chosen]
     periods = [slot for slot in chosen if slot.hyper.unit == "period"]
     starts = [Start(logs, 0.0) for logs in _explore(trials, chosen)]
     if chosen != periods:
         starts += [Start(logs) for logs in _explore(trials, periods)]
-    if periods:
-        best = next(_explore(trials, []))
-        if not all(np.allclose(best[slot.span], space.given[slot.span]) for slot in periods):
-            starts.append(Start(best, _CLEARLY_BETTER))
+    for slot in periods:
+        starts += [Start(trial.logs, DECISIVE) for trial in highest(trials.scan(starts[-1].logs, slot))]
     return starts
 
 

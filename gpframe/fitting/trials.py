@@ -21,10 +21,14 @@ from gpframe.solvers.base import Need
 
 #: Trial length scales are a factor of 3 apart, which a climb crosses in one step.
 LENGTH_STEP = math.log(3)
+#: Near a mode they are half as far apart, since a narrow peak of finer structure could lie between them.
+FINE_STEP = LENGTH_STEP / 2
 #: Trial noise variances are a factor of 12 apart. The data's scale is 3% of y's variance, so the next is a third of it.
 NOISE_STEP = math.log(12)
-# A grid or a draw that the data do not bound goes this many steps from the typical value.
-_REACH = 3
+#: A grid or a draw that the data do not bound goes this many steps from the typical value.
+REACH = 3
+# The periodogram's strongest peak may be any harmonic of the period up to this one.
+_HARMONICS = 3
 # A period that the user gave is refined by a peak of the periodogram whose log is this close.
 _SAME_PERIOD = 0.02
 
@@ -107,15 +111,15 @@ class Trials:
 
     def grid(self, logs: np.ndarray, slot: Slot) -> list[np.ndarray]:
         """One hyperparameter at each of its trial values, and the other logs as they are."""
-        centre, steps = self.space.from_data[slot.span], np.arange(-_REACH, _REACH + 1)
+        centre, steps = self.space.from_data[slot.span], np.arange(-REACH, REACH + 1)
         if slot.hyper.unit == "length":
             values = [centre - step * LENGTH_STEP for step in range(int(self.depths[slot.name] / LENGTH_STEP) + 1)]
         elif slot.hyper.unit == "period":
             values = [] if slot.shape else [*self._periods[slot.name]]
         elif slot.hyper.unit == "location":
-            values = [self._places(slot, level) for level in (steps + _REACH + 1) / (len(steps) + 1)]
+            values = [self._places(slot, level) for level in (steps + REACH + 1) / (len(steps) + 1)]
         elif slot.hyper.per_column:  # A length scale that is a pure number, as the periodic kernel's is.
-            values = [centre - step * LENGTH_STEP for step in range(_REACH)]
+            values = [centre - step * LENGTH_STEP for step in range(REACH)]
         else:
             values = [centre + step * NOISE_STEP for step in steps]
         return [changed(logs, slot.span, value) for value in values]
@@ -133,16 +137,17 @@ class Trials:
             if slot.name in self.space.own_priors and rng.integers(2):
                 values = rng.normal(self.space.typical[slot.span], LENGTH_STEP)
             elif unit == "length":
-                values = centre + rng.uniform(-self.depths[slot.name] - LENGTH_STEP, 2 * LENGTH_STEP, size)
+                values = centre + rng.uniform(-self.depths[slot.name] - LENGTH_STEP, LENGTH_STEP, size)
             elif unit == "period" and self._periods[slot.name] and rng.integers(2):
                 values = rng.choice(self._periods[slot.name], size)
             elif unit == "period":
                 # A period about as long as the data can pass for a trend, and the periodogram does not show it.
-                values = rng.laplace(math.log(np.ptp(self.signal(slot)[0], axis=0).max() or 1), LENGTH_STEP / 2, size)
+                span = np.ptp(self.columns(slot).cpu().numpy(), axis=0).max()
+                values = rng.laplace(math.log(span or 1), FINE_STEP, size)
             elif unit == "location":
                 values = self._places(slot, rng.uniform())
             elif unit == "noise":
-                values = centre + NOISE_STEP * rng.uniform(-_REACH, 1)
+                values = centre + NOISE_STEP * rng.uniform(-REACH, 1)
             else:
                 values = rng.logistic(centre - LENGTH_STEP * slot.hyper.per_column * slot.hyper.is_positive)
             logs[slot.span] = values
@@ -165,9 +170,8 @@ class Trials:
     def _periodogram_periods(self, slot: Slot) -> list[float]:
         (X, y), found = self.signal(slot), []
         for column in X.T:
-            # The strongest peak may be a harmonic of the period.
             peaks = find_periods(column, y)
-            found += np.log(peaks + [multiple * peak for peak in peaks[:1] for multiple in (2, 3)]).tolist()
+            found += np.log([*np.outer(peaks[:1], np.arange(_HARMONICS) + 1).ravel(), *peaks[1:]]).tolist()
         if slot.name in self.model.chosen:
             # If the data shows the user's period, only refine it. A far one could win by aliasing a trend.
             return [period for period in found if abs(period - self.space.given[slot.start]) < _SAME_PERIOD] or found
@@ -187,7 +191,7 @@ class Trials:
         if slot.hyper.per_column and slot.owner.groups:
             scale = scale[list(slot.owner.groups)]
         Z = (X - X[0]) / X.new_tensor(scale if slot.hyper.per_column else scale.max())
-        gaps = torch.cdist(Z[:: math.ceil(len(Z) / 32)], Z, compute_mode="donot_use_mm_for_euclid_dist")
+        gaps = torch.cdist(Z[:: math.isqrt(len(Z))], Z, compute_mode="donot_use_mm_for_euclid_dist")
         return -math.log(min(float(gaps.masked_fill(gaps == 0, math.inf).amin(1).median()), 1.0))
 
 
