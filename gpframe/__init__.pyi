@@ -40,6 +40,7 @@ from .likelihoods.base import Gaussian as Gaussian
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.base import Poisson as Poisson
 from .likelihoods.base import StudentT as StudentT
+from .moments import Moments as Moments
 from .parameters.hyperparameters import Hyper as Hyper
 from .parameters.hyperparameters import Settings as Settings
 from .plugins.expressions import get_kernel as get_kernel
@@ -50,7 +51,18 @@ from .scripting.marginal import Marginal as Marginal
 from .scripting.marginal import SampledKernel as SampledKernel
 from .scripting.marginal import pyro_model as pyro_model
 from .scripting.marginal import sample_kernel as sample_kernel
+from .solvers.base import Evaluation as Evaluation
+from .solvers.base import Gradient as Gradient
+from .solvers.base import Need as Need
+from .solvers.base import Plan as Plan
+from .solvers.base import Posterior as Posterior
+from .solvers.base import Problem as Problem
+from .solvers.base import Solver as Solver
+from .solvers.base import Targets as Targets
+from .solvers.base import Uncertainty as Uncertainty
+from .solvers.contributions import Contribution as Contribution
 from .solvers.exact import Exact as Exact
+from .solvers.factorization import Factorization as Factorization
 from .solvers.features import Features as Features
 from .solvers.neighbors import Neighbors as Neighbors
 from .solvers.sparse import Sparse as Sparse

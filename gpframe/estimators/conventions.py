@@ -13,6 +13,7 @@ from gpframe.errors import InputError, unknown
 from gpframe.estimators import options
 from gpframe.kernels.base import Kernel
 from gpframe.parameters import naming
+from gpframe.solvers.base import Solver
 
 # The parameters that may be given by name, and the classes that the names stand for.
 _NAMED: dict[str, Any] = {"solver": options.SOLVERS, "inference": options.METHODS, "likelihood": options.LIKELIHOODS}
@@ -56,7 +57,7 @@ class Estimator(BaseEstimator):
             raise unknown(f"{name} parameter", key, current)
         # The very values that get_params handed out change nothing, so a default does not become the user's choice.
         if changes := {key: value for key, value in changes.items() if value is not current[key]}:
-            part = _rebuilt(part, changes) if isinstance(part, Kernel) else dataclasses.replace(part, **changes)
+            part = _rebuilt(part, changes) if isinstance(part, Kernel) else type(part)(**current | changes)
         super().set_params(**spent, **{name: part})
 
     def _record_columns(self, layout: Layout) -> None:
@@ -69,6 +70,8 @@ class Estimator(BaseEstimator):
 def _arguments(part: Any) -> dict[str, Any]:
     if isinstance(part, Kernel):
         return {name: _keywords(node)[keyword] for name, (node, keyword) in _places(part).items()}
+    if isinstance(part, Solver):
+        return part.options()
     if dataclasses.is_dataclass(part) and not isinstance(part, type):
         return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     return {}

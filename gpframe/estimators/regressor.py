@@ -20,7 +20,7 @@ from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.posterior import components, loo
-from gpframe.solvers.base import Solver, Spread
+from gpframe.solvers.base import Solver, Uncertainty
 
 
 class GPRegressor(RegressorMixin, GPEstimator):
@@ -116,12 +116,12 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both")
-        spread = Spread.COVARIANCE if return_cov else Spread.VARIANCE if return_std else Spread.NONE
+        spread = Uncertainty.COVARIANCE if return_cov else Uncertainty.VARIANCE if return_std else Uncertainty.NONE
         # Only a tensor can want a gradient, and without autograd's bookkeeping one row is a fifth quicker.
         with contextlib.nullcontext() if isinstance(X, Tensor) else torch.inference_mode():
             rows = self._read(X)
             found = self._fit.ensemble.moments(rows, spread, latent, self._known_noise(y_var, rows))
-            if spread is Spread.NONE:
+            if spread is Uncertainty.NONE:
                 return like(found.mean, X)
             return like(found.mean, X), like(found.variance if return_cov else found.std, X)
 

@@ -178,5 +178,5 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
             for output, one in enumerate(targets if not members or members[-1].posteriors else ())
         ]
         members.append(Ensemble.member(model, index, x, targets, posteriors))
-    model.plan.tidy()
+    model.plan.clear_cache()
     return Fitted(header["method"], Result(**header["result"], **arrays("result/")), Ensemble(model, members))

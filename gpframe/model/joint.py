@@ -123,12 +123,13 @@ class Model:
         kernel = self.kernel.copy()
         kernel.set_params(self.anchor)
         problem = Problem.centred(kernel, self.data.X, self.mean)
-        return replace(problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream)
+        return replace(
+            problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream, latent=not self.likelihood.conjugate
+        )
 
     @functools.cached_property
     def plan(self) -> Plan:
-        with torch.inference_mode(False):
-            return self.solver.prepare(self.problem, self.state)
+        return self.solver.plan(self.problem, self.state)
 
     def _with_solver(self, solver: Solver) -> "Model":
         twin = replace(self, solver=solver)
@@ -178,7 +179,7 @@ class Model:
         _check_combination(self.likelihood, more, None)
         data, mean = self.data.joined(more), self.mean
         complete = self.mean_kind != "linear" or mean.directions.shape[1] == len(mean.centre)
-        if not (data.stream or (self.solver.streams and complete)):  # Their sums are in the old basis.
+        if not (data.stream or (self.plan.keeps_mean and complete)):  # Their sums are in the old basis.
             mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
         return replace(self, data=data, mean=mean, state=None)
 

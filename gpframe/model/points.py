@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gpframe.model.latent import laplace, variational
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Derivatives, Linked, Need, Plan, Posterior, Targets
+from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Targets
+from gpframe.solvers.factorization import Factorization
 
 if TYPE_CHECKING:
     from gpframe.model.joint import Model
@@ -44,7 +45,7 @@ class Point:
         """Leave it with the model, which will be conditioned here."""
         self.model.spare_points[self.x.tobytes()] = self
 
-    def _derivatives(self, rough: bool) -> list[Derivatives]:
+    def _derivatives(self, rough: bool) -> list[Gradient]:
         raise NotImplementedError
 
     def posteriors(self) -> list[Posterior]:
@@ -65,7 +66,7 @@ class Point:
 class GaussianPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
         self._targets = model.targets(x)
-        self._evaluation = model.plan.evaluate(model.kernel_logs(x), self._targets, need)
+        self._evaluation = model.plan.at(model.kernel_logs(x), self._targets, need)
         self.log_marginal_likelihood = self._evaluation.value
         super().__init__(model, x, self._evaluation.value)
 
@@ -73,12 +74,12 @@ class GaussianPoint(Point):
     def targets(self) -> Sequence[Targets]:
         return [self._targets]
 
-    def _derivatives(self, rough: bool) -> list[Derivatives]:
-        return [self._evaluation.derivatives(rough)]
+    def _derivatives(self, rough: bool) -> list[Gradient]:
+        return [self._evaluation.rough_gradient() if rough else self._evaluation.gradient()]
 
     def alpha(self) -> Tensor | None:
         """K⁻¹ times y less its fitted mean, if the solver can say. It is each row's residual over its noise."""
-        return self._evaluation.solve() if isinstance(self._evaluation, Linked) else None
+        return self._evaluation.alpha if isinstance(self._evaluation, Factorization) else None
 
     def posteriors(self) -> list[Posterior]:
         return [self._evaluation.posterior()]
@@ -112,14 +113,14 @@ class LatentPoint(Point):
             model.latest_targets[plan, index] = ascent.targets
             yield ascent, value
         if plan is not model.plan:
-            plan.tidy()
+            plan.clear_cache()
 
     @property
     def log_marginal_likelihood(self) -> float:
         """Of all the rows, where the value may be that of the rows to tune on."""
         return sum(value for group in self.model.plan.groups() for _, value in self._modes(Need.VALUE, *group))
 
-    def _derivatives(self, rough: bool) -> list[Derivatives]:
+    def _derivatives(self, rough: bool) -> list[Gradient]:
         return self._found or LatentPoint(self.model, self.x, Need.GRADIENT)._found
 
     @functools.cached_property
@@ -129,4 +130,4 @@ class LatentPoint(Point):
         return [variational.Sites.joined([*parts], [rows for _, rows in groups]) for parts in zip(*found, strict=True)]
 
     def posteriors(self) -> list[Posterior]:
-        return [self.model.plan.evaluate(self._logs, targets, Need.VALUE).posterior() for targets in self.targets]
+        return [self.model.plan.at(self._logs, targets, Need.VALUE).posterior() for targets in self.targets]

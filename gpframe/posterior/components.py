@@ -8,8 +8,8 @@ from gpframe.moments import Moments, mix
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Spread
-from gpframe.solvers.parts import Part
+from gpframe.solvers.base import Uncertainty
+from gpframe.solvers.contributions import Contribution
 
 # Summands are centred on at most this many training rows, evenly spaced.
 _REFERENCE_ROWS = 2048
@@ -21,6 +21,9 @@ def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
     summands: dict[str, int | None] = {label: i for i, label in enumerate(summand_labels(fit.model.kernel))}
     summands["mean function" if "mean" in summands else "mean"] = None
     return {
-        label: mix(latent_moments(m.posteriors[0], X, Spread.VARIANCE, Part(summand, reference)) for m in fit.ensemble)
+        label: mix(
+            latent_moments(m.posteriors[0], X, Uncertainty.VARIANCE, Contribution(summand, reference))
+            for m in fit.ensemble
+        )
         for label, summand in summands.items()
     }

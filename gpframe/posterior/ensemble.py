@@ -15,8 +15,8 @@ from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
 from gpframe.model.joint import Model
 from gpframe.moments import Moments, mix, normal_quantile
-from gpframe.solvers.base import Need, Plan, Posterior, Spread, Targets
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.base import Plan, Posterior, Targets, Uncertainty
+from gpframe.solvers.contributions import WHOLE, Contribution
 
 # The more rows, the less the draws' predictions differ and the more each one costs.
 _MEMBERS_BY_ROWS = ((100, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
@@ -41,30 +41,30 @@ class Member:
 
 
 @without_autocast
-def latent_moments(posterior: Posterior, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+def latent_moments(posterior: Posterior, X: Tensor, spread: Uncertainty, part: Contribution = WHOLE) -> Moments:
     """In chunks, and on X's device whichever the model is on."""
     device = posterior.problem.X.device
     if X.device != device:
         found = latent_moments(posterior, X.to(device), spread, part)
         return Moments(found.mean.to(X.device), None if found.spread is None else found.spread.to(X.device))
-    if spread is Spread.COVARIANCE:
+    if spread is Uncertainty.COVARIANCE:
         size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
         devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
-        found = posterior.moments(X, spread)
+        found = posterior.predict(X, spread)
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
         return Moments(found.mean, covariance)
     count, most = X.shape[0], linalg.chunk_rows(posterior.row_cost(), device)
     if count <= most:
-        found = posterior.moments(X, spread, part)
+        found = posterior.predict(X, spread, part)
         return found if found.spread is None else Moments(found.mean, found.spread.relu())
-    mean, variance = X.new_empty(count), X.new_empty(count * (spread is Spread.VARIANCE))
+    mean, variance = X.new_empty(count), X.new_empty(count * (spread is Uncertainty.VARIANCE))
     for rows in linalg.spans(count, most):
         found = latent_moments(posterior, X[rows], spread, part)
         mean[rows] = found.mean
         if found.spread is not None:
             variance[rows] = found.spread
-    return Moments(mean, None if spread is Spread.NONE else variance)
+    return Moments(mean, None if spread is Uncertainty.NONE else variance)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Ensemble:
         if failure and not members:
             raise failure
         model.spare_points.clear()
-        model.plan.tidy()
+        model.plan.clear_cache()
         return cls(model, members)
 
     @staticmethod
@@ -109,16 +109,16 @@ class Ensemble:
             return member
         with torch.inference_mode(False):
             logs, plan = self.model.kernel_logs(member.x), self.model.plan
-            return replace(member, posteriors=[plan.evaluate(logs, t, Need.VALUE).posterior() for t in member.targets])
+            return replace(member, posteriors=[plan.at(logs, t).posterior() for t in member.targets])
 
-    def moments(self, X: Tensor, spread: Spread, latent: bool, y_var: Tensor | None = None) -> Moments:
+    def moments(self, X: Tensor, spread: Uncertainty, latent: bool, y_var: Tensor | None = None) -> Moments:
         likelihood = self.model.likelihood
         # Where the link bends, even the mean of an observation depends on the latent variance.
-        needed = Spread.VARIANCE if spread is Spread.NONE and not (latent or likelihood.has_noise) else spread
+        needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and not (latent or likelihood.has_noise) else spread
 
         def predict(member: Member) -> Moments:
             found = latent_moments(member.posteriors[0], X, needed)
-            if latent or needed is Spread.NONE:
+            if latent or needed is Uncertainty.NONE:
                 return found
             noise = X.new_full((), self.model.noise_var(member.x))
             return likelihood.observe(found, noise + (self.model.data.usual_y_var if y_var is None else y_var))
@@ -133,7 +133,9 @@ class Ensemble:
         known = self.model.data.y_var_levels().to(X.device)[:, None] if y_var is None else y_var[None]
         noise, known = noise.repeat(len(known), 1), known.expand(-1, len(X))
         for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(noise), 1 if likelihood.conjugate else 1024)):
-            parts = [latent_moments(member.posteriors[0], X[rows], Spread.VARIANCE) for member in self] * len(known)
+            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self] * len(
+                known
+            )
             total = noise + known[:, rows].repeat_interleave(len(self), 0)
             both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
             for index, level in enumerate(levels):
@@ -144,7 +146,7 @@ class Ensemble:
         """Joint draws of the latent function, each from a random member."""
         owners, draws = rng.integers(len(self), size=count), X.new_empty(count, len(X))
         for index in np.unique(owners):
-            found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Spread.COVARIANCE)
+            found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Uncertainty.COVARIANCE)
             rows = np.flatnonzero(owners == index).tolist()
             draws[rows] = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
         return draws

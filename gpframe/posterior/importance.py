@@ -14,7 +14,7 @@ import torch
 from gpframe.model.joint import Model
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Spread
+from gpframe.solvers.base import Uncertainty
 
 _ROWS, _MEMBERS = 500, 8
 
@@ -43,7 +43,7 @@ def shares(fit: Fitted, groups: Mapping[Any, list[int]]) -> dict[Any, float]:
     members = [fit.ensemble.conditioned(member) for member in fit.ensemble.members[:_MEMBERS]]
 
     def predict(rows: torch.Tensor) -> torch.Tensor:
-        means = [[latent_moments(p, rows, Spread.NONE).mean for p in member.posteriors] for member in members]
+        means = [[latent_moments(p, rows, Uncertainty.NONE).mean for p in member.posteriors] for member in members]
         return torch.stack([torch.stack(outputs) for outputs in means]).mean(0)
 
     usual, changes = predict(rows), []

@@ -18,7 +18,7 @@ from gpframe.model.latent.variational import Sites
 from gpframe.moments import Moments
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Spread
+from gpframe.solvers.base import Uncertainty
 
 # The factor's log has a normal prior of this width, which holds it finite for separable classes.
 _PRIOR_WIDTH = 0.25
@@ -52,7 +52,7 @@ def _scores(likelihood: Likelihood, latents: Iterable[Moments]) -> Tensor:
 def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
     total = X.new_zeros(())
     for member in fit.ensemble:
-        latents = (latent_moments(posterior, X, Spread.VARIANCE) for posterior in member.posteriors)
+        latents = (latent_moments(posterior, X, Uncertainty.VARIANCE) for posterior in member.posteriors)
         total = total + (sharpness * _scores(fit.model.likelihood, latents)).softmax(1)
     return total / len(fit.ensemble)
 

@@ -8,8 +8,8 @@ import numpy as np
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Spread
-from gpframe.solvers.parts import Part
+from gpframe.solvers.base import Uncertainty
+from gpframe.solvers.contributions import Contribution
 
 _PROBE_ROWS = 200
 # A component is nothing if its mean square is under this multiple of its own variance, and under this
@@ -52,7 +52,7 @@ def _empty_parts(fit: Fitted) -> list[str]:
     noise = model.noise_var(fit.result.x) + float(data.y_var.mean())
     empty = []
     for index, label in enumerate(labels):
-        part = latent_moments(posterior, rows, Spread.VARIANCE, Part(index, rows))
+        part = latent_moments(posterior, rows, Uncertainty.VARIANCE, Contribution(index, rows))
         size, doubt = float(part.mean.square().mean()), float(part.variance.mean())
         if size <= min(_SIGNIFICANT * doubt, _SMALL * noise):
             empty.append(label)

@@ -15,7 +15,7 @@ from gpframe.likelihoods.base import Logistic
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.report.summary import entry_names
-from gpframe.solvers.base import Spread
+from gpframe.solvers.base import Uncertainty
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
@@ -129,7 +129,7 @@ def _fit(request: _Request) -> Any:
     low, inner_low, inner_high, high = ensemble.quantiles(sweep.rows, [0.025, 0.25, 0.75, 0.975], False)
     axes.fill_between(x, low, high, color=BLUE, alpha=0.18, linewidth=0, label="95% interval")
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
-    axes.plot(x, ensemble.moments(sweep.rows, Spread.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
+    axes.plot(x, ensemble.moments(sweep.rows, Uncertainty.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
         (data.X, data.y, GREY, "Training data"),
         (request.X, request.y, ORANGE, "Held-out data"),

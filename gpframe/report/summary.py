@@ -37,7 +37,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
         ["Inference", method],
     ]
     quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
-    if model.solver.streams or len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.quality == "exact":
+    if len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.on_all_rows(model.problem) is model.solver:
         facts.append(["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({quality})"])
     if fit.result.elbo is not None:
         facts.append(["ELBO", f"{fit.result.elbo:.6g}"])
@@ -59,7 +59,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
 
 
 def _solver_text(solver: Solver) -> str:
-    options = ", ".join(f"{name}={value}" for name, value in vars(solver).items() if value is not None)
+    options = ", ".join(f"{name}={value}" for name, value in solver.options().items() if value is not None)
     return f"{solver} ({options})" if options else str(solver)
 
 

@@ -214,8 +214,8 @@ class _LogDensity(torch.autograd.Function):
         ctx.problem = problem
         plan = exact.Exact().prepare(replace(problem, X=X.detach().requires_grad_(X.requires_grad)))
         need = Need.GRADIENT if any(ctx.needs_input_grad) else Need.VALUE
-        evaluation = plan.evaluate(logs, Targets(y.detach(), noise.detach()), need)
-        ctx.derivatives = functools.cache(evaluation.derivatives)
+        evaluation = plan.at(logs, Targets(y.detach(), noise.detach()), need)
+        ctx.derivatives = functools.cache(evaluation.gradient)
         return y.new_tensor(evaluation.value)
 
     @staticmethod
@@ -229,7 +229,7 @@ class _LogDensity(torch.autograd.Function):
             parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
         else:
             found = ctx.derivatives()
-            parts = found.kernel, -found.alpha[:, 0], found.noise, found.X
+            parts = found.kernel, found.y, found.noise, found.X
         return *(None if part is None else grad * part for part in parts), None
 
 

@@ -12,7 +12,7 @@ from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse, pivots
 
 #: An exact fit of this many rows takes a few seconds. Each further latent solve makes it dearer.
-EXACT_ROWS, EXACT_ROWS_LINKED = 4000, 2000
+EXACT_ROWS, EXACT_ROWS_LATENT = 4000, 2000
 #: Up to here one exact factorisation is still quick, though a dozen are not.
 CONDITIONED_ROWS = 10_000
 # Inducing points suit if this many leave under the first share of the noise unexplained. They are
@@ -22,32 +22,33 @@ _MOST_INDUCING, _TOLERABLE, _NEGLIGIBLE = 640, 0.02, 0.001
 _LATENT_NEIGHBOURS = 250
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Auto(Solver):
     """Exact while that is quick. Then sparse if a few hundred points explain the kernel, and else neighbours."""
 
-    name = "auto"
     quality = "undecided"
 
     def choose(self, problem: Problem, noise_var: float | None) -> Solver:
-        linked = not problem.mean.flat
-        if problem.stream is None and problem.rows <= (EXACT_ROWS_LINKED if linked else EXACT_ROWS):
+        if problem.stream is None and problem.rows <= (EXACT_ROWS_LATENT if problem.latent else EXACT_ROWS):
             return Exact()
         if noise_var is None:
             return self
         found = pivots(problem, _MOST_INDUCING, _NEGLIGIBLE * noise_var)
-        if found.leftover > _TOLERABLE * noise_var and problem.stream is None:
-            if linked:
+        if found.unexplained > _TOLERABLE * noise_var and problem.stream is None:
+            if problem.latent:
                 return Neighbors(num_predict=_LATENT_NEIGHBOURS)
             if problem.rows <= CONDITIONED_ROWS:
                 return Exact(tuning_rows=EXACT_ROWS)
             # In many columns, a few neighbours would teach length scales too short for the many that predict.
             return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
-        return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if linked else 1024))
+        return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if problem.latent else 1024))
 
     def stages(self, problem: Problem) -> list[Stage]:
         """Only the first is used, to judge between pilot fits. Neighbours can follow any of them."""
         return Neighbors().stages(problem)
+
+    def on_all_rows(self, problem: Problem) -> Solver:
+        return self.choose(problem, 0.0).on_all_rows(problem)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return self.choose(problem, 0.0).prepare(problem, state)

@@ -1,33 +1,35 @@
-"""What every solver provides.
+"""The solver protocol. docs/solvers.rst explains it.
 
-A :class:`Solver` is a choice of method. It prepares a :class:`Plan` for one kernel and one set of rows.
-The plan gives an :class:`Evaluation` for any hyperparameters, and that gives either derivatives or a
-:class:`Posterior`.
+A :class:`Solver` prepares a :class:`Plan` for one set of rows. The plan gives an :class:`Evaluation` at any
+hyperparameters, and that gives a :class:`Gradient` or a :class:`Posterior`. Only abstract methods are required.
+
+K is the kernel's matrix plus the noise, H is the mean function's basis, and r is y less the prior mean. P is the
+precision of y once the mean's coefficients are integrated out, and α = Pr.
 """
 
 import enum
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe import linalg
 from gpframe.data.streams import Stream
-from gpframe.errors import FactorizationError
+from gpframe.errors import FactorizationError, InputError, unknown
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import Mean, Regression
 from gpframe.moments import Moments
-from gpframe.solvers.parts import WHOLE, Part
-
-_FEWEST_PROBES, _SIZE_PER_PROBE = 32, 12
+from gpframe.solvers.contributions import WHOLE, Contribution
 
 
-class Spread(enum.Enum):
-    """How much of a prediction's uncertainty to work out."""
+class Uncertainty(enum.Enum):
+    """What a prediction includes besides its mean."""
 
     NONE = enum.auto()
     VARIANCE = enum.auto()
@@ -35,7 +37,7 @@ class Spread(enum.Enum):
 
 
 class Need(enum.Enum):
-    """What an evaluation will be asked for, so that it can keep what that takes. Only curvature is binding."""
+    """Tells the solver what to cache. Gradients are always available, and curvature only if requested."""
 
     VALUE = enum.auto()
     GRADIENT = enum.auto()
@@ -43,28 +45,49 @@ class Need(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Derivatives:
-    """The log marginal likelihood's gradient in the kernel's logs and in each row's noise.
+class Gradient:
+    """The gradient of the log marginal likelihood.
 
-    ``information`` estimates minus the Hessian in the kernel's logs and, last, in a variance that is
-    added to every row. Only the exact solver gives ``alpha``, a column that is minus the gradient in y, and that in X.
+    Attributes:
+        kernel: The gradient in the kernel's flat parameters, which are those of ``get_params``.
+        noise: The gradient in each row's noise variance.
+        U: The matrix :attr:`Factorization.U`, which gives the gradients in y and in the mean's basis.
+        information: Optionally, a positive estimate of minus the Hessian. It is in the kernel's parameters and,
+            last, in a variance that is added to every row. Without it the optimiser uses BFGS.
+        rough: Whether this is only an estimate, from :meth:`Evaluation.rough_gradient`.
+        X: Optionally, the gradient in the inputs, if they require one.
     """
 
     kernel: Tensor
     noise: Tensor
+    U: Tensor
     information: Tensor | None = None
     rough: bool = False
-    alpha: Tensor | None = None
     X: Tensor | None = None
+
+    @property
+    def y(self) -> Tensor:
+        """The gradient in y, which is -α."""
+        return -self.U[:, -1]
+
+    @property
+    def precision_diagonal(self) -> Tensor:
+        """The diagonal of P, since the gradient in a row's noise is (α² - P)/2."""
+        return self.U[:, -1] ** 2 - 2 * self.noise
 
 
 @dataclass(frozen=True)
 class Problem:
     """What stays the same while the hyperparameters change.
 
-    The kernel is resolved, and holds the best values known so far. Kernels are always evaluated in
-    float64, which raw inputs such as timestamps need. ``dtype`` is that of the large matrices. With a
-    ``stream``, X is only a sample of the rows.
+    Attributes:
+        kernel: The kernel, with the best values known so far. :meth:`bound_kernel` makes it ready to evaluate.
+        X: The rows, in float64, which raw inputs such as timestamps need.
+        mean: The mean function.
+        dtype: The precision that the user asked for in large matrices.
+        seed: The seed for any random choice.
+        stream: All the rows, if they are read in chunks. X is then a sample of them.
+        latent: Whether the likelihood is not Gaussian. Each kernel is then evaluated with many y and noise vectors.
     """
 
     kernel: Kernel
@@ -73,6 +96,7 @@ class Problem:
     dtype: torch.dtype = torch.float64
     seed: int = 0
     stream: Stream | None = None
+    latent: bool = False
 
     @classmethod
     def centred(cls, kernel: Kernel, X: Tensor, mean: Mean) -> "Problem":
@@ -84,9 +108,11 @@ class Problem:
 
     @property
     def rows(self) -> int:
+        """The number of rows, streamed ones included."""
         return self.stream.total if self.stream else len(self.X)
 
     def bound_kernel(self) -> Kernel:
+        """The kernel at the best values known so far, from which to choose such things as a preconditioner."""
         return self.kernel.bind(self.X.new_tensor(self.kernel.get_params()))
 
 
@@ -103,101 +129,141 @@ class Targets:
         return self.known + self.noise_var
 
 
+def bound_params(kernel: Kernel) -> Tensor:
+    """The flat parameters that a kernel is bound to, without their graph."""
+    return kernel._bound_logs()
+
+
+class Evaluation(ABC):
+    """The log marginal likelihood at one point. Most solvers subclass :class:`Factorization`, which derives it."""
+
+    #: The log marginal likelihood, with the mean's coefficients integrated out.
+    value: float
+    #: The posterior of those coefficients.
+    regression: Regression
+
+    def __init__(self, plan: "Plan", kernel: Kernel, y: Tensor, noise: Tensor) -> None:
+        self.plan, self.problem, self.kernel, self.y, self.noise = plan, plan.problem, kernel, y, noise
+
+    @abstractmethod
+    def gradient(self) -> Gradient:
+        """The value's gradient. It is asked for at most once, and no posterior is asked for afterwards."""
+
+    @abstractmethod
+    def posterior(self) -> "Posterior":
+        """The latent function given y."""
+
+    def rough_gradient(self) -> Gradient:
+        """A quicker estimate for the optimiser's first steps. Its zero must be within 0.1 nats of the optimum."""
+        return self.gradient()
+
+    def basis_gradient(self, gradient: Gradient) -> Tensor:
+        """The value's gradient in H, with a row for each row of X."""
+        by_columns = -gradient.U @ self.regression.transform.mT
+        return by_columns[:, :-1] - by_columns[:, -1:] * self.problem.mean.coefficients
+
+
 class Posterior(ABC):
     """The latent function given the data, at one setting of the hyperparameters. It never changes."""
 
     problem: Problem
+    regression: Regression
     #: The most that was added to a row's noise to keep the factorisation stable.
     jitter: float = 0.0
 
-    @abstractmethod
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments: ...
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.evaluation, self.problem, self.regression = evaluation, evaluation.problem, evaluation.regression
 
     @abstractmethod
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
+        """The moments of the latent function at X, or of one part of it. Only the whole is asked for a covariance."""
+
+    def with_mean(self, X: Tensor, part: Contribution, kriged: Tensor, spread: Tensor | None = None) -> Moments:
+        """Add the mean function and its uncertainty to a prediction that was made as if the mean were zero.
+
+        Args:
+            kriged: The covariances of X with the training rows, times :attr:`Factorization.U`.
+            spread: The zero-mean prediction's variances or covariance, if either was asked for.
+        """
+        mean, root = self.regression.predict(part.basis(self.problem.mean, X), kriged)
+        return Moments(mean, None if spread is None else spread + linalg.outer(root, spread.ndim == 2))
+
     def leave_one_out(self) -> Moments:
-        """The latent function at each of the problem's rows, given all the others."""
+        """The latent function at each training row, given the others. By default it follows from the gradient."""
+        old = self.evaluation
+        gradient = old.plan.evaluate(old.kernel, old.y, old.noise, Need.GRADIENT).gradient()
+        variance = 1 / gradient.precision_diagonal
+        return Moments(old.y + gradient.y * variance, variance - old.noise)
 
-    @abstractmethod
-    def log_marginal_likelihood(self) -> float: ...
+    def log_marginal_likelihood(self) -> float:
+        """The log marginal likelihood of all the rows."""
+        return self.evaluation.value
 
-    @abstractmethod
     def nbytes(self) -> int:
-        """About how much memory it holds that no other posterior of the plan shares."""
+        """About how much memory it holds. By default, that of its own and its evaluation's arrays."""
+        held = [*vars(self).values(), *vars(self.evaluation).values()]
+        return sum(array.nbytes for array in held if isinstance(array, Tensor | np.ndarray))
 
-    @abstractmethod
     def row_cost(self) -> int:
         """About how many numbers one query row needs, from which callers size their chunks."""
+        return len(self.problem.X)
 
     def extended(
         self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: "Plan | None" = None
     ) -> "Posterior | None":
-        """The posterior with the rows X added, if that is quicker than starting again.
+        """The posterior with the rows X added, or None to have it conditioned again on all the rows.
 
         ``problem`` and ``targets`` describe all the rows, the new ones included. ``plan`` is from
-        :meth:`Plan.widened`, and is given where starting again is impossible.
+        :meth:`Plan.widened`, and is given where the old rows were streamed and are gone.
         """
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """What :meth:`Plan.restore` needs, where conditioning again would be slow."""
+        """What a model file should hold for :meth:`Plan.restore`, if conditioning again would be slow."""
         return {}
-
-
-class Evaluation(ABC):
-    """The log marginal likelihood at one point. Taking the derivatives uses it up."""
-
-    value: float
-
-    def _finish(self, value: Tensor | float) -> None:
-        self.value = float(value)
-        if not math.isfinite(self.value):
-            raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
-
-    @abstractmethod
-    def derivatives(self, rough: bool = False) -> Derivatives:
-        """``rough`` allows an estimate of the gradient whose zero is within a tenth of a nat of the optimum."""
-
-    @abstractmethod
-    def posterior(self) -> Posterior: ...
-
-
-class Linked(Evaluation):
-    """An evaluation with the further operations that a non-Gaussian likelihood needs.
-
-    P is the precision of y, with the mean function's coefficients integrated out.
-    """
-
-    @abstractmethod
-    def solve(self, v: Tensor | None = None) -> Tensor:
-        """Pv, or by default P times y less its prior mean."""
-
-    @abstractmethod
-    def variances(self) -> Tensor:
-        """The latent function's posterior variance at each row. After this there is no posterior."""
-
-    def leftover(self) -> Tensor | float:
-        """The part of those variances that a basis cannot represent, and that no observation reduces."""
-        return 0.0
-
-    @abstractmethod
-    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
-        """``shift`` adds shiftᵀ ∂K α to the kernel's gradient, where α = solve()."""
 
 
 class Plan(ABC):
     """A solver that is ready for one problem."""
 
+    #: Whether :meth:`Posterior.extended` needs the mean function's basis to stay as it is when rows are added.
+    keeps_mean: ClassVar[bool] = False
+    #: The solver's name, for errors.
+    solver_name = "custom"
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
     @abstractmethod
-    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
-        """Factorise at these kernel logs, or raise FactorizationError."""
+    def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
+        """Evaluate the problem's kernel, bound to trial values. y and noise have one entry for each row."""
+
+    def evaluate_stream(self, kernel: Kernel, sample: Targets) -> Evaluation:
+        """The same for all of ``problem.stream``, whose rows' noise is their own plus ``sample.noise_var``."""
+        raise self.refusal("read rows in chunks", "its plan has no evaluate_stream method")
+
+    def at(self, params: Tensor, targets: Targets, need: Need = Need.VALUE) -> Evaluation:
+        """How gpframe calls a plan: with flat parameters, and with any numerical failure as a FactorizationError."""
+        kernel = self.problem.kernel.bind(params.detach() if params.requires_grad else params)
+        try:
+            if self.problem.stream:
+                evaluation = self.evaluate_stream(kernel, targets)
+            else:
+                evaluation = self.evaluate(kernel, targets.y, targets.noise, need)
+            finite = math.isfinite(evaluation.value)
+        except (torch.linalg.LinAlgError, np.linalg.LinAlgError):  # type: ignore[attr-defined]
+            linalg.require_factor(True)
+        if not finite:
+            raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
+        return evaluation
+
+    def refusal(self, job: str, reason: str) -> InputError:
+        return InputError(f"The {self.solver_name} solver cannot {job}, because {reason}. Use another solver")
 
     def groups(self) -> Sequence[tuple["Plan", Tensor]]:
-        """Plans with :class:`Linked` evaluations, and the rows of each, on which latent values are fitted.
+        """The plans on which a non-Gaussian likelihood's latent values are fitted, and the rows of each.
 
-        Between them they hold each row once. The first is the one that hyperparameters are learnt from.
+        Between them they hold each row once. The hyperparameters are learnt from the first.
         """
         return [(self, torch.arange(len(self.problem.X), device=self.problem.X.device))]
 
@@ -206,41 +272,72 @@ class Plan(ABC):
         return self
 
     def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
-        """Errors and variances in predicting some rows from the others, if the likelihood is a poor guide."""
         return None
 
     def crowding(self, logs: Tensor, targets: Targets) -> float:
-        """The share of its random features that the data has pinned down. Near 1, they are too few for it."""
         return 0.0
 
-    def tidy(self) -> None:  # noqa: B027
+    def clear_cache(self) -> None:  # noqa: B027
         """Drop what was kept to speed up further evaluations."""
 
     def state(self) -> dict[str, Tensor]:
-        """What was chosen in preparing, so that a stored model does not depend on choosing alike again."""
+        """What was chosen in preparing. It is saved, and given back to :meth:`Solver.prepare` to choose the same."""
         return {}
 
-    def restore(self, logs: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
-        return self.evaluate(logs, targets, Need.VALUE).posterior()
+    def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
+        """A saved posterior, from its :meth:`Posterior.state`."""
+        return self.at(params, targets).posterior()
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One round of tuning: this solver, prepared at the latest hyperparameters, on this many rows."""
-
     solver: "Solver"
     rows: int
 
 
-@dataclass(frozen=True)
 class Solver(ABC):
-    """A way to handle the n×n covariance. It compares equal to its name."""
+    """A way to handle the n×n covariance. It compares equal to its name.
 
+    Its options are its annotated class attributes or, if it has an ``__init__``, the arguments of that, each kept
+    under its own name.
+    """
+
+    #: By default, the class's name in lower case.
     name: ClassVar[str]
     #: Whether its log marginal likelihood is "exact", a "lower bound" or an "approximation".
-    quality: ClassVar[str]
-    #: Whether it can read the rows in chunks, from disk or from other machines.
+    quality: ClassVar[str] = "approximation"
+    #: Whether its plan has :meth:`Plan.evaluate_stream`, for rows on disk or on other machines.
     streams: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    def __init__(self, *values: Any, **options: Any) -> None:
+        names = self._option_names()
+        if len(values) > len(names):
+            raise InputError(f"{type(self).__name__} has the options {names}, but got {len(values)} values")
+        for name, value in [*zip(names, values, strict=False), *options.items()]:
+            if name not in names:
+                raise unknown(f"{type(self).__name__} option", name, names)
+            setattr(self, name, value)
+
+    @classmethod
+    def _option_names(cls) -> list[str]:
+        if cls.__init__ is not Solver.__init__:
+            return list(inspect.signature(cls).parameters)
+        declared = {
+            name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()
+        }
+        return [name for name, kind in declared.items() if "ClassVar" not in str(kind) and not hasattr(Solver, name)]
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that build an equal solver. A model file stores them."""
+        if missing := [name for name in self._option_names() if not hasattr(self, name)]:
+            raise InputError(f"The {self.name} solver must keep its option {missing[0]!r} as self.{missing[0]}")
+        return {name: getattr(self, name) for name in self._option_names()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.options().items())})"
 
     def __eq__(self, other: object) -> bool:
         return other == self.name if isinstance(other, str) else repr(other) == repr(self)
@@ -251,11 +348,26 @@ class Solver(ABC):
     def __str__(self) -> str:
         return self.name
 
+    @abstractmethod
+    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        """Do the work that all hyperparameters share. ``state`` is an earlier plan's :meth:`Plan.state`, or None."""
+
+    def plan(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
+        """How gpframe calls :meth:`prepare`."""
+        with torch.inference_mode(False):
+            plan = self.prepare(problem, state)
+        plan.solver_name = self.name
+        return plan
+
     def check(self, problem: Problem) -> None:  # noqa: B027
-        """Raise an error that names the way out, if this problem is out of reach."""
+        """Before any fitting, raise an error that names the way out if this problem is out of reach."""
 
     def choose(self, problem: Problem, noise_var: float | None) -> "Solver":
-        """The solver to use, given first estimates of the hyperparameters if there are any yet."""
+        """The solver to use in its place. It is asked before the pilot fit, with no ``noise_var``, and again after."""
+        return self
+
+    def on_all_rows(self, problem: Problem) -> "Solver":
+        """A solver whose evaluations count every row, if this one's count only a sample."""
         return self
 
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
@@ -263,36 +375,10 @@ class Solver(ABC):
         return problem.dtype
 
     def stages(self, problem: Problem) -> list[Stage]:
-        """How to tune, after a pilot fit. None at all means on the solver's own objective."""
         return []
 
     def headroom(self, tuned: "Solver") -> float:
-        """The log of how many times more random features this has than the solver that it was tuned as."""
         return 0.0
 
     def rival_stages(self, problem: Problem) -> list[Stage]:
-        """Another way to tune, whose result is used if this solver predicts held-out rows better with it."""
         return []
-
-    @abstractmethod
-    def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan: ...
-
-
-def rounding_floor(n: float, dtype: torch.dtype) -> float:
-    """The share of the prior variance below which noise is lost in the rounding of n rows.
-
-    float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
-    """
-    return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
-
-
-def random_signs(problem: Problem, size: int) -> Tensor | None:
-    """Rows ε with Σ εᵀε ≈ I, the same at every step, or None where an inverse of this size would be as quick.
-
-    With k of them and p parameters, the estimated gradient's zero is about p/2k nats off the optimum.
-    """
-    count = max(_FEWEST_PROBES, 4 * problem.kernel.num_params())
-    if size < _SIZE_PER_PROBE * count:
-        return None
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, size)) / math.sqrt(count)
-    return torch.from_numpy(signs).to(problem.X.device, problem.dtype)

@@ -17,21 +17,22 @@ from torch import Tensor
 
 from gpframe import devices, linalg
 from gpframe.errors import InputError
+from gpframe.kernels.base import Kernel
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import (
-    Derivatives,
-    Linked,
+    Gradient,
     Need,
     Plan,
     Posterior,
     Problem,
-    Spread,
     Targets,
-    random_signs,
-    rounding_floor,
+    Uncertainty,
+    bound_params,
 )
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.factorization import Factorization
+from gpframe.solvers.numerics import random_signs, rounding_floor
 
 # Features are kept between passes while they hold no more numbers than this.
 _KEPT_NUMBERS = 2**26
@@ -49,10 +50,10 @@ class Basis(ABC):
     follows_rows = False
 
     @abstractmethod
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         """Φ, in float64 or in the problem's dtype."""
 
-    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor | None:
+    def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor | None:
         """The prior's variances, or joint covariance, if the basis leaves some of it over."""
         return None
 
@@ -72,7 +73,7 @@ def sufficient_dtype(problem: Problem, size: int, noise_var: float) -> torch.dty
 
 @dataclass(frozen=True)
 class Sums:
-    """The lower triangle of [Φ H r]ᵀD⁻¹[Φ H r], and the three scalars Σ 1, Σ log D and Σ leftover / D."""
+    """The lower triangle of [Φ H r]ᵀD⁻¹[Φ H r], and the three scalars Σ 1, Σ log D and Σ unexplained / D."""
 
     gram: Tensor
     scalars: Tensor
@@ -91,11 +92,13 @@ class Sums:
         return Sums(gram, self.scalars)
 
     def with_noise_times(self, factor: float) -> "Sums":
-        count, log_noise, leftover = self.scalars
-        return Sums(self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), leftover / factor]))
+        count, log_noise, unexplained = self.scalars
+        return Sums(
+            self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), unexplained / factor])
+        )
 
 
-class WeightSpread:
+class WeightVariance:
     """ΦA⁻¹Φᵀ or its diagonal, from A's factor."""
 
     def __init__(self, L: Tensor) -> None:
@@ -106,6 +109,8 @@ class WeightSpread:
 
 
 class BasisPlan(Plan):
+    keeps_mean = True  # The sums hold the mean function's columns.
+
     def __init__(self, problem: Problem, size: int) -> None:
         super().__init__(problem)
         # Sums over n rows round more coarsely than a covariance does.
@@ -115,17 +120,17 @@ class BasisPlan(Plan):
         self._features: tuple[list[float], list[tuple[Tensor, Tensor]]] | None = None
 
     @abstractmethod
-    def basis(self, logs: Tensor) -> Basis: ...
+    def basis(self, params: Tensor) -> Basis: ...
 
-    def tidy(self) -> None:
+    def clear_cache(self) -> None:
         self._last = self._features = None
 
     def finish(self, posterior: "BasisPosterior") -> Posterior:
         return posterior
 
-    def weight_spread(self, L: Tensor) -> WeightSpread:
+    def weight_variance(self, L: Tensor) -> WeightVariance:
         """What predictions take for the weights' share of their uncertainty."""
-        return WeightSpread(L)
+        return WeightVariance(L)
 
     def floored(self, noise: Tensor) -> Tensor:
         return torch.hypot(noise, noise.new_tensor(self.floor))
@@ -135,41 +140,41 @@ class BasisPlan(Plan):
         Phi, prior = basis(X).to(self.problem.dtype), basis.prior(X)
         return Phi, X.new_zeros(len(X)) if prior is None else prior - torch.linalg.vecdot(Phi, Phi)
 
-    def own_features(self, basis: Basis, logs: Tensor, keep: bool = False) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def own_features(self, basis: Basis, params: Tensor, keep: bool = False) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """The problem's rows by chunks. A Newton iteration comes back for the same ones many times."""
-        X, key = self.problem.X, logs.tolist()
+        X, key = self.problem.X, params.tolist()
         spans = list(linalg.spans(len(X), self.chunk))
         chunks: Iterator | list = (self.features(basis, X[rows]) for rows in spans)
         if (known := self._features) and known[0] == key:
             chunks = known[1]
         elif keep and len(X) * basis.size <= _KEPT_NUMBERS:
             self._features = key, (chunks := list(chunks))
-        return ((rows, Phi, leftover) for rows, (Phi, leftover) in zip(spans, chunks, strict=True))
+        return ((rows, Phi, unexplained) for rows, (Phi, unexplained) in zip(spans, chunks, strict=True))
 
     def total(self, size: int, chunks: Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]) -> Sums:
-        """Add up chunks of X, y, noise, Φ and leftover variance."""
+        """Add up chunks of X, y, noise, Φ and unexplained variance."""
         mean, device = self.problem.mean, self.problem.X.device
         gram = torch.zeros(size + mean.size + 1, size + mean.size + 1, dtype=torch.float64, device=device)
         scalars = gram.new_zeros(3)
-        for X, y, noise, Phi, leftover in chunks:
+        for X, y, noise, Phi, unexplained in chunks:
             noise = self.floored(noise)
             weight = noise.rsqrt()[:, None]
             Phi, C = Phi * weight.to(Phi.dtype), mean.columns(X, y) * weight
             linalg.add_lower_gram_(gram[:size, :size], Phi)
             gram[size:, :size] += C.mT.to(Phi.dtype) @ Phi
             gram[size:, size:] += C.mT @ C
-            scalars += torch.stack([noise.new_tensor(len(X)), noise.log().sum(), (leftover / noise).sum()])
+            scalars += torch.stack([noise.new_tensor(len(X)), noise.log().sum(), (unexplained / noise).sum()])
         return Sums(gram, scalars)
 
-    def sums(self, basis: Basis, logs: Tensor, targets: Targets) -> Sums:
-        X, stream, key = self.problem.X, self.problem.stream, logs.tolist()
-        if (last := self._last) and last[0] == key and last[1].y is targets.y:
+    def sums(self, basis: Basis, params: Tensor, targets: Targets) -> Sums:
+        X, stream, key = self.problem.X, self.problem.stream, params.tolist()
+        if (last := self._last) and last[0] == key and last[1].y is targets.y and not targets.known.any():
             # Only the shared noise has changed, which rescales the sums. No second pass is needed.
             before, after = (math.hypot(t.noise_var, self.floor) for t in (last[1], targets))
             return last[2].with_noise_times(after / before)
         if stream is None:
             noise = targets.noise
-            own = self.own_features(basis, logs, keep=not self.problem.mean.flat)
+            own = self.own_features(basis, params, keep=self.problem.latent)
             sums = self.total(
                 basis.size, ((X[rows], targets.y[rows], noise[rows], Phi, left) for rows, Phi, left in own)
             )
@@ -187,29 +192,33 @@ class BasisPlan(Plan):
         self._last = (key, targets, sums) if uniform else None
         return sums
 
-    @torch.no_grad()
-    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> "BasisEvaluation":
-        basis = self.basis(logs)
-        return BasisEvaluation(BasisPosterior(self, logs, basis, targets, self.sums(basis, logs, targets)))
+    def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "BasisEvaluation":
+        shared = float(noise.min())
+        return self.evaluate_stream(kernel, Targets(y, noise - shared, shared))
 
-    def restore(self, logs: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
+    @torch.no_grad()
+    def evaluate_stream(self, kernel: Kernel, sample: Targets) -> "BasisEvaluation":
+        basis = self.basis(params := bound_params(kernel))
+        return BasisEvaluation(kernel, BasisPosterior(self, params, basis, sample, self.sums(basis, params, sample)))
+
+    def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
         if not state:
-            return super().restore(logs, targets, state)
-        basis = self.basis(logs)
-        gram = logs.new_zeros([basis.size + self.problem.mean.size + 1] * 2)
+            return super().restore(params, targets, state)
+        basis = self.basis(params)
+        gram = params.new_zeros([basis.size + self.problem.mean.size + 1] * 2)
         gram.masked_scatter_(torch.ones_like(gram, dtype=torch.bool).tril_(), state["gram"])
-        return self.finish(BasisPosterior(self, logs, basis, targets, Sums(gram, state["scalars"])))
+        return self.finish(BasisPosterior(self, params, basis, targets, Sums(gram, state["scalars"])))
 
 
 class BasisPosterior(Posterior):
-    def __init__(self, plan: BasisPlan, logs: Tensor, basis: Basis, targets: Targets, sums: Sums) -> None:
-        self.plan, self.problem, self.logs, self.basis = plan, plan.problem, logs, basis
+    def __init__(self, plan: BasisPlan, params: Tensor, basis: Basis, targets: Targets, sums: Sums) -> None:
+        self.plan, self.problem, self.params, self.basis = plan, plan.problem, params, basis
         self.targets, self.sums, m = targets, sums, basis.size
         self.jitter = max(plan.floor - float(targets.noise.min()), 0.0)
         A = sums.gram[:m, :m].clone(memory_format=torch.contiguous_format)
         A.diagonal().add_(1)
         self.L = linalg.cholesky(A)
-        self._weight_spread = plan.weight_spread(self.L)
+        self._weight_variance = plan.weight_variance(self.L)
         whitened = torch.linalg.solve_triangular(self.L, sums.gram[m:, :m].mT, upper=False)
         corner = sums.gram[m:, m:].tril()
         # With little noise the coefficients' precision is a small difference, which rounding must not make negative.
@@ -217,8 +226,8 @@ class BasisPosterior(Posterior):
         self.regression = Regression(self.problem.mean, corner + corner.tril(-1).mT - whitened.mT @ whitened)
         #: A⁻¹ΦᵀD⁻¹[H r]T, which is also Φᵀ[U α].
         self.solved = torch.linalg.solve_triangular(self.L.mT, whitened @ self.regression.transform, upper=True)
-        count, log_noise, leftover = sums.scalars
-        penalty = count * math.log(2 * math.pi) + log_noise + leftover
+        count, log_noise, unexplained = sums.scalars
+        penalty = count * math.log(2 * math.pi) + log_noise + unexplained
         self.value = self.regression.value - float(self.L.diagonal().log().sum() + 0.5 * penalty)
 
     def log_marginal_likelihood(self) -> float:
@@ -234,30 +243,27 @@ class BasisPosterior(Posterior):
     def row_cost(self) -> int:
         return self.basis.size
 
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
-        Phi, H = self.basis(X, part).double(), part.basis(self.problem.mean, X)
-        mean, root = self.regression.predict(H, Phi @ self.solved)
-        if spread is Spread.NONE:
-            return Moments(mean)
-        joint = spread is Spread.COVARIANCE
-        found = self._weight_spread(Phi, joint) + linalg.outer(root, joint)
-        if (prior := self.basis.prior(X, part, joint)) is not None:
-            found = found + (prior - linalg.outer(Phi, joint))
-        return Moments(mean, found)
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
+        Phi, spread = self.basis(X, part).double(), None
+        if uncertainty is not Uncertainty.NONE:
+            spread = self._weight_variance(Phi, joint := uncertainty is Uncertainty.COVARIANCE)
+            if (prior := self.basis.prior(X, part, joint)) is not None:
+                spread = spread + (prior - linalg.outer(Phi, joint))
+        return self.with_mean(X, part, Phi @ self.solved, spread)
 
     def at_own_rows(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, the variance that the weights and coefficients give, and the leftover variance."""
+        """The mean, the variance that the weights and coefficients give, and the unexplained variance."""
         X, parts = self.problem.X, []
-        for rows, Phi, leftover in self.plan.own_features(self.basis, self.logs):
+        for rows, Phi, unexplained in self.plan.own_features(self.basis, self.params):
             mean, root = self.regression.predict(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
-            parts.append((mean, WeightSpread(self.L)(Phi.double()) + linalg.outer(root), leftover))
-        mean, variance, leftover = map(torch.cat, zip(*parts, strict=True))
-        return mean, variance, leftover.clamp_min(0)
+            parts.append((mean, WeightVariance(self.L)(Phi.double()) + linalg.outer(root), unexplained))
+        mean, variance, unexplained = map(torch.cat, zip(*parts, strict=True))
+        return mean, variance, unexplained.clamp_min(0)
 
     def leave_one_out(self) -> Moments:
-        mean, variance, leftover = self.at_own_rows()
+        mean, variance, unexplained = self.at_own_rows()
         remaining = (1 - variance / self.plan.floored(self.targets.noise)).clamp_min(1e-12)
-        return Moments(self.targets.y - (self.targets.y - mean) / remaining, variance / remaining + leftover)
+        return Moments(self.targets.y - (self.targets.y - mean) / remaining, variance / remaining + unexplained)
 
     @torch.no_grad()
     def extended(
@@ -268,16 +274,16 @@ class BasisPosterior(Posterior):
         wider = copy.copy(plan or self.plan)
         assert isinstance(wider, BasisPlan)
         wider.problem = problem
-        wider.tidy()
-        basis, spans = wider.basis(self.logs) if plan else self.basis, linalg.spans(len(X), wider.chunk)
+        wider.clear_cache()
+        basis, spans = wider.basis(self.params) if plan else self.basis, linalg.spans(len(X), wider.chunk)
         chunks = ((X[rows], added.y[rows], added.noise[rows], *wider.features(basis, X[rows])) for rows in spans)
         new = wider.total(basis.size, chunks)
         # New rows that the basis explains far worse than the old, as past the end of a series, need a new one.
-        count, _, leftover = self.sums.scalars.tolist()
-        if plan is None and new.scalars[2] / len(X) > 0.01 + 3 * leftover / count:
+        count, _, unexplained = self.sums.scalars.tolist()
+        if plan is None and new.scalars[2] / len(X) > 0.01 + 3 * unexplained / count:
             return None
         old = self.sums.padded(self.basis.size, basis.size)
-        return wider.finish(BasisPosterior(wider, self.logs, basis, targets, old + new))
+        return wider.finish(BasisPosterior(wider, self.params, basis, targets, old + new))
 
     def state(self) -> dict[str, Tensor]:
         if self.basis.follows_rows:
@@ -286,47 +292,52 @@ class BasisPosterior(Posterior):
         return {"gram": gram[torch.ones_like(gram, dtype=torch.bool).tril_()], "scalars": self.sums.scalars}
 
 
-class BasisEvaluation(Linked):
-    def __init__(self, fit: BasisPosterior) -> None:
-        self.fit, self.plan = fit, fit.plan
-        self._finish(fit.value)
+class BasisEvaluation(Factorization):
+    plan: BasisPlan
+
+    def __init__(self, kernel: Kernel, fit: BasisPosterior) -> None:
+        super().__init__(fit.plan, kernel, fit.targets.y, fit.targets.noise)
+        self.fit, self.value, self.regression = fit, float(fit.value), fit.regression
 
     def posterior(self) -> Posterior:
         return self.plan.finish(self.fit)
 
     @functools.cached_property
     def _noise(self) -> Tensor:
-        return self.plan.floored(self.fit.targets.noise)
+        return self.plan.floored(self.noise)
 
     def _through_features(self, weights: Tensor) -> Tensor:
-        own = self.plan.own_features(self.fit.basis, self.fit.logs)
+        own = self.plan.own_features(self.fit.basis, self.fit.params)
         return torch.cat([Phi.double() @ weights for _, Phi, _ in own])
 
-    def _onto_features(self, v: Tensor) -> Tensor:
-        own = self.plan.own_features(self.fit.basis, self.fit.logs)
-        return torch.stack([v[rows] @ Phi.double() for rows, Phi, _ in own]).sum(0)
+    def _onto_features(self, B: Tensor) -> Tensor:
+        own = self.plan.own_features(self.fit.basis, self.fit.params)
+        return torch.stack([Phi.double().mT @ B[rows] for rows, Phi, _ in own]).sum(0)
 
     @functools.cached_property
-    def _U(self) -> Tensor:
-        """K⁻¹[H r]T, whose last column is α."""
+    def U(self) -> Tensor:
         fit = self.fit
         columns = fit.problem.mean.columns(fit.problem.X, fit.targets.y)
         return (columns @ fit.regression.transform - self._through_features(fit.solved)) / self._noise[:, None]
 
-    def solve(self, v: Tensor | None = None) -> Tensor:
-        if v is None:
-            return self._U[:, -1]
-        weights = torch.cholesky_solve(self._onto_features(v / self._noise)[:, None], self.fit.L)[:, 0]
-        return (v - self._through_features(weights)) / self._noise - self._U[:, :-1] @ (v @ self._U[:, :-1])
+    def solve(self, B: Tensor) -> Tensor:
+        weights = torch.cholesky_solve(self._onto_features(B / self._noise[:, None]), self.fit.L)
+        return (B - self._through_features(weights)) / self._noise[:, None]
 
     def variances(self) -> Tensor:
-        _, variance, leftover = self.fit.at_own_rows()
-        return variance + leftover
+        _, variance, unexplained = self.fit.at_own_rows()
+        return variance + unexplained
 
-    def leftover(self) -> Tensor:
-        return torch.cat([left for _, _, left in self.plan.own_features(self.fit.basis, self.fit.logs)]).clamp_min(0)
+    def unexplained(self) -> Tensor:
+        return torch.cat([left for _, _, left in self.plan.own_features(self.fit.basis, self.fit.params)]).clamp_min(0)
 
-    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
+    def rough_gradient(self) -> Gradient:
+        return self.gradient(rough=True)
+
+    def shifted_gradient(self, shift: Tensor) -> Gradient:
+        return self.gradient(shift=shift)
+
+    def gradient(self, rough: bool = False, shift: Tensor | None = None) -> Gradient:
         fit, plan, noise = self.fit, self.plan, self._noise
         X, transform = fit.problem.X, fit.regression.transform
         dtype, probes = fit.problem.dtype, random_signs(fit.problem, len(fit.L)) if rough else None
@@ -338,24 +349,24 @@ class BasisEvaluation(Linked):
         M = fit.solved
         if shift is not None:
             M = torch.column_stack([M[:, :-1], M[:, -1] + self._onto_features(shift), M[:, -1]])
-        logs = fit.logs.detach().requires_grad_()
+        params = fit.params.detach().requires_grad_()
         with torch.enable_grad():
-            basis = plan.basis(logs)
-        total, by_noise = torch.zeros_like(logs), torch.empty_like(noise)
+            basis = plan.basis(params)
+        total, by_noise, all_U = torch.zeros_like(params), torch.empty_like(noise), X.new_empty(len(X), len(transform))
         for rows in linalg.spans(len(X), plan.chunk):
             with torch.enable_grad():
                 Phi, prior = basis(X[rows]).to(dtype), basis.prior(X[rows])
             flat, precision = Phi.detach(), 1 / noise[rows, None]
             columns = fit.problem.mean.columns(X[rows], fit.targets.y[rows])
-            U = (columns @ transform - flat @ fit.solved.to(flat.dtype)) * precision
+            all_U[rows] = U = (columns @ transform - flat @ fit.solved.to(flat.dtype)) * precision
             spread = flat @ inverse if probes is None else (flat @ V.mT) @ V
             explained = torch.linalg.vecdot(spread, flat).double()
             if prior is not None:
                 explained += prior.detach() - torch.linalg.vecdot(flat, flat)
                 spread -= flat
-                total += linalg.pullback(prior, -0.5 * precision[:, 0], [logs])[0]
+                total += linalg.pullback(prior, -0.5 * precision[:, 0], [params])[0]
             by_noise[rows] = 0.5 * (U.square().sum(1) - (1 - explained * precision[:, 0]) * precision[:, 0])
             U = U if shift is None else torch.column_stack([U, shift[rows]])
             weights = spread.mul_(-precision.to(flat.dtype)).addmm_(U.to(flat.dtype), M.mT.to(flat.dtype))
-            total += linalg.pullback(Phi, weights, [logs])[0]
-        return Derivatives(total, by_noise * fit.targets.noise / noise, rough=probes is not None)
+            total += linalg.pullback(Phi, weights, [params])[0]
+        return Gradient(total, by_noise * self.noise / noise, all_U, rough=probes is not None)

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
-from gpframe.solvers.base import Derivatives, Linked, Need, Plan, Posterior, Problem, Targets, rounding_floor
-from gpframe.solvers.search import Search
+from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, bound_params
+from gpframe.solvers.factorization import Factorization
+from gpframe.solvers.nearest import NeighborIndex
+from gpframe.solvers.numerics import rounding_floor
 
 
-def block_groups(search: Search, problem: Problem, size: int, group_rows: int) -> list[tuple[Plan, Tensor]]:
+def block_groups(search: NeighborIndex, problem: Problem, size: int, group_rows: int) -> list[tuple[Plan, Tensor]]:
     """Blocks of at most ``size`` rows, dealt at random into groups of about ``group_rows``, and each group's rows."""
     n = len(problem.X)
     count = math.ceil(n / size)
@@ -48,7 +51,7 @@ def _bisect(points: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 @torch.no_grad()
-def _most_correlated(search: Search, count: int) -> list[Tensor]:
+def _most_correlated(search: NeighborIndex, count: int) -> list[Tensor]:
     """Give the first row that is left the rows most like it, again and again. These may be whole periods away."""
     X, blocks = search.X, []
     left, weights = torch.arange(len(X), device=X.device), search.kernel.diag(X).clamp_min(1e-290).rsqrt()
@@ -71,10 +74,10 @@ class BlocksPlan(Plan):
         #: 1 for a row and 0 for padding, and each place's row.
         self.mask, self.index = (places < lengths).double(), lengths.cumsum(0) - lengths + places.minimum(lengths - 1)
         self._real = self.mask.flatten().nonzero()[:, 0]
-        self.tidy()
+        self.clear_cache()
 
-    def tidy(self) -> None:
-        self._latest: tuple[Tensor, Linearization, Tensor] | None = None
+    def clear_cache(self) -> None:
+        self._latest: tuple[list[float], Linearization, Tensor] | None = None
 
     def stacked(self, columns: Tensor) -> Tensor:
         """From (row, column) to (block, place, column)."""
@@ -83,60 +86,65 @@ class BlocksPlan(Plan):
     def flat(self, stacked: Tensor) -> Tensor:
         return stacked.flatten(0, 1)[self._real]
 
-    def covariances(self, logs: Tensor) -> tuple[Linearization, Tensor]:
-        """The search for the latent values comes back with the same tensor of logs, and gets the same blocks."""
-        if not (latest := self._latest) or latest[0] is not logs:
+    def covariances(self, kernel: Kernel) -> tuple[Linearization, Tensor]:
+        """The search for the latent values comes back with the same kernel, and gets the same blocks."""
+        key = bound_params(kernel).tolist()
+        if not (latest := self._latest) or latest[0] != key:
             rows = self.problem.X[self.index]
-            linear = self.problem.kernel.bind(logs).linearize(Pairs(rows, rows))
-            self._latest = latest = logs, linear, linear.value * (self.mask[:, :, None] * self.mask[:, None, :])
+            linear = kernel.linearize(Pairs(rows, rows))
+            self._latest = latest = key, linear, linear.value * (self.mask[:, :, None] * self.mask[:, None, :])
         return latest[1:]
 
     @torch.no_grad()
-    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> "BlocksEvaluation":
-        return BlocksEvaluation(self, logs, targets, need)
+    def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "BlocksEvaluation":
+        return BlocksEvaluation(self, kernel, y, noise, need)
 
 
-class BlocksEvaluation(Linked):
-    """The symbols are the exact solver's: y's precision P is the blocks' inverse less UUᵀ, and α = Py."""
+class BlocksEvaluation(Factorization):
+    """K is block diagonal, and all the blocks are factorised in one batch."""
 
-    def __init__(self, plan: BlocksPlan, logs: Tensor, targets: Targets, need: Need) -> None:
-        self.plan, self.need, mean = plan, need, plan.problem.mean
-        self._linear, K = plan.covariances(logs)
+    plan: BlocksPlan
+
+    def __init__(self, plan: BlocksPlan, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> None:
+        super().__init__(plan, kernel, y, noise)
+        self.need, mean = need, plan.problem.mean
+        self._linear, K = plan.covariances(kernel)
         floor = rounding_floor(K.shape[-1], K.dtype) * plan.flat(K.diagonal(0, -2, -1))
-        self._noise, K = torch.hypot(targets.noise, floor), K.clone()
+        self._noise, K = torch.hypot(noise, floor), K.clone()
         K.diagonal(0, -2, -1).add_(plan.stacked(self._noise[:, None])[..., 0] + (1 - plan.mask))
         L = linalg.cholesky(K)
         identity = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
         #: L⁻¹, with which a solve is two quick products.
         self._root = torch.linalg.solve_triangular(L, identity, upper=False)
-        whitened = self._root @ plan.stacked(mean.columns(plan.problem.X, targets.y))
-        regression = Regression(mean, whitened.flatten(0, 1).mT @ whitened.flatten(0, 1))
-        self._U, self._alpha = plan.flat(self._root.mT @ (whitened @ regression.transform)).tensor_split([mean.size], 1)
+        whitened = self._root @ plan.stacked(mean.columns(plan.problem.X, y))
+        self.regression = Regression(mean, whitened.flatten(0, 1).mT @ whitened.flatten(0, 1))
+        self.U = plan.flat(self._root.mT @ (whitened @ self.regression.transform))
         half_log_det = float(L.diagonal(0, -2, -1).log().sum())
-        self._finish(regression.value - half_log_det - 0.5 * len(targets.y) * math.log(2 * math.pi))
+        self.value = float(self.regression.value - half_log_det - 0.5 * len(y) * math.log(2 * math.pi))
 
-    def _times_precision(self, V: Tensor) -> Tensor:
-        return self.plan.flat(self._root.mT @ (self._root @ self.plan.stacked(V))) - self._U @ (self._U.mT @ V)
-
-    def solve(self, v: Tensor | None = None) -> Tensor:
-        return (self._alpha if v is None else self._times_precision(v[:, None]))[:, 0]
+    def solve(self, B: Tensor) -> Tensor:
+        return self.plan.flat(self._root.mT @ (self._root @ self.plan.stacked(B)))
 
     def _precision_diagonal(self) -> Tensor:
-        return self.plan.flat(self._root.square().sum(1)) - linalg.outer(self._U)
+        return self.plan.flat(self._root.square().sum(1)) - linalg.outer(self.U[:, :-1])
 
     def variances(self) -> Tensor:
         return self._noise * (1 - self._noise * self._precision_diagonal())
 
-    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
-        plan, alpha, information = self.plan, self._alpha, None
+    def shifted_gradient(self, shift: Tensor) -> Gradient:
+        return self.gradient(shift)
+
+    def gradient(self, shift: Tensor | None = None) -> Gradient:
+        plan, U, alpha, information = self.plan, self.U[:, :-1], self.U[:, -1:], None
         shifted = alpha if shift is None else alpha + 2 * shift[:, None]
-        left, right = (plan.stacked(torch.cat([self._U, last], 1)) for last in (shifted, alpha))
+        left, right = (plan.stacked(torch.cat([U, last], 1)) for last in (shifted, alpha))
         if self.need is Need.CURVATURE and (tangents := self._linear.tangents()):
-            moved = torch.cat([*(plan.flat(tangent.apply(right[..., -1:])) for tangent in tangents), alpha], 1)
-            information = 0.5 * moved.mT @ self._times_precision(moved)
+            dK_alpha = torch.cat([*(plan.flat(tangent.apply(right[..., -1:])) for tangent in tangents), alpha], 1)
+            information = 0.5 * dK_alpha.mT @ (self.solve(dK_alpha) - U @ (U.mT @ dK_alpha))
         root = self._root * plan.mask[:, None, :]
         W = torch.baddbmm(left @ right.mT, root.mT, root, beta=0.5, alpha=-0.5)
-        return Derivatives(self._linear.pull(W), 0.5 * (alpha[:, 0] ** 2 - self._precision_diagonal()), information)
+        by_noise = 0.5 * (self.alpha**2 - self._precision_diagonal())
+        return Gradient(self._linear.pull(W), by_noise, self.U, information)
 
     def posterior(self) -> Posterior:
         raise NotImplementedError("Blocks give pseudo-observations, from which the neighbours' own plan predicts")

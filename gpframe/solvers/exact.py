@@ -19,20 +19,20 @@ from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import (
-    Derivatives,
-    Linked,
+    Gradient,
     Need,
     Plan,
     Posterior,
     Problem,
     Solver,
-    Spread,
     Stage,
     Targets,
-    random_signs,
-    rounding_floor,
+    Uncertainty,
+    bound_params,
 )
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.factorization import Factorization
+from gpframe.solvers.numerics import random_signs, rounding_floor
 from gpframe.solvers.tiles import Tile, lower_triangle
 
 # The buffer, the tiles and the panels together, in units of n² numbers.
@@ -44,7 +44,7 @@ _KEPT_NUMBERS = 2**22
 _KEPT_NUMBERS_LATENT = 2**25
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Exact(Solver):
     """Exact inference, in O(n³) time and n² numbers of memory.
 
@@ -52,7 +52,6 @@ class Exact(Solver):
         tuning_rows: Learn the hyperparameters from a random subset of this size. Predictions use all the rows.
     """
 
-    name = "exact"
     quality = "exact"
     tuning_rows: int | None = None
 
@@ -86,29 +85,26 @@ class ExactPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         matrices = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
-        self.keeps = len(problem.X) ** 2 * matrices / 2 <= (
-            _KEPT_NUMBERS if problem.mean.flat else _KEPT_NUMBERS_LATENT
-        )
+        self.keeps = len(problem.X) ** 2 * matrices / 2 <= (_KEPT_NUMBERS_LATENT if problem.latent else _KEPT_NUMBERS)
         self.floor = rounding_floor(len(problem.X), problem.dtype)
-        self.tidy()
+        self.clear_cache()
 
-    def tidy(self) -> None:
+    def clear_cache(self) -> None:
         # A used-up evaluation leaves its buffer here. Fresh pages can cost as much as the factorisation.
-        self.spare: dict[str, Tensor] = {}
+        self.cache: dict[str, Tensor] = {}
         self._tiles: list[Tile] = []
         self._columns: tuple[Tensor, Tensor] | None = None
-        self._latest: tuple[Tensor, Kernel, list[Linearization]] | None = None
+        self._latest: tuple[list[float], list[Linearization]] | None = None
 
-    def bind(self, logs: Tensor) -> tuple[Kernel, list[Linearization]]:
-        """The kernel at these logs and, if they are kept, its tiles. The same tensor of logs gets them again."""
-        if (latest := self._latest) and latest[0] is logs:
-            return latest[1:]
-        latest = self._latest = None
-        kernel = self.problem.kernel.bind(logs)
-        if self.problem.mean.flat or not self.keeps:
-            return kernel, []
-        self._latest = latest = logs, kernel, [kernel.linearize(tile.pairs) for tile in self.tiles()]
-        return latest[1:]
+    def known_tiles(self, kernel: Kernel) -> list[Linearization]:
+        """The kernel's tiles, if they are kept for a latent function's next factorisation."""
+        if not (self.problem.latent and self.keeps):
+            return []
+        key = bound_params(kernel).tolist()
+        if not (latest := self._latest) or latest[0] != key:
+            latest = self._latest = None  # So that two sets are never held at once.
+            self._latest = latest = key, [kernel.linearize(tile.pairs) for tile in self.tiles()]
+        return latest[1]
 
     @functools.cached_property
     def probes(self) -> Tensor | None:
@@ -126,18 +122,18 @@ class ExactPlan(Plan):
             known = self._columns = y, self.problem.mean.columns(self.problem.X.detach(), y)
         return known[1]
 
-    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> "ExactEvaluation":
-        return ExactEvaluation(self, logs.detach() if logs.requires_grad else logs, targets, need)
+    def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "ExactEvaluation":
+        return ExactEvaluation(self, kernel, y, noise, need)
 
 
-def noisy_covariance(problem: Problem, logs: Tensor, noise: Tensor) -> Tensor:
-    K = problem.kernel.bind(logs).matrix(problem.X, problem.X)
+def noisy_covariance(problem: Problem, params: Tensor, noise: Tensor) -> Tensor:
+    K = problem.kernel.bind(params).matrix(problem.X, problem.X)
     return K + torch.diag(torch.hypot(noise, rounding_floor(len(K), K.dtype) * K.diagonal()))
 
 
-def log_density(problem: Problem, logs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+def log_density(problem: Problem, params: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    L = linalg.Triangle((linalg.cholesky(noisy_covariance(problem, logs, noise)),))
+    L = linalg.Triangle((linalg.cholesky(noisy_covariance(problem, params, noise)),))
     return _Factors(problem, L, y, problem.mean.columns(problem.X, y)).value
 
 
@@ -159,13 +155,15 @@ class _Factors:
             return self.L.solve_transposed(self.whitened @ self.regression.transform)
 
 
-class ExactEvaluation(Linked):
-    def __init__(self, plan: ExactPlan, logs: Tensor, targets: Targets, need: Need) -> None:
-        self.plan, self.problem, self.need = plan, plan.problem, need
-        (self.kernel, known), self._noise = plan.bind(logs), targets.noise
+class ExactEvaluation(Factorization):
+    plan: ExactPlan
+
+    def __init__(self, plan: ExactPlan, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> None:
+        super().__init__(plan, kernel, y, noise)
+        self.need, known = need, plan.known_tiles(kernel)
         self._kept: list[Linearization] = []
-        if (K := plan.spare.pop("buffer", None)) is None:
-            K = logs.new_empty(targets.y.shape * 2, dtype=self.problem.dtype)
+        if (K := plan.cache.pop("buffer", None)) is None:
+            K = y.new_empty(y.shape * 2, dtype=self.problem.dtype)
         for index, tile in enumerate(plan.tiles()):
             linear = known[index] if known else self.kernel.linearize(tile.pairs)
             tile.of(K).copy_(linear.value)
@@ -174,17 +172,21 @@ class ExactEvaluation(Linked):
         # hypot is a smooth maximum: noise well above the floor is left as it is, to the last digit.
         diagonal = K.diagonal()
         self._floor = diagonal.double() * plan.floor
-        self._total = torch.hypot(self._noise, self._floor)
+        self._total = torch.hypot(self.noise, self._floor)
         diagonal.add_(self._total)
         L, code = linalg.try_cholesky(K)
-        self._factors = _Factors(self.problem, linalg.Triangle((L,)), targets.y, plan.columns(targets.y))
+        self._factors = _Factors(self.problem, linalg.Triangle((L,)), y, plan.columns(y))
         linalg.require_factor(code.item() or not math.isfinite(self._factors.value))
         self._inverse: Tensor | None = None
-        self._finish(self._factors.value)
+        self.value, self.regression = float(self._factors.value), self._factors.regression
+
+    @property
+    def U(self) -> Tensor:  # type: ignore[override]
+        return self._factors.U
 
     def posterior(self) -> Posterior:
         assert self._inverse is None, "the factor has been overwritten"
-        jitter = float((self._total - self._noise).max())
+        jitter = float((self._total - self.noise).max())
         return ExactPosterior(self.problem, self.kernel, self._factors, self._total, jitter)
 
     def _invert(self) -> Tensor:
@@ -193,18 +195,21 @@ class ExactEvaluation(Linked):
             self._inverse = linalg.invert_(self._factors.L.bands[0])
         return self._inverse
 
-    def solve(self, v: Tensor | None = None) -> Tensor:
-        L, U = self._factors.L, self._factors.U
-        if v is None:
-            return U[:, -1]
-        whole = L.solve_transposed(L.solve(v[:, None]))[:, 0] if self._inverse is None else self._inverse @ v
-        return whole - U[:, :-1] @ (v @ U[:, :-1])
+    def solve(self, B: Tensor) -> Tensor:
+        L = self._factors.L
+        return L.solve_transposed(L.solve(B)) if self._inverse is None else self._inverse @ B
 
     def variances(self) -> Tensor:
         precision = self._invert().diagonal() - linalg.outer(self._factors.U[:, :-1])
         return self._total * (1 - self._total * precision)
 
-    def derivatives(self, rough: bool = False, shift: Tensor | None = None) -> Derivatives:
+    def rough_gradient(self) -> Gradient:
+        return self.gradient(rough=True)
+
+    def shifted_gradient(self, shift: Tensor) -> Gradient:
+        return self.gradient(shift=shift)
+
+    def gradient(self, rough: bool = False, shift: Tensor | None = None) -> Gradient:
         L, U = self._factors.L.bands[0], self._factors.U
         alpha, left = U[:, -1:], U.to(L.dtype)
         probes = self.plan.probes if rough and self._inverse is None else None
@@ -221,9 +226,9 @@ class ExactEvaluation(Linked):
         del self._factors, self._inverse
         by_total = twice_diagonal / self._total
 
-        X, pulls = self.problem.X, []
+        X, by_tile = self.problem.X, []
         by_X = torch.zeros_like(X) if X.requires_grad else None
-        moved = alpha.new_zeros(alpha.shape[0], self.kernel.num_params()) if self.need is Need.CURVATURE else None
+        dK_alpha = alpha.new_zeros(alpha.shape[0], self.kernel.num_params()) if self.need is Need.CURVATURE else None
         for tile in self.plan.tiles():
             linear = self._kept.pop(0) if self._kept else self.kernel.linearize(tile.pairs)
             W = tile.weights(left, right, inverse)
@@ -235,37 +240,34 @@ class ExactEvaluation(Linked):
             if by_X is not None:
                 with torch.enable_grad():
                     by_X += linalg.pullback(self.kernel(*tile.sides(X, X)), W, [X])[0]
-            if moved is not None and (tangents := linear.tangents()):
-                tile.add_products_(moved, tangents, alpha)
-            pulls.append(linear.pull(W))
+            if dK_alpha is not None and (tangents := linear.tangents()):
+                tile.add_products_(dK_alpha, tangents, alpha)
+            by_tile.append(linear.pull(W))
 
         information = None
-        if moved is not None:
-            moved = torch.cat([moved, alpha * (self._noise / self._total).unsqueeze(1)], 1)
-            information = _average_information(moved, U, L, inverse)
-        self.plan.spare["buffer"] = L
-        by_noise = by_total.mul_(self._noise).mul_(0.5)
-        return Derivatives(sum(pulls[1:], pulls[0]), by_noise, information, probes is not None, alpha, by_X)
+        if dK_alpha is not None:
+            dK_alpha = torch.cat([dK_alpha, alpha * (self.noise / self._total).unsqueeze(1)], 1)
+            information = _average_information(dK_alpha, U, L, inverse)
+        self.plan.cache["buffer"] = L
+        by_noise = by_total.mul_(self.noise).mul_(0.5)
+        return Gradient(sum(by_tile[1:], by_tile[0]), by_noise, U, information, probes is not None, by_X)
 
 
-def _average_information(moved: Tensor, U: Tensor, L: Tensor, inverse: Tensor | None) -> Tensor:
+def _average_information(dK_alpha: Tensor, U: Tensor, L: Tensor, inverse: Tensor | None) -> Tensor:
     """½ (∂ᵢK α)ᵀ P (∂ⱼK α), from the columns ∂ᵢK α. It costs only O(n²) a parameter."""
     if inverse is None:
-        whitened = torch.linalg.solve_triangular(L, moved.to(L.dtype), upper=False).double()
+        whitened = torch.linalg.solve_triangular(L, dK_alpha.to(L.dtype), upper=False).double()
         whole = whitened.mT @ whitened
     else:
-        whole = (moved.mT.to(L.dtype) @ inverse).double() @ moved
-    absorbed = moved.mT @ U[:, :-1]
+        whole = (dK_alpha.mT.to(L.dtype) @ inverse).double() @ dK_alpha
+    absorbed = dK_alpha.mT @ U[:, :-1]
     return torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
 
 
-@dataclass(frozen=True)
 class ExactPosterior(Posterior):
-    problem: Problem
-    kernel: Kernel
-    factors: _Factors
-    noise: Tensor
-    jitter: float
+    def __init__(self, problem: Problem, kernel: Kernel, factors: _Factors, noise: Tensor, jitter: float) -> None:
+        self.problem, self.kernel, self.factors, self.noise, self.jitter = problem, kernel, factors, noise, jitter
+        self.regression = factors.regression
 
     def log_marginal_likelihood(self) -> float:
         return float(self.factors.value)
@@ -273,19 +275,15 @@ class ExactPosterior(Posterior):
     def nbytes(self) -> int:
         return sum(band.nbytes for band in self.factors.L.bands)
 
-    def row_cost(self) -> int:
-        return self.problem.X.shape[0]
-
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
-        problem, factors = self.problem, self.factors
-        cross, basis = part.cross(self.kernel, X, problem.X, self.kernel), part.basis(problem.mean, X)
-        mean, root = factors.regression.predict(basis, cross.mm(factors.U))
-        if spread is Spread.NONE:
-            return Moments(mean)
-        whitened = factors.L.solve(cross.mT)
-        if spread is Spread.COVARIANCE:
-            return Moments(mean, self.kernel.matrix(X, X) - whitened.mT @ whitened + root @ root.mT)
-        return Moments(mean, part.variance(self.kernel, X) - whitened.mul(whitened).sum(0) + root.mul(root).sum(1))
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
+        cross, spread = part.cross(self.kernel, X, self.problem.X, self.kernel), None
+        if uncertainty is not Uncertainty.NONE:
+            whitened = self.factors.L.solve(cross.mT)
+            if uncertainty is Uncertainty.COVARIANCE:
+                spread = self.kernel.matrix(X, X) - whitened.mT @ whitened
+            else:
+                spread = part.variance(self.kernel, X) - whitened.mul(whitened).sum(0)
+        return self.with_mean(X, part, cross.mm(self.factors.U), spread)
 
     def leave_one_out(self) -> Moments:
         U = self.factors.U
@@ -303,9 +301,5 @@ class ExactPosterior(Posterior):
         noise = torch.hypot(added.noise, rounding_floor(len(problem.X), problem.dtype) * corner.diagonal())
         corner = linalg.cholesky(torch.addmm(corner + torch.diag(noise), below, below.mT, alpha=-1))
         L = self.factors.L.with_band(torch.cat([below, corner], 1).to(problem.dtype))
-        return replace(
-            self,
-            problem=problem,
-            factors=_Factors(problem, L, targets.y, problem.mean.columns(problem.X, targets.y)),
-            noise=torch.cat([self.noise, noise]),
-        )
+        factors = _Factors(problem, L, targets.y, problem.mean.columns(problem.X, targets.y))
+        return ExactPosterior(problem, self.kernel, factors, torch.cat([self.noise, noise]), self.jitter)

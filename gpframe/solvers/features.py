@@ -12,11 +12,11 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.inputs import require_count
 from gpframe.moments import Moments
-from gpframe.solvers.base import Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
-from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory, sufficient_dtype
+from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Stage, Targets, Uncertainty
+from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightVariance, check_memory, sufficient_dtype
+from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts
-from gpframe.solvers.parts import WHOLE, Part
 
 # Up to this many multiplications a pass, tuning uses all the rows and features.
 _TUNING_WORK = 4e9
@@ -26,7 +26,7 @@ _TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 8
 _ANCHORS = (256, 2048)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Features(Solver):
     """Random Fourier features, for kernels with a spectrum, in O(nm²) time.
 
@@ -36,7 +36,6 @@ class Features(Solver):
         tuning_rows: How many rows to learn the hyperparameters from. More find shorter length scales in rough data.
     """
 
-    name = "features"
     quality = "approximation"
     streams = True
     num_rffs: int = 2048
@@ -83,19 +82,19 @@ class FeaturesPlan(BasisPlan):
         self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
         self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
 
-    def basis(self, logs: Tensor) -> Basis:
+    def basis(self, params: Tensor) -> Basis:
         problem = self.problem
-        basis = Fourier(problem.kernel.bind(logs), self.origin, self.options.num_rffs, problem.seed)
+        basis = Fourier(problem.kernel.bind(params), self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
 
-    def crowding(self, logs: Tensor, targets: Targets) -> float:
+    def crowding(self, params: Tensor, targets: Targets) -> float:
         if not self.random:
             return 0.0
-        return 1 - float(linalg.invert_(self.evaluate(logs, targets, Need.VALUE).fit.L).diagonal().mean())
+        return 1 - float(linalg.invert_(self.at(params, targets).fit.L).diagonal().mean())
 
-    def weight_spread(self, L: Tensor) -> WeightSpread:
+    def weight_variance(self, L: Tensor) -> WeightVariance:
         rank = self.options.variance_rffs
-        return _CappedSpread(L, rank) if rank is not None and rank < len(L) else WeightSpread(L)
+        return _CappedVariance(L, rank) if rank is not None and rank < len(L) else WeightVariance(L)
 
     def finish(self, posterior: BasisPosterior) -> Posterior:
         return Guarded(posterior, self.options.num_rffs, self.fitted_rows) if self.random else posterior
@@ -117,14 +116,14 @@ class _Spanned(Basis):
         with torch.no_grad():
             self.axes = torch.linalg.qr(inner(X).mT).Q
 
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         return self.inner(X, part) @ self.axes
 
-    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+    def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor:
         return linalg.outer(self.inner(X, part), joint)
 
 
-class _CappedSpread(WeightSpread):
+class _CappedVariance(WeightVariance):
     """With an upper bound on A⁻¹: exact in ``rank`` directions, and one flat level in the others.
 
     The exact ones are taken from both ends of the spectrum, split so as to widen intervals least.
@@ -179,23 +178,25 @@ class Guarded(Posterior):
             mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
             few = replace(problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None)
             seen = Targets(targets.y[rows], targets.known[rows], targets.noise_var)
-            guard = Exact().prepare(few).evaluate(self.inner.logs, seen, Need.VALUE).posterior()
-            prior = float(problem.kernel.bind(self.inner.logs).diag(few.X).mean())
+            guard = Exact().prepare(few).at(self.inner.params, seen).posterior()
+            prior = float(problem.kernel.bind(self.inner.params).diag(few.X).mean())
             return guard, prior, _log_odds(guard.leave_one_out().variance, prior).quantile(0.99).clamp_max(3)
 
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
         guard, prior, usual = self._guard
-        found, safe = self.inner.moments(X, spread, part), guard.moments(X, Spread.VARIANCE)
+        found, safe = self.inner.predict(X, uncertainty, part), guard.predict(X, Uncertainty.VARIANCE)
         share = ((_log_odds(safe.variance, prior) - usual) / math.log(3)).clamp(0, 1)
         if not share.any():
             return found
-        if spread is Spread.COVARIANCE or part.reference is not None:
-            safe = guard.moments(X, spread, part)
+        if uncertainty is Uncertainty.COVARIANCE or part.reference is not None:
+            safe = guard.predict(X, uncertainty, part)
         mean = torch.lerp(found.mean, safe.mean, share)
-        if spread is Spread.COVARIANCE:
+        if uncertainty is Uncertainty.COVARIANCE:
             kept, given = (1 - share).sqrt(), share.sqrt()
             return Moments(mean, found.variance * kept * kept[:, None] + safe.variance * given * given[:, None])
-        return Moments(mean, None if spread is Spread.NONE else torch.lerp(found.variance, safe.variance, share))
+        return Moments(
+            mean, None if uncertainty is Uncertainty.NONE else torch.lerp(found.variance, safe.variance, share)
+        )
 
     def leave_one_out(self) -> Moments:
         return self.inner.leave_one_out()

@@ -12,7 +12,7 @@ from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.spectra import Finite, Term, Wave
 from gpframe.solvers.basis import Basis
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.contributions import WHOLE, Contribution
 
 
 def feature_counts(kernel: Kernel, row: Tensor, budget: int) -> list[int]:
@@ -50,7 +50,7 @@ class Fourier(Basis):
     def __reduce__(self) -> tuple:
         return Fourier, self._arguments  # For joblib, since the maps are closures.
 
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         def features(summand: int | None, rows: Tensor) -> Tensor:
             blocks = [block(rows) if summand in (None, own) else 0 * block(rows) for own, block in self.maps]
             return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)

@@ -16,22 +16,23 @@ from gpframe.kernels.distances import Pairs
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import (
-    Derivatives,
     Evaluation,
+    Gradient,
     Need,
     Plan,
     Posterior,
     Problem,
     Solver,
-    Spread,
     Stage,
     Targets,
-    rounding_floor,
+    Uncertainty,
+    bound_params,
 )
 from gpframe.solvers.blocks import block_groups
+from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import Exact, halves
-from gpframe.solvers.parts import WHOLE, Part
-from gpframe.solvers.search import Search
+from gpframe.solvers.nearest import NeighborIndex
+from gpframe.solvers.numerics import rounding_floor
 
 # The blocks' covariances are built about this many numbers at a time.
 _BATCH_NUMBERS = 2**18
@@ -44,7 +45,7 @@ _FIRST_CONDITIONALS, _HELD_OUT_ROWS = 1500, 600
 _RIVAL_ROWS, _RIVAL_UP_TO = 4000, 25_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Neighbors(Solver):
     """Nearest neighbours, for any kernel. It suits functions with much detail for their range.
 
@@ -54,7 +55,6 @@ class Neighbors(Solver):
         num_conditionals: How many rows' conditionals the hyperparameters are learnt from.
     """
 
-    name = "neighbors"
     quality = "approximation"
     num_neighbors: int = 30
     num_predict: int | None = None
@@ -81,9 +81,13 @@ class Neighbors(Solver):
         return [Stage(solver, problem.rows) for solver in (*first, self, self)]
 
     def rival_stages(self, problem: Problem) -> list[Stage]:
-        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0] or not problem.mean.flat:
+        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0] or problem.latent:
             return []
         return halves(_RIVAL_ROWS)
+
+    def on_all_rows(self, problem: Problem) -> Solver:
+        rest = len(problem.X) - self.num_neighbors - 1
+        return self if rest <= self.num_conditionals else replace(self, num_conditionals=rest)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         if len(problem.X) <= self.num_neighbors + 1:
@@ -106,15 +110,15 @@ class NeighborsPlan(Plan):
             order = torch.as_tensor(rng.permutation(n), device=problem.X.device)
             # A prefix of one permutation, so that a smaller sample is part of a larger.
             rows = np.sort(m + 1 + rng.permutation(n - m - 1)[: options.num_conditionals])
-            found = Search(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
+            found = NeighborIndex(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
             blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
         self.blocks = blocks
         self._held_out: tuple[list[float], Moments] | None = None
 
     @functools.cached_property
-    def search(self) -> Search:
+    def search(self) -> NeighborIndex:
         with torch.inference_mode(False):
-            return Search(self.problem.bound_kernel(), self.problem.X)
+            return NeighborIndex(self.problem.bound_kernel(), self.problem.X)
 
     def groups(self) -> Sequence[tuple[Plan, Tensor]]:
         return self._groups
@@ -131,19 +135,19 @@ class NeighborsPlan(Plan):
         for rows in _batches(len(self.blocks) - 1, self.blocks.shape[1], self.blocks.device):
             yield self.blocks[1:][rows], 1
 
-    def evaluate(self, logs: Tensor, targets: Targets, need: Need) -> Evaluation:
-        return NeighborsEvaluation(self, logs, targets, need)
+    def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
+        return NeighborsEvaluation(self, kernel, y, noise, need)
 
-    def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
+    def held_out(self, params: Tensor, targets: Targets) -> Moments | None:
         """Predictions use several times the likelihood's neighbours, so its best values need not be theirs."""
         n = len(targets.y)
         if n < _HELD_OUT_ROWS + self.options.predict_count(self.problem) // 4:
             return None
-        if self._held_out is None or self._held_out[0] != [*logs.tolist(), targets.noise_var]:
+        if self._held_out is None or self._held_out[0] != [*params.tolist(), targets.noise_var]:
             rows = torch.arange(_HELD_OUT_ROWS, device=targets.y.device) * n // _HELD_OUT_ROWS
-            found = NeighborsEvaluation(self, logs, targets, Need.VALUE).posterior().held_out(rows)
+            found = self.at(params, targets).posterior().held_out(rows)
             errors = Moments(targets.y[rows] - found.mean, found.variance.relu() + targets.noise[rows])
-            self._held_out = [*logs.tolist(), targets.noise_var], errors
+            self._held_out = [*params.tolist(), targets.noise_var], errors
         return self._held_out[1]
 
     def state(self) -> dict[str, Tensor]:
@@ -171,17 +175,19 @@ def _factorize(K: Tensor, noise: Tensor, failed: Tensor) -> tuple[Tensor, Tensor
 class NeighborsEvaluation(Evaluation):
     """With L a block's factor, a counted row's column b of L⁻ᵀ gives its standardised residual bᵀy."""
 
+    plan: NeighborsPlan
+
     @torch.no_grad()
-    def __init__(self, plan: NeighborsPlan, logs: Tensor, targets: Targets, need: Need) -> None:
-        self.plan, self.logs, self.targets, self.need = plan, logs, targets, need
-        X, mean, kernel = plan.problem.X, plan.problem.mean, plan.problem.kernel.bind(logs)
-        self._kept = []
+    def __init__(self, plan: NeighborsPlan, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> None:
+        super().__init__(plan, kernel, y, noise)
+        self.need, X, mean = need, plan.problem.X, plan.problem.mean
+        self._kept: list[tuple[Tensor, ...]] = []
         gram, value = X.new_zeros(mean.size + 1, mean.size + 1), X.new_zeros(())
         failed = X.new_zeros((), dtype=torch.bool)
         for blocks, counted in plan.batches():
             rows = X[blocks]
-            L, felt = _factorize(kernel(rows, rows), targets.known[blocks] + targets.noise_var, failed)
-            whitened = torch.linalg.solve_triangular(L, mean.columns(rows, targets.y[blocks]), upper=False)
+            L, floor_derivatives = _factorize(kernel(rows, rows), noise[blocks], failed)
+            whitened = torch.linalg.solve_triangular(L, mean.columns(rows, y[blocks]), upper=False)
             residuals = whitened[:, -counted:].clone()
             gram += residuals.flatten(0, 1).mT @ residuals.flatten(0, 1)
             value -= (L.diagonal(0, -2, -1)[:, -counted:].log() + 0.5 * math.log(2 * math.pi)).sum()
@@ -189,59 +195,60 @@ class NeighborsEvaluation(Evaluation):
                 whitened[:, -counted:] = 0
                 picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(len(L), -1, -1)
                 solved = torch.linalg.solve_triangular(L.mT, torch.cat([picks, whitened], -1), upper=True)
-                self._kept.append((solved[..., :counted], solved[..., counted:], residuals, felt))
+                self._kept.append((solved[..., :counted], solved[..., counted:], residuals, floor_derivatives))
         linalg.require_factor(failed)
         if mean.flat and not plan.complete:
             # A sample of the conditionals may miss a rare column of a linear mean.
             gram.diagonal()[:-1] += 1e-9 / mean.variance
         self.regression = Regression(mean, gram)
-        self._finish(float(value) + self.regression.value)
+        self.value = float(value) + float(self.regression.value)
 
     def posterior(self) -> "NeighborsPosterior":
+        self._kept, self.need = [], Need.VALUE  # The posterior keeps this evaluation, but not its gradient's cache.
         return NeighborsPosterior(self)
 
-    def derivatives(self, rough: bool = False) -> Derivatives:
+    def gradient(self) -> Gradient:
         if self.need is Need.VALUE:
-            return NeighborsEvaluation(self.plan, self.logs, self.targets, Need.GRADIENT).derivatives()
-        X, T = self.plan.problem.X, self.regression.transform
-        logs = self.logs.detach()
-        kernel = self.plan.problem.kernel.bind(logs)
-        total, by_noise = torch.zeros_like(logs), torch.zeros_like(self.targets.y)
-        information = logs.new_zeros(len(logs) + 1, len(logs) + 1)
-        curvature = self.need is Need.CURVATURE and len(logs) > 0
-        for (blocks, counted), (b, a, residuals, (felt, floored)) in zip(self.plan.batches(), self._kept, strict=True):
+            return NeighborsEvaluation(self.plan, self.kernel, self.y, self.noise, Need.GRADIENT).gradient()
+        X, T, kernel, params = self.problem.X, self.regression.transform, self.kernel, bound_params(self.kernel)
+        total, by_noise, U = torch.zeros_like(params), torch.zeros_like(self.y), X.new_zeros(len(X), len(T))
+        information = params.new_zeros(len(params) + 1, len(params) + 1)
+        curvature = self.need is Need.CURVATURE and len(params) > 0
+        for (blocks, counted), (b, a, residuals, floor_derivatives) in zip(
+            self.plan.batches(), self._kept, strict=True
+        ):
+            in_noise, in_diagonal = floor_derivatives
             # a is K⁻¹[H r]T for the neighbours alone. The gradient is Σ W ∘ ∂K for W = b cᵀ.
             a, e = a @ T, residuals @ T
+            U.index_add_(0, blocks.flatten(), (b @ e).flatten(0, 1))
             c = a @ e.mT + 0.5 * (b @ (e @ e.mT) - b)
             linear = kernel.linearize(Pairs(rows := X[blocks], rows))
             W = b * c.mT if counted == 1 else b @ c.mT
-            W.diagonal(0, -2, -1).mul_(1 + floored)
-            by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * felt).flatten())
+            W.diagonal(0, -2, -1).mul_(1 + in_diagonal)
+            by_noise.index_add_(0, blocks.flatten(), (torch.linalg.vecdot(b, c) * in_noise).flatten())
             if curvature and counted == 1:
                 # Fisher's information for a normal: from its log variance, and from its standardised mean.
-                moved = torch.cat([*(tangent.apply(b) for tangent in linear.tangents()), b * felt[..., None]], -1)
-                scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ moved).flatten(0, 1)
+                dK_b = torch.cat([*(tangent.apply(b) for tangent in linear.tangents()), b * in_noise[..., None]], -1)
+                scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ dK_b).flatten(0, 1)
                 information += scores.mT @ scores
             total += linear.pull(W)
         conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
-        return Derivatives(total, by_noise, information * (1 + size / conditionals) if curvature else None)
+        return Gradient(total, by_noise, U, information * (1 + size / conditionals) if curvature else None)
 
 
 class NeighborsPosterior(Posterior):
     """Each query is kriged from its own neighbours, around a mean function that all of them share."""
 
     def __init__(self, evaluation: NeighborsEvaluation) -> None:
-        self.plan, self.problem = evaluation.plan, evaluation.plan.problem
-        self.logs, self.targets = evaluation.logs, evaluation.targets
-        self.regression, self._value = evaluation.regression, evaluation.value
-        self.kernel: Kernel = self.problem.kernel.bind(self.logs)
+        super().__init__(evaluation)
+        self.plan, self.kernel, self.y, self.noise = evaluation.plan, evaluation.kernel, evaluation.y, evaluation.noise
         self.count = self.plan.options.predict_count(self.problem)
 
     def log_marginal_likelihood(self) -> float:
         if self.plan.complete:
-            return self._value
-        whole = NeighborsPlan(self.problem, replace(self.plan.options, num_conditionals=len(self.problem.X)))
-        return whole.evaluate(self.logs, self.targets, Need.VALUE).value
+            return self.evaluation.value
+        whole = self.plan.options.on_all_rows(self.problem).prepare(self.problem)
+        return whole.evaluate(self.kernel, self.y, self.noise, Need.VALUE).value
 
     def nbytes(self) -> int:
         return 0
@@ -249,11 +256,11 @@ class NeighborsPosterior(Posterior):
     def row_cost(self) -> int:
         return 8 * self.count
 
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
-        return self._krige(X, self.plan.search.nearest(X.detach(), self.count), spread, part)
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
+        return self._krige(X, self.plan.search.nearest(X.detach(), self.count), uncertainty, part)
 
     def leave_one_out(self) -> Moments:
-        parts = [self.held_out(rows) for rows in torch.arange(len(self.problem.X), device=self.logs.device).split(4096)]
+        parts = [self.held_out(rows) for rows in torch.arange(len(self.problem.X), device=self.y.device).split(4096)]
         return Moments(torch.cat([part.mean for part in parts]), torch.cat([part.variance for part in parts]))
 
     def held_out(self, rows: Tensor) -> Moments:
@@ -261,42 +268,41 @@ class NeighborsPosterior(Posterior):
         near = self.plan.search.nearest(X, count)
         own = near == rows[:, None]
         own[:, -1] |= ~own.any(1)  # Among many equal rows, a row may miss its own list.
-        return self._krige(X, near[~own].reshape(-1, count - 1), Spread.VARIANCE, WHOLE)
+        return self._krige(X, near[~own].reshape(-1, count - 1), Uncertainty.VARIANCE, WHOLE)
 
-    def _krige(self, X: Tensor, near: Tensor, spread: Spread, part: Part) -> Moments:
-        problem, targets, weights, explained, reduction = self.problem, self.targets, [], [], []
+    def _krige(self, X: Tensor, near: Tensor, uncertainty: Uncertainty, part: Contribution) -> Moments:
+        problem, weights, explained, reduction = self.problem, [], [], []
         failed = X.new_zeros((), dtype=torch.bool)
         for batch in _batches(len(X), near.shape[1], X.device):
             index = near[batch]
             rows = problem.X[index]
-            L, _ = _factorize(self.kernel(rows, rows), targets.known[index] + targets.noise_var, failed)
+            L, _ = _factorize(self.kernel(rows, rows), self.noise[index], failed)
             if part.reference is None:
                 cross = self.kernel(rows, X[batch, None])
             else:
                 used, where = index.unique(return_inverse=True)
                 cross = part.cross(self.kernel, X[batch], problem.X[used]).gather(1, where)[..., None]
-            both = torch.cat([cross, problem.mean.columns(rows, targets.y[index])], -1)
+            both = torch.cat([cross, problem.mean.columns(rows, self.y[index])], -1)
             both = torch.linalg.solve_triangular(L, both, upper=False)
             products = (both[..., :1] * both).sum(1)
             reduction.append(products[:, 0])
             explained.append(products[:, 1:])
-            if spread is Spread.COVARIANCE:
+            if uncertainty is Uncertainty.COVARIANCE:
                 weights.append(torch.linalg.solve_triangular(L.mT, both[..., :1], upper=True)[..., 0])
         linalg.require_factor(failed)
-        H = part.basis(problem.mean, X)
-        mean, root = self.regression.predict(H, torch.cat(explained) @ self.regression.transform)
-        if spread is Spread.COVARIANCE:
-            return Moments(mean, self._error_covariance(X, near, torch.cat(weights)) + linalg.outer(root, True))
-        if spread is Spread.NONE:
-            return Moments(mean)
-        return Moments(mean, part.variance(self.kernel, X) - torch.cat(reduction) + linalg.outer(root))
+        spread = None
+        if uncertainty is Uncertainty.COVARIANCE:
+            spread = self._error_covariance(X, near, torch.cat(weights))
+        elif uncertainty is Uncertainty.VARIANCE:
+            spread = part.variance(self.kernel, X) - torch.cat(reduction)
+        return self.with_mean(X, part, torch.cat(explained) @ self.regression.transform, spread)
 
     def _error_covariance(self, X: Tensor, near: Tensor, weights: Tensor) -> Tensor:
         """The covariance of f(x) - wᵀy between queries, each with its own weights w. It is always valid."""
         used, where = near.unique(return_inverse=True)
         devices.require_memory(24 * len(X) * len(used), X.device, f"The covariance of {len(X):,} rows", "Ask for fewer")
         W, rows = X.new_zeros(len(X), len(used)).scatter(1, where, weights), self.problem.X[used]
-        noise = self.targets.known[used] + self.targets.noise_var
+        noise = self.noise[used]
         half = 0.5 * (self.kernel.matrix(X, X) + (W * noise) @ W.mT) - self.kernel.matrix(X, rows) @ W.mT
         for span in linalg.spans(len(used), 256):
             # Only each query's own neighbours have any weight.

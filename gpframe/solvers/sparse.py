@@ -13,7 +13,7 @@ from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Plan, Problem, Solver, Stage
 from gpframe.solvers.basis import Basis, BasisPlan, check_memory, sufficient_dtype
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.contributions import WHOLE, Contribution
 
 # A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
 _JITTER = 1e-10
@@ -25,7 +25,7 @@ _FEWEST_CANDIDATES = 2048
 _TUNING_WORK, _TUNING_ROWS = 2e9, (6000, 20_000)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sparse(Solver):
     """Inducing points, for any kernel, in O(nm²) time. It suits functions that are smooth for their range.
 
@@ -33,7 +33,6 @@ class Sparse(Solver):
         num_inducing: The most points to use. Fewer are used if they already explain the kernel fully.
     """
 
-    name = "sparse"
     quality = "lower bound"
     streams = True
     num_inducing: int = 512
@@ -60,7 +59,7 @@ class Pivots:
     """Chosen rows, and the average prior variance that they leave unexplained."""
 
     points: Tensor
-    leftover: float
+    unexplained: float
 
 
 @torch.no_grad()
@@ -116,8 +115,8 @@ class SparsePlan(BasisPlan):
         super().__init__(problem, len(inducing))
         self.inducing = inducing
 
-    def basis(self, logs: Tensor) -> Basis:
-        return Nystrom(self.problem.kernel.bind(logs), self.inducing, self.problem.dtype)
+    def basis(self, params: Tensor) -> Basis:
+        return Nystrom(self.problem.kernel.bind(params), self.inducing, self.problem.dtype)
 
     @torch.no_grad()
     def widened(self, problem: Problem, X: Tensor) -> Plan:
@@ -144,9 +143,9 @@ class Nystrom(Basis):
         jitter = max(_JITTER, 10 * torch.finfo(dtype).eps) * K.diagonal() + 1e-290
         self.L = linalg.cholesky(K + torch.diag(jitter)).to(dtype)
 
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         cross = part.cross(self.kernel, X, self.Z, self).to(self.L.dtype)
         return torch.linalg.solve_triangular(self.L, cross.mT, upper=False).mT
 
-    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+    def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor:
         return self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gpframe.likelihoods.base import Expansion, Likelihood
-from gpframe.solvers.base import Linked, Need, Plan, Targets
+from gpframe.solvers.base import Need, Plan, Targets
+from gpframe.solvers.factorization import Factorization
 
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
@@ -40,7 +41,7 @@ class Ascent:
         # Large counts make the objective a small difference of terms of about this size.
         self._magnitude = 0.0 if likelihood.has_noise else float(y @ likelihood.proxy(y).abs())
         self.factorize(targets)
-        self.a = self.gaussian.solve()
+        self.a = self.gaussian.alpha
         self.f = targets.y - targets.known * self.a
         self.average_over(None)
 
@@ -50,8 +51,10 @@ class Ascent:
 
     def factorize(self, targets: Targets, need: Need = Need.VALUE) -> None:
         vars(self).pop("gaussian", None)  # So that only one factor is held at a time.
-        evaluation = self.plan.evaluate(self.logs, targets, need)
-        assert isinstance(evaluation, Linked)
+        evaluation = self.plan.at(self.logs, targets, need)
+        if not isinstance(evaluation, Factorization):
+            reason = f"{type(evaluation).__name__} is not a gp.Factorization, with a solve method"
+            raise self.plan.refusal(f"fit the {self.likelihood.name} likelihood", reason)
         self.gaussian, self.targets = evaluation, targets
 
     def _at(self, f: Tensor, a: Tensor) -> tuple[Expansion, float]:
@@ -61,7 +64,7 @@ class Ascent:
     def solve(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """x = (K⁻¹ + D⁻¹)⁻¹ force and K⁻¹x, where D is the noise of the targets."""
         D = self.targets.known
-        u = self.gaussian.solve(D * force)
+        u = self.gaussian.precision_times(D * force)
         return D * (force - u), u
 
     def solve_with(self, force: Tensor, W: Tensor, accuracy: float, most: int = 50) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.errors import FactorizationError
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Derivatives, Need, Targets
+from gpframe.solvers.base import Gradient, Need, Targets
 
 # The mode is found when a Newton step promises less than this many nats a row. The log determinant
 # moves with the root of that.
@@ -41,7 +41,7 @@ def evidence(ascent: Ascent, need: Need) -> float:
     raise FactorizationError("The latent function's mode was not found at these hyperparameters")
 
 
-def derivatives(ascent: Ascent, given_noise: Tensor) -> Derivatives:
+def derivatives(ascent: Ascent, given_noise: Tensor) -> Gradient:
     """At the mode. ``noise`` is here a single number: the derivative in the likelihood's own noise variance."""
     variances = ascent.gaussian.variances()
     f, noise = ascent.f.detach().requires_grad_(), ascent.noise.detach().requires_grad_()
@@ -50,7 +50,7 @@ def derivatives(ascent: Ascent, given_noise: Tensor) -> Derivatives:
     # The log determinant depends on the mode, which itself moves with the hyperparameters.
     by_mode, by_noise = linalg.pullback(local.precision, -0.5 * variances, [f, noise])
     x, u = ascent.solve_with(by_mode, local.curvature.detach(), 1e-12)
-    found, floor_derivative = ascent.gaussian.derivatives(shift=u), given_noise / ascent.noise
+    found, floor_derivative = ascent.gaussian.shifted_gradient(u), given_noise / ascent.noise
     if (information := found.information) is not None:
         information[-1], information[:, -1] = 0, 0  # The pseudo-observations' noise is not the likelihood's.
     if ascent.likelihood.has_noise:
@@ -58,4 +58,4 @@ def derivatives(ascent: Ascent, given_noise: Tensor) -> Derivatives:
         by_noise = by_noise + linalg.pullback(local.log_prob, torch.ones_like(x), [noise])[0]
         if information is not None:
             information[-1, -1] = 0.3 * len(x) * (floor_derivative / ascent.noise) ** 2  # About a normal's.
-    return Derivatives(found.kernel, (by_noise * floor_derivative)[None], information)
+    return Gradient(found.kernel, (by_noise * floor_derivative)[None], found.U, information)

@@ -80,6 +80,6 @@ def _centred(ascent: Ascent, precision: Tensor) -> tuple[Tensor, Tensor]:
 
 def _cavity(ascent: Ascent, variance: Tensor, precision: Tensor) -> Moments:
     """Each row's normal with its own pseudo-observation divided out."""
-    reducible = variance - (leftover := ascent.gaussian.leftover())
+    reducible = variance - (leftover := ascent.gaussian.unexplained())
     without = reducible / (1 - reducible * precision).clamp_min(1e-12)
     return Moments(ascent.f - without * ascent.a, without + leftover)

@@ -11,11 +11,12 @@ from gpframe.means import Mean
 
 
 @dataclass(frozen=True)
-class Part:
-    """Without a ``reference``, the whole latent function.
+class Contribution:
+    """The part of the latent function that a prediction is for. Usually it is the whole.
 
-    With one, the ``summand``-th less its average over those rows. Or, with no summand, the mean function
-    plus all those averages. So the parts add up to the whole, and no shared constant blurs their bands.
+    With ``reference`` rows, it is one summand of the kernel less its average over those rows. If it has those but no
+    ``summand``, it is the mean function plus all those averages. So the parts add up to the whole, and no shared
+    constant widens their intervals.
     """
 
     summand: int | None = None
@@ -36,11 +37,12 @@ class Part:
 
     def cross(self, kernel: Kernel, X: Tensor, others: Tensor, key: object = None) -> Tensor:
         """The prior covariance of this part at X with the whole function at ``others``."""
-        if self.reference is None:
+        if self.whole:
             return kernel.matrix(X, others)
         return self.combine(lambda summand, rows: pick(kernel, summand).matrix(rows, others), X, key)
 
     def variance(self, kernel: Kernel, X: Tensor) -> Tensor:
+        """The prior variances of this part at X."""
         if self.reference is None:
             return kernel.diag(X)
         own = pick(kernel, self.summand)
@@ -50,11 +52,16 @@ class Part:
             return self._known[key].expand(len(X))
         return own.diag(X) - 2 * own.matrix(X, self.reference).mean(1) + self._known[key]
 
+    @property
+    def whole(self) -> bool:
+        """Whether this is the whole latent function."""
+        return self.reference is None
+
     def basis(self, mean: Mean, X: Tensor) -> Tensor:
         return mean.basis(X) if self.summand is None else torch.zeros_like(mean.basis(X))
 
 
-WHOLE = Part()
+WHOLE = Contribution()
 
 
 def pick(kernel: Kernel, summand: int | None) -> Kernel:

@@ -17,7 +17,7 @@ _ROWS_PER_CORNER = 256
 _GROWTH = 1.6
 
 
-class Search:
+class NeighborIndex:
     """By distance in the kernel's own coordinates if it has them, and otherwise by its correlation.
 
     Correlation is slower, but it finds the same season in another year for a periodic term.

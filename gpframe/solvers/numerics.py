@@ -1,0 +1,34 @@
+"""The noise floor against rounding, and the random probes of trace estimates, which the built-in solvers share."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe.solvers.base import Problem
+
+# A trace estimate uses at least this many probes, since fewer would hardly be quicker.
+_FEWEST_PROBES = 32
+# Solving for the probes beats a full inverse once the matrix has this many rows for each probe.
+_SIZE_PER_PROBE = 12
+
+
+def rounding_floor(n: float, dtype: torch.dtype) -> float:
+    """The share of the prior variance below which noise is lost in the rounding of n rows.
+
+    float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
+    """
+    return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
+
+
+def random_signs(problem: Problem, size: int) -> Tensor | None:
+    """Rows ε with Σ εᵀε ≈ I, the same at every step, or None where an inverse of this size would be as quick.
+
+    With k of them and p parameters, the estimated gradient's zero is about p/2k nats off the optimum.
+    """
+    count = max(_FEWEST_PROBES, 4 * problem.kernel.num_params())
+    if size < _SIZE_PER_PROBE * count:
+        return None
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, size)) / math.sqrt(count)
+    return torch.from_numpy(signs).to(problem.X.device, problem.dtype)
