@@ -129,11 +129,6 @@ class Targets:
         return self.known + self.noise_var
 
 
-def bound_params(kernel: Kernel) -> Tensor:
-    """The flat parameters that a kernel is bound to, without their graph."""
-    return kernel._bound_logs()
-
-
 class Evaluation(ABC):
     """The log marginal likelihood at one point. Most solvers subclass :class:`Factorization`, which derives it."""
 
@@ -325,9 +320,9 @@ class Solver(ABC):
     def _option_names(cls) -> list[str]:
         if cls.__init__ is not Solver.__init__:
             return list(inspect.signature(cls).parameters)
-        declared = {
-            name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()
-        }
+        declared: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            declared |= inspect.get_annotations(base)
         return [name for name, kind in declared.items() if "ClassVar" not in str(kind) and not hasattr(Solver, name)]
 
     def options(self) -> dict[str, Any]:

@@ -28,7 +28,6 @@ from gpframe.solvers.base import (
     Problem,
     Targets,
     Uncertainty,
-    bound_params,
 )
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
@@ -198,7 +197,7 @@ class BasisPlan(Plan):
 
     @torch.no_grad()
     def evaluate_stream(self, kernel: Kernel, sample: Targets) -> "BasisEvaluation":
-        basis = self.basis(params := bound_params(kernel))
+        basis = self.basis(params := kernel.bound_params())
         return BasisEvaluation(kernel, BasisPosterior(self, params, basis, sample, self.sums(basis, params, sample)))
 
     def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:

@@ -17,7 +17,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
-from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, bound_params
+from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.nearest import NeighborIndex
 from gpframe.solvers.numerics import rounding_floor
@@ -88,7 +88,7 @@ class BlocksPlan(Plan):
 
     def covariances(self, kernel: Kernel) -> tuple[Linearization, Tensor]:
         """The search for the latent values comes back with the same kernel, and gets the same blocks."""
-        key = bound_params(kernel).tolist()
+        key = kernel.bound_params().tolist()
         if not (latest := self._latest) or latest[0] != key:
             rows = self.problem.X[self.index]
             linear = kernel.linearize(Pairs(rows, rows))

@@ -28,7 +28,6 @@ from gpframe.solvers.base import (
     Stage,
     Targets,
     Uncertainty,
-    bound_params,
 )
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
@@ -100,7 +99,7 @@ class ExactPlan(Plan):
         """The kernel's tiles, if they are kept for a latent function's next factorisation."""
         if not (self.problem.latent and self.keeps):
             return []
-        key = bound_params(kernel).tolist()
+        key = kernel.bound_params().tolist()
         if not (latest := self._latest) or latest[0] != key:
             latest = self._latest = None  # So that two sets are never held at once.
             self._latest = latest = key, [kernel.linearize(tile.pairs) for tile in self.tiles()]

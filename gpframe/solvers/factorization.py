@@ -15,7 +15,7 @@ from gpframe import linalg
 from gpframe.kernels.distances import Pairs
 from gpframe.means import Regression
 from gpframe.moments import Moments
-from gpframe.solvers.base import Evaluation, Gradient, Need, Posterior, Uncertainty, bound_params
+from gpframe.solvers.base import Evaluation, Gradient, Need, Posterior, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
 
 
@@ -58,7 +58,7 @@ class Factorization(Evaluation):
 
     def kernel_gradient(self, W: Tensor, rows: slice = slice(None)) -> Tensor:
         """The gradient of Σ W ∘ k(X[rows], X) in the kernel's flat parameters."""
-        X, total = self.problem.X, torch.zeros_like(bound_params(self.kernel))
+        X, total = self.problem.X, torch.zeros_like(self.kernel.bound_params())
         for down, across in linalg.tiles(len(W), len(X), X.device) if len(total) else ():
             total += self.kernel.linearize(Pairs(X[rows][down], X[across])).pull(W[down, across].double().clone())
         return total
@@ -67,7 +67,7 @@ class Factorization(Evaluation):
         """By default, autograd differentiates a second evaluation's :meth:`solve` and :meth:`log_det`."""
         way_out = f"{type(self).__name__} has no gradient method, and autograd cannot follow its solve and log_det"
         with torch.inference_mode(False), torch.enable_grad():
-            params, noise = (t.clone().requires_grad_() for t in (bound_params(self.kernel), self.noise))
+            params, noise = (t.clone().requires_grad_() for t in (self.kernel.bound_params(), self.noise))
             try:
                 twin = self.plan.evaluate(self.problem.kernel.bind(params), self.y, noise, Need.VALUE)
                 assert isinstance(twin, Factorization)

@@ -26,7 +26,6 @@ from gpframe.solvers.base import (
     Stage,
     Targets,
     Uncertainty,
-    bound_params,
 )
 from gpframe.solvers.blocks import block_groups
 from gpframe.solvers.contributions import WHOLE, Contribution
@@ -210,7 +209,7 @@ class NeighborsEvaluation(Evaluation):
     def gradient(self) -> Gradient:
         if self.need is Need.VALUE:
             return NeighborsEvaluation(self.plan, self.kernel, self.y, self.noise, Need.GRADIENT).gradient()
-        X, T, kernel, params = self.problem.X, self.regression.transform, self.kernel, bound_params(self.kernel)
+        X, T, kernel, params = self.problem.X, self.regression.transform, self.kernel, self.kernel.bound_params()
         total, by_noise, U = torch.zeros_like(params), torch.zeros_like(self.y), X.new_zeros(len(X), len(T))
         information = params.new_zeros(len(params) + 1, len(params) + 1)
         curvature = self.need is Need.CURVATURE and len(params) > 0

@@ -54,7 +54,7 @@ class Ascent:
         evaluation = self.plan.at(self.logs, targets, need)
         if not isinstance(evaluation, Factorization):
             reason = f"{type(evaluation).__name__} is not a gp.Factorization, with a solve method"
-            raise self.plan.refusal(f"fit the {self.likelihood.name} likelihood", reason)
+            raise self.plan.refusal(f"fit the {self.likelihood.name()} likelihood", reason)
         self.gaussian, self.targets = evaluation, targets
 
     def _at(self, f: Tensor, a: Tensor) -> tuple[Expansion, float]:
