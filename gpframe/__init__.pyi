@@ -69,5 +69,7 @@ from .solvers.factorization import Factorization as Factorization
 from .solvers.features import Features as Features
 from .solvers.neighbors import Neighbors as Neighbors
 from .solvers.sparse import Sparse as Sparse
+from .solvers.tuning import Calibration as Calibration
+from .solvers.tuning import Tuner as Tuner
 
 __version__: str

@@ -49,7 +49,7 @@ def test_any_kernel_and_mean_predict_as_universal_kriging_does(kernel, mean, see
     expected_mean, expected_cov = kriging(kernel, X, y + 5, 0.1 + known, Xq, BASES[mean])
     found_mean, found_cov = model.predict(Xq, return_cov=True)
     np.testing.assert_allclose(found_mean, expected_mean, atol=1e-6)
-    np.testing.assert_allclose(found_cov, expected_cov + 0.1 * np.eye(6), atol=1e-6, rtol=1e-6)
+    np.testing.assert_allclose(found_cov, expected_cov + (0.1 + known.mean()) * np.eye(6), atol=1e-6, rtol=1e-6)
 
 
 def test_a_constant_mean_is_the_limit_of_a_wide_constant_kernel():

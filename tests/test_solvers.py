@@ -8,7 +8,6 @@ from support import GRID, SOLVERS, Gneiting, Quadratic, any_kernel, build, diffe
 
 import gpframe as gp
 from gpframe.data import dataset as data
-from gpframe.fitting import tuning
 from gpframe.solvers import auto, features, nearest
 from gpframe.solvers.base import Need
 
@@ -202,7 +201,7 @@ def test_features_that_suffice_keep_the_length_scale_and_crowded_ones_shorten_it
     monkeypatch.setattr(features, "_TUNING_FEATURES", 128)
     assert length(X[:, :1], smooth) == pytest.approx(whole, rel=0.1)
     shortened = length(X, detailed)
-    monkeypatch.setattr(tuning, "_CROWDED", 2)
+    monkeypatch.setattr(features, "_LIMITING_SHARE", 2)
     assert shortened < 0.9 * length(X, detailed)
 
 

@@ -9,7 +9,7 @@ import torch
 from gpframe.fitting import newton
 from gpframe.model.joint import Model
 from gpframe.model.points import Point
-from gpframe.solvers.base import Need, Stage
+from gpframe.solvers.base import Need
 
 #: Called at every step with what is being worked on.
 Tick = Callable[[str], None]
@@ -22,8 +22,6 @@ _TOLERANCE = 5e-8
 _ENOUGH = 2e-3
 # Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
 _LATENT_TOLERANCE = 0.03
-# A basis on a sample of rows has a rippled likelihood, whose optimum is this many nats off anyway.
-_BASIS_TOLERANCE = 3.0
 #: Up to this many rows, an approximation is tuned as precisely as the exact solver is.
 PRECISE_ROWS = 4000
 
@@ -34,9 +32,6 @@ class Climber:
     def __init__(self, model: Model, rng: np.random.Generator, tick: Tick) -> None:
         self.order, self.tick = torch.as_tensor(rng.permutation(len(model.data)), device=model.data.y.device), tick
 
-    def staged(self, model: Model, stage: Stage, x: np.ndarray) -> Model:
-        return model.on(self.order[: stage.rows] if stage.rows < len(model.data) else slice(None), stage.solver, x)
-
     def climb(
         self,
         model: Model,
@@ -45,14 +40,17 @@ class Climber:
         information: np.ndarray | None = None,
         enough: float = _ENOUGH,
         to_beat: float = -math.inf,
+        tolerance: float | None = None,
     ) -> Optimum:
+        """The ``last`` climb of a fit is precise. Any other stops when a step promises under ``tolerance`` nats."""
+
         def evaluate(x: np.ndarray, need: Need) -> Point:
             self.tick(f"{model.solver} on {len(model.data):,} rows")
             return model.at(x, need)
 
-        tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough if last else newton.ROUGH_GAIN
-        if not last and model.solver.streams:
-            tolerance = _BASIS_TOLERANCE
+        if last:
+            tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough
+        tolerance = tolerance or newton.ROUGH_GAIN
         if not model.likelihood.conjugate:
             tolerance = max(
                 tolerance, _LATENT_TOLERANCE * len(x) * math.sqrt(len(model.likelihood.outputs(model.data.y[:1])))

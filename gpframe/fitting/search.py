@@ -16,9 +16,11 @@ from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.fitting.hops import QUIETER, climb_gain, hops, revived
 from gpframe.fitting.starts import A_TIE, Start, first_starts
 from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
+from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.model import scales
 from gpframe.model.joint import Model
 from gpframe.solvers.base import Need
+from gpframe.solvers.exact import Exact
 
 # Each subset has this many times the rows of the one before, so it costs far more than all of those together.
 _GROWTH = 3
@@ -28,20 +30,19 @@ _SEARCH_ROWS = 100
 _SEARCH_ROWS_COMPOSITE = 250
 # Up to this many rows, a subset's verdict that a column is irrelevant is not trusted.
 _SECOND_CHANCE_ROWS = 2000
-# An approximate solver starts from an exact fit of this many rows.
-_PILOT_ROWS = 750
 # A warm start is for speed, and stops this many nats sooner.
 _WARM_TOLERANCE = 0.02
 
 
 class ModeFinder:
-    """Finds the mode or, for a solver that is tuned in stages, an exact pilot's. ``best`` is the latest climb's end."""
+    """Finds the mode or, for a solver that tunes from there, an exact pilot's. ``best`` is the latest climb's end."""
 
     def __init__(self, model: Model, climber: Climber) -> None:
         self.model, self.climber, self.order = model, climber, climber.order
-        self.stages = model.solver.stages(model.problem)
-        #: How many rows ``best`` was found on.
-        self.rows = len(model.data)
+        #: How many rows the search ends on.
+        self.rows = min(model.solver.pilot_rows(model.problem), len(model.data))
+        #: Whether the search is only a pilot. If not, the model is exact on all its rows, and needs no further tuning.
+        self.is_pilot = self.rows < len(model.data) or not isinstance(model.solver, Exact)
         #: Where the search's climbs ended.
         self.met: list[np.ndarray] = []
 
@@ -49,20 +50,22 @@ class ModeFinder:
         """Search from scratch or, given a start, only climb from it."""
         if start is None:
             self._search()
-        elif self.stages:
-            self.best = self.climber.climb(self.climber.staged(self.model, self.stages[0], start), start)
+        elif self.is_pilot:  # A pilot's few rows would lose the fine structure that the start may have.
+            self.best = Optimum(start, -math.inf, False, self.model.space.prior_precision(start))
         else:
             self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
         return self.best
 
+    def pilot(self, optimum: Optimum) -> Tuned:
+        return Tuned(self.model.on(self.order[: self.rows]), optimum)
+
     def ladder(self) -> list[Model]:
         """Exact models on more and more rows. The last is the model itself, or else the pilot."""
-        model = self.model
-        n = min(len(model.data), _PILOT_ROWS) if self.stages else len(model.data)
+        model, n = self.model, self.rows
         fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
         sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
-        ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + bool(self.stages)]]
-        return ladder + [model] * (not self.stages)
+        ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + self.is_pilot]]
+        return ladder + [model] * (not self.is_pilot)
 
     def _search(self) -> None:
         model, ladder = self.model, self.ladder()
@@ -71,7 +74,6 @@ class ModeFinder:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
-        self.rows = len(ladder[-1].data)
         if len(ladder[0].data) < len(model.data):
             self._look_closer(len(ladder[0].data))
 
@@ -120,7 +122,7 @@ class ModeFinder:
         if rival.value < known + margin or shrinkage < LENGTH_STEP:
             return
         self.met.append(rival.x)
-        if self.stages:
+        if self.is_pilot:
             self.best = max(map(self._judged, (self.best, rival)), key=lambda optimum: optimum.value)
             return
         if len(model.data) > PRECISE_ROWS:
@@ -133,13 +135,10 @@ class ModeFinder:
         self.best = max(self.best, self.climber.climb(model, rival.x, last=True), key=lambda optimum: optimum.value)
 
     def _judged(self, optimum: Optimum) -> Optimum:
-        """With its value on the solver's first stage."""
-        model, x = self.climber.staged(self.model, self.stages[0], optimum.x), optimum.x
-        if not model.solver.streams:  # Neighbours are cheap enough to be judged after a climb.
-            climbed = self.climber.climb(model, x)
-            return replace(optimum, x=climbed.x, value=climbed.value, point=None)
-        point = newton.attempt(model.at, x, Need.VALUE)
-        return replace(optimum, value=-math.inf if point is None else point.value, point=None)
+        """With the value that the solver gives it on more rows."""
+        scored = self.model.solver.score(ModelTuner(self.model, self.climber), self.pilot(optimum))
+        assert isinstance(scored, Tuned)
+        return replace(optimum, x=scored.best.x, value=scored.value, point=None)
 
 
 def _reopened(model: Model, x: np.ndarray) -> np.ndarray:

@@ -18,7 +18,6 @@ from gpframe.likelihoods.base import Gaussian, Likelihood, Logistic
 from gpframe.means import Mean
 from gpframe.model import scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
-from gpframe.moments import Moments
 from gpframe.parameters.component import DECLARE_WEIGHTS
 from gpframe.parameters.hyperparameters import Hyper
 from gpframe.parameters.naming import Slot, joint_slots
@@ -187,9 +186,6 @@ class Model:
 
     def kernel_logs(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
-
-    def held_out(self, x: np.ndarray) -> Moments | None:
-        return self.plan.held_out(self.kernel_logs(x), self.targets(x)) if self.likelihood.conjugate else None
 
     def targets(self, x: np.ndarray) -> Targets:
         return Targets(self.data.y, self.data.y_var, self.noise_var(x))

@@ -6,19 +6,25 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpframe.solvers.base import Plan, Problem, Solver, Stage
+from gpframe.solvers.base import Plan, Problem, Solver
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse, pivots
+from gpframe.solvers.tuning import Fit, Tuner
 
-#: An exact fit of this many rows takes a few seconds. Each further latent solve makes it dearer.
-EXACT_ROWS, EXACT_ROWS_LATENT = 4000, 2000
-#: Up to here one exact factorisation is still quick, though a dozen are not.
+#: An exact fit of this many rows takes a few seconds.
+EXACT_ROWS = 4000
+#: A non-Gaussian likelihood factorises several times at each step, so it affords fewer.
+EXACT_ROWS_LATENT = 2000
+#: Up to this many rows, one exact factorisation is still quick, though a dozen are not.
 CONDITIONED_ROWS = 10_000
-# Inducing points suit if this many leave under the first share of the noise unexplained. They are
-# added until the second share, and then half as many again, since tuning may shorten the length scales.
-_MOST_INDUCING, _TOLERABLE, _NEGLIGIBLE = 640, 0.02, 0.001
-# A label or a count says less than a measurement, so more of them are used. Still more add little but time.
+# The sparse solver is tried with at most this many points. With more, neighbours are quicker.
+_MOST_INDUCING = 640
+# It is chosen if the variance that its points leave unexplained is under this share of the noise.
+_TOLERABLE = 0.02
+# Points are added until the unexplained variance is this share of the noise, where predictions no longer change.
+_NEGLIGIBLE = 0.001
+# A label or a count says less than a measurement, so a prediction uses more of them. Still more add only time.
 _LATENT_NEIGHBOURS = 250
 
 
@@ -41,11 +47,12 @@ class Auto(Solver):
                 return Exact(tuning_rows=EXACT_ROWS)
             # In many columns, a few neighbours would teach length scales too short for the many that predict.
             return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
+        # Half as many points again, since tuning may shorten the length scales.
         return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if problem.latent else 1024))
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        """Only the first is used, to judge between pilot fits. Neighbours can follow any of them."""
-        return Neighbors().stages(problem)
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        """No solver is chosen yet. Neighbours can follow structure at any scale."""
+        return Neighbors().score(tuner, start)
 
     def on_all_rows(self, problem: Problem) -> Solver:
         return self.choose(problem, 0.0).on_all_rows(problem)

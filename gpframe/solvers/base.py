@@ -26,6 +26,10 @@ from gpframe.kernels.base import Kernel
 from gpframe.means import Mean, Regression
 from gpframe.moments import Moments
 from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.tuning import Calibration, Fit, Tuner
+
+# Tuning starts from an exact fit of this many rows, which takes a fraction of a second.
+_PILOT_ROWS = 750
 
 
 class Uncertainty(enum.Enum):
@@ -246,7 +250,7 @@ class Plan(ABC):
             else:
                 evaluation = self.evaluate(kernel, targets.y, targets.noise, need)
             finite = math.isfinite(evaluation.value)
-        except (torch.linalg.LinAlgError, np.linalg.LinAlgError):  # type: ignore[attr-defined]
+        except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
             linalg.require_factor(True)
         if not finite:
             raise FactorizationError("The log marginal likelihood is not finite at these hyperparameters")
@@ -266,11 +270,13 @@ class Plan(ABC):
         """For a solver that streams: the plan of a problem that has gained the rows X, far from its others."""
         return self
 
-    def held_out(self, logs: Tensor, targets: Targets) -> Moments | None:
-        return None
+    def calibration(self, params: Tensor, targets: Targets, tuned_here: bool) -> Calibration | None:
+        """A last correction of the learnt variances, from all the rows.
 
-    def crowding(self, logs: Tensor, targets: Targets) -> float:
-        return 0.0
+        It is asked for only if ``noise_var`` is learnt under its default prior, and is all of the noise.
+        ``tuned_here`` says whether the hyperparameters were learnt from this very plan.
+        """
+        return None
 
     def clear_cache(self) -> None:  # noqa: B027
         """Drop what was kept to speed up further evaluations."""
@@ -282,12 +288,6 @@ class Plan(ABC):
     def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
         """A saved posterior, from its :meth:`Posterior.state`."""
         return self.at(params, targets).posterior()
-
-
-@dataclass(frozen=True)
-class Stage:
-    solver: "Solver"
-    rows: int
 
 
 class Solver(ABC):
@@ -369,11 +369,25 @@ class Solver(ABC):
         """The precision to work in, which is the problem's unless so little noise would be lost in it."""
         return problem.dtype
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        return []
+    def pilot_rows(self, problem: Problem) -> int:
+        """On how many rows the exact solver searches for the highest mode, before :meth:`tune`."""
+        return min(len(problem.X), _PILOT_ROWS)
 
-    def headroom(self, tuned: "Solver") -> float:
-        return 0.0
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """Carry the pilot's hyperparameters to this solver's. Inference runs on the solver and rows of the result.
 
-    def rival_stages(self, problem: Problem) -> list[Stage]:
-        return []
+        By default this solver climbs on subsets that double in size, so that all the rows need only a few steps.
+        """
+        return climb_doubling(tuner, self, tuner.problem.rows, start)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        """Try a pilot's hyperparameters on more rows, where it has two modes. The higher value is tuned from."""
+        return tuner.evaluate(self, tuner.problem.rows, start)
+
+
+def climb_doubling(tuner: Tuner, solver: Solver, rows: int, start: Fit) -> Fit:
+    """Climb on this many rows, by way of half as many if that is at least twice the rows of ``start``."""
+    rows = min(rows, len(tuner.problem.X))
+    return tuner.climb(
+        solver, rows, climb_doubling(tuner, solver, rows // 2, start) if rows >= 4 * start.rows else start
+    )

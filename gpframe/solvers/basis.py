@@ -32,7 +32,10 @@ from gpframe.solvers.base import (
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.numerics import random_signs, rounding_floor
+from gpframe.solvers.tuning import Calibration
 
+#: On a sample of rows a basis's likelihood is rippled, and its optimum is this many nats off anyway.
+TUNING_TOLERANCE = 3.0
 # Features are kept between passes while they hold no more numbers than this.
 _KEPT_NUMBERS = 2**26
 # The sums are right to about this many units in the last place.
@@ -61,12 +64,16 @@ def check_memory(problem: Problem, size: int, option: str) -> None:
     devices.require_memory(32 * size * size, problem.X.device, f"{option}={size:,}", f"Lower {option}")
 
 
+def signal_variance(problem: Problem) -> float:
+    """The size of the numbers that are rounded: the kernel's average variance, or y's if that is larger."""
+    return max(float(problem.bound_kernel().diag(problem.X).mean()), problem.mean.variance)
+
+
 def sufficient_dtype(problem: Problem, size: int, noise_var: float) -> torch.dtype:
     """float64 for data with less noise than the rounding of float32 sums. It costs time, but hardly any memory."""
     if problem.dtype == torch.float64:
         return problem.dtype
-    signal = max(float(problem.bound_kernel().diag(problem.X).mean()), problem.mean.variance)
-    floor = rounding_floor(max(problem.rows**2 / size, problem.rows), problem.dtype) * signal
+    floor = rounding_floor(max(problem.rows**2 / size, problem.rows), problem.dtype) * signal_variance(problem)
     return problem.dtype if noise_var > _CLEAR_OF_FLOOR * floor else torch.float64
 
 
@@ -200,6 +207,19 @@ class BasisPlan(Plan):
         basis = self.basis(params := kernel.bound_params())
         return BasisEvaluation(kernel, BasisPosterior(self, params, basis, sample, self.sums(basis, params, sample)))
 
+    def calibration(self, params: Tensor, targets: Targets, tuned_here: bool) -> Calibration | None:
+        """A basis's own error counts as noise, and differs between the basis that was tuned and this one.
+
+        MacKay's update sets the noise to the residual sum of squares over the residual degrees of freedom. The
+        sums only rescale with the noise, so conditioning needs no second pass over the rows.
+        """
+        if tuned_here:
+            return None
+        fit = self.evaluate_stream(self.problem.kernel.bind(params), targets).fit
+        count, _, unexplained = fit.sums.scalars.tolist()
+        squares = float(fit.regression.residual) - float(fit.solved[:, -1].square().sum()) + unexplained
+        return Calibration(squares / max(count - self.problem.mean.size - fit.effective_dof(), 1))
+
     def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
         if not state:
             return super().restore(params, targets, state)
@@ -231,6 +251,10 @@ class BasisPosterior(Posterior):
 
     def log_marginal_likelihood(self) -> float:
         return float(self.value)
+
+    def effective_dof(self) -> float:
+        """How many of the weights the data has determined: m - tr A⁻¹."""
+        return len(self.L) - float(linalg.invert_(self.L.clone()).trace())
 
     def misfit(self) -> float:
         """The factor on signal and noise together that the data would favour."""

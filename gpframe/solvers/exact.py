@@ -25,14 +25,15 @@ from gpframe.solvers.base import (
     Posterior,
     Problem,
     Solver,
-    Stage,
     Targets,
     Uncertainty,
+    climb_doubling,
 )
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.numerics import random_signs, rounding_floor
 from gpframe.solvers.tiles import Tile, lower_triangle
+from gpframe.solvers.tuning import Fit, Tuner
 
 # The buffer, the tiles and the panels together, in units of n² numbers.
 _PEAK = 1.25
@@ -58,9 +59,15 @@ class Exact(Solver):
         if self.tuning_rows is not None:
             require_count(self.tuning_rows, "tuning_rows", 2)
 
-    def stages(self, problem: Problem) -> list[Stage]:
+    def pilot_rows(self, problem: Problem) -> int:
         rows = self.tuning_rows or problem.rows
-        return halves(rows) if rows < problem.rows else []
+        return problem.rows if rows >= problem.rows else min(rows, super().pilot_rows(problem))
+
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        return climb_doubling(tuner, Exact(), self.tuning_rows or tuner.problem.rows, start)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        return tuner.climb(Exact(), max((self.tuning_rows or tuner.problem.rows) // 2, start.rows), start)
 
     def check(self, problem: Problem) -> None:
         n = len(problem.X)
@@ -73,11 +80,6 @@ class Exact(Solver):
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         self.check(problem)
         return ExactPlan(problem)
-
-
-def halves(rows: int) -> list[Stage]:
-    """Exact tuning on this many rows, by way of half as many."""
-    return [Stage(Exact(), max(rows // 2, 2)), Stage(Exact(), rows)]
 
 
 class ExactPlan(Plan):
@@ -180,7 +182,7 @@ class ExactEvaluation(Factorization):
         self.value, self.regression = float(self._factors.value), self._factors.regression
 
     @property
-    def U(self) -> Tensor:  # type: ignore[override]
+    def U(self) -> Tensor:
         return self._factors.U
 
     def posterior(self) -> Posterior:

@@ -12,16 +12,34 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.inputs import require_count
 from gpframe.moments import Moments
-from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Stage, Targets, Uncertainty
-from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightVariance, check_memory, sufficient_dtype
+from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Targets, Uncertainty
+from gpframe.solvers.basis import (
+    TUNING_TOLERANCE,
+    Basis,
+    BasisEvaluation,
+    BasisPlan,
+    BasisPosterior,
+    WeightVariance,
+    check_memory,
+    signal_variance,
+    sufficient_dtype,
+)
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts
+from gpframe.solvers.tuning import Fit, Tuner
 
-# Up to this many multiplications a pass, tuning uses all the rows and features.
+# Tuning uses all the rows and features if a pass takes at most this many multiplications, or a tenth of a second.
 _TUNING_WORK = 4e9
-# Beyond it, half the features but at least this many, on this many rows for each.
-_TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 8
+# Otherwise it uses half the features, but at least this many, since fewer would hold the length scales up.
+_TUNING_FEATURES = 1024
+# It then uses this many rows for each feature. With fewer, the features would fit the noise.
+_TUNING_ROWS_EACH = 8
+# The features limit the fit once its effective degrees of freedom exceed this share of their number.
+_LIMITING_SHARE = 0.25
+# More features then afford shorter length scales, by this power of their number. It is that of a grid in four
+# dimensions, and lowers the error by up to 2% on the benchmarks.
+_LENGTH_POWER = -1 / 4
 # The guard's exact GP has half as many rows as there are features, within these limits.
 _ANCHORS = (256, 2048)
 
@@ -55,19 +73,33 @@ class Features(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return sufficient_dtype(problem, self.num_rffs, noise_var)
 
-    def stages(self, problem: Problem) -> list[Stage]:
+    def _for_tuning(self, problem: Problem) -> tuple["Features", int]:
+        """The solver to tune with, and on how many rows."""
         n, m = problem.rows, self.num_rffs
         if n * m * min(n, m) <= _TUNING_WORK:
-            return [Stage(self, self.tuning_rows or n)]
+            return self, self.tuning_rows or n
         # A linear term keeps its columns, so only the random features are halved.
         random = sum(feature_counts(problem.bound_kernel(), problem.X[:1], m))
         fewer = m - random + max(min(random, _TUNING_FEATURES), random // 2) if random else m
-        return [
-            Stage(Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))
-        ]
+        return Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2))
 
-    def headroom(self, tuned: Solver) -> float:
-        return math.log(self.num_rffs / tuned.num_rffs) if isinstance(tuned, Features) else 0.0
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        solver, rows = self._for_tuning(problem := tuner.problem)
+        ratio = self.num_rffs / solver.num_rffs
+        if ratio == 1 or problem.latent:
+            return tuner.climb(solver, rows, start, tolerance=TUNING_TOLERANCE)
+        # float32 is twice as quick, and is used if it rounds the log likelihood by less than a nat.
+        rounding = torch.finfo(torch.float32).eps * min(rows, len(problem.X)) * signal_variance(problem)
+        dtype = torch.float32 if rounding < start.noise_var else None
+        fit = tuner.climb(solver, rows, start, tolerance=TUNING_TOLERANCE, dtype=dtype)
+        evaluation = fit.evaluation()
+        assert isinstance(evaluation, BasisEvaluation)
+        if evaluation.fit.effective_dof() < _LIMITING_SHARE * len(evaluation.fit.L):
+            return fit
+        return tuner.with_lengths_times(fit, ratio**_LENGTH_POWER)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        return tuner.evaluate(*self._for_tuning(tuner.problem), start)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         origin = state["origin"] if state else problem.X.mean(0, keepdim=True)
@@ -86,11 +118,6 @@ class FeaturesPlan(BasisPlan):
         problem = self.problem
         basis = Fourier(problem.kernel.bind(params), self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
-
-    def crowding(self, params: Tensor, targets: Targets) -> float:
-        if not self.random:
-            return 0.0
-        return 1 - float(linalg.invert_(self.at(params, targets).fit.L).diagonal().mean())
 
     def weight_variance(self, L: Tensor) -> WeightVariance:
         rank = self.options.variance_rffs

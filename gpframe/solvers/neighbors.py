@@ -23,25 +23,32 @@ from gpframe.solvers.base import (
     Posterior,
     Problem,
     Solver,
-    Stage,
     Targets,
     Uncertainty,
 )
 from gpframe.solvers.blocks import block_groups
 from gpframe.solvers.contributions import WHOLE, Contribution
-from gpframe.solvers.exact import Exact, halves
+from gpframe.solvers.exact import Exact
 from gpframe.solvers.nearest import NeighborIndex
 from gpframe.solvers.numerics import rounding_floor
+from gpframe.solvers.tuning import Calibration, Fit, Tuner
 
 # The blocks' covariances are built about this many numbers at a time.
 _BATCH_NUMBERS = 2**18
-# A prediction uses this many neighbours for each column, counting between these numbers of columns.
-_PER_COLUMN, _COLUMNS = 25, (4, 8)
-# Just past the exact solver's reach it uses more, this over n, to soften the hand-over.
+# A prediction uses this many neighbours for each column, since more columns put near rows further away.
+_PER_COLUMN = 25
+# Columns are counted within this range. Below it predictions are cheap anyway, and above it they grow too slow.
+_COLUMNS = (4, 8)
+# Just past the exact solver's reach a prediction uses up to this over n neighbours, so that accuracy has no step there.
 _NEAR_SWITCH = 5e6
-_FIRST_CONDITIONALS, _HELD_OUT_ROWS = 1500, 600
-# There too, in many columns, an exact fit of this many rows may tune better than the conditionals do.
-_RIVAL_ROWS, _RIVAL_UP_TO = 4000, 25_000
+# The first climb uses only this many conditionals, since its neighbours are chosen at the pilot's length scales.
+_FIRST_CONDITIONALS = 1500
+# Held-out predictions of this many rows give their error's variance to about 6%.
+_HELD_OUT_ROWS = 600
+# In many columns, an exact fit of this many rows may tune better than the conditionals do.
+_EXACT_TUNING_ROWS = 4000
+# It is tried up to this many rows. Beyond that, so small a share of them misses their detail.
+_EXACT_TUNING_UP_TO = 25_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,15 +81,22 @@ class Neighbors(Solver):
         size = max(min(self.num_neighbors, len(problem.X)), self.predict_count(problem))
         devices.require_memory(80 * size * size, problem.X.device, f"{size:,} neighbours", "Use fewer")
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        rough = Neighbors(min(self.num_neighbors, 30), None, min(self.num_conditionals, _FIRST_CONDITIONALS))
-        first = [rough] * (problem.rows > _FIRST_CONDITIONALS)
-        return [Stage(solver, problem.rows) for solver in (*first, self, self)]
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        """A climb with fewer neighbours and conditionals is quick enough to compare modes by."""
+        neighbors, conditionals = min(self.num_neighbors, 30), min(self.num_conditionals, _FIRST_CONDITIONALS)
+        return tuner.climb(Neighbors(neighbors, None, conditionals), tuner.problem.rows, start)
 
-    def rival_stages(self, problem: Problem) -> list[Stage]:
-        if problem.rows > _RIVAL_UP_TO or problem.X.shape[1] < _COLUMNS[0] or problem.latent:
-            return []
-        return halves(_RIVAL_ROWS)
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """The neighbours are chosen again as the length scales move."""
+        problem, n = tuner.problem, tuner.problem.rows
+        fit = tuner.climb(self, n, self.score(tuner, start) if n > _FIRST_CONDITIONALS else start, rounds=2)
+        if n > _EXACT_TUNING_UP_TO or problem.X.shape[1] < _COLUMNS[0] or problem.latent:
+            return fit
+        if (own := _held_out_errors(fit.evaluation())) is None:
+            return fit
+        exact = Exact(_EXACT_TUNING_ROWS).tune(tuner, start)
+        other = _held_out_errors(tuner.evaluate(self, n, exact).evaluation())
+        return exact if other is not None and other.mean.norm() < own.mean.norm() else fit
 
     def on_all_rows(self, problem: Problem) -> Solver:
         rest = len(problem.X) - self.num_neighbors - 1
@@ -112,7 +126,8 @@ class NeighborsPlan(Plan):
             found = NeighborIndex(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
             blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
         self.blocks = blocks
-        self._held_out: tuple[list[float], Moments] | None = None
+        #: The latest held-out errors and their hyperparameters. Tuning and calibration ask for the same ones.
+        self.held_out: tuple[list[float], Moments] | None = None
 
     @functools.cached_property
     def search(self) -> NeighborIndex:
@@ -137,20 +152,32 @@ class NeighborsPlan(Plan):
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
         return NeighborsEvaluation(self, kernel, y, noise, need)
 
-    def held_out(self, params: Tensor, targets: Targets) -> Moments | None:
-        """Predictions use several times the likelihood's neighbours, so its best values need not be theirs."""
-        n = len(targets.y)
-        if n < _HELD_OUT_ROWS + self.options.predict_count(self.problem) // 4:
+    def calibration(self, params: Tensor, targets: Targets, tuned_here: bool) -> Calibration | None:
+        """Scale all variances to the held-out errors, if those differ from them by over three standard errors.
+
+        Predictions use several times the likelihood's neighbours, so its best variances need not be theirs.
+        """
+        if (errors := _held_out_errors(self.at(params, targets))) is None:
             return None
-        if self._held_out is None or self._held_out[0] != [*params.tolist(), targets.noise_var]:
-            rows = torch.arange(_HELD_OUT_ROWS, device=targets.y.device) * n // _HELD_OUT_ROWS
-            found = self.at(params, targets).posterior().held_out(rows)
-            errors = Moments(targets.y[rows] - found.mean, found.variance.relu() + targets.noise[rows])
-            self._held_out = [*params.tolist(), targets.noise_var], errors
-        return self._held_out[1]
+        squares = errors.mean**2 / errors.variance
+        factor, standard_error = float(squares.mean()), float(squares.std()) / math.sqrt(len(squares))
+        return Calibration(factor, factor) if abs(factor - 1) > 3 * standard_error else None
 
     def state(self) -> dict[str, Tensor]:
         return {"blocks": self.blocks}
+
+
+def _held_out_errors(evaluation: Evaluation) -> Moments | None:
+    """The errors in predicting some rows from the others, and their predicted variances. None if rows are few."""
+    y, n = evaluation.y, len(evaluation.y)
+    if not isinstance(evaluation, NeighborsEvaluation) or n < _HELD_OUT_ROWS + evaluation.posterior().count // 4:
+        return None
+    rows = torch.arange(_HELD_OUT_ROWS, device=y.device) * n // _HELD_OUT_ROWS
+    plan, key = evaluation.plan, [*evaluation.kernel.bound_params().tolist(), float(evaluation.noise[0])]
+    if plan.held_out is None or plan.held_out[0] != key:
+        found = evaluation.posterior().held_out(rows)
+        plan.held_out = key, Moments(y[rows] - found.mean, found.variance.relu() + evaluation.noise[rows])
+    return plan.held_out[1]
 
 
 def _batches(count: int, size: int, device: torch.device) -> Iterator[slice]:

@@ -11,9 +11,10 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
-from gpframe.solvers.base import Plan, Problem, Solver, Stage
-from gpframe.solvers.basis import Basis, BasisPlan, check_memory, sufficient_dtype
+from gpframe.solvers.base import Plan, Problem, Solver
+from gpframe.solvers.basis import TUNING_TOLERANCE, Basis, BasisPlan, check_memory, sufficient_dtype
 from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.tuning import Fit, Tuner
 
 # A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
 _JITTER = 1e-10
@@ -21,8 +22,10 @@ _JITTER = 1e-10
 _BLOCK = 48
 # They are drawn from a sample of at least this many rows.
 _FEWEST_CANDIDATES = 2048
-# Tuning uses about this many multiplications a pass, and between these numbers of rows.
-_TUNING_WORK, _TUNING_ROWS = 2e9, (6000, 20_000)
+# A pass over the tuning rows takes about this many multiplications, or a tenth of a second.
+_TUNING_WORK = 2e9
+# The range of tuning rows. Fewer would leave the hyperparameters uncertain, and more would change them little.
+_TUNING_ROWS = (6000, 20_000)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,9 +49,15 @@ class Sparse(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return sufficient_dtype(problem, self.num_inducing, noise_var)
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        rows = max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
-        return [Stage(self, rows)] * 3
+    def _tuning_rows(self) -> int:
+        return max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
+
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """The inducing points are chosen again as the length scales move."""
+        return tuner.climb(self, self._tuning_rows(), start, rounds=3, tolerance=TUNING_TOLERANCE)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        return tuner.evaluate(self, self._tuning_rows(), start)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return SparsePlan(problem, state["inducing"] if state else pivots(problem, self.num_inducing).points)
