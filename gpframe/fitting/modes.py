@@ -33,7 +33,7 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
         # The first end stands for the mode that is already known, which need not be carried any further.
         ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), HOPELESS)
         starts = [end.x for end in ends[1:]]
-    if tuned.solver.streams and ends:
+    if tuned.solver.low_rank and ends:
         # A basis that was chosen for long length scales is too coarse for shorter ones, but not the reverse.
         lengths = np.array(tuned.space.free_units()) == "length"
         finest = min(_weighty(ends), key=lambda end: end.x[lengths].sum())

@@ -30,13 +30,8 @@ _SEARCH_ROWS = 100
 _SEARCH_ROWS_COMPOSITE = 250
 # Up to this many rows it is cheap to doubt a smaller subset: that a column is irrelevant, or that the rest is noise.
 _SECOND_CHANCE_ROWS = 2000
-<<<<<<< HEAD
-=======
-# An approximate solver starts from an exact fit of this many rows.
-_PILOT_ROWS = 750
 #: On a subset of the rows, a mode is kept unless it is this many nats behind, since more rows may favour it.
 HOPELESS = 20.0
->>>>>>> redesign
 # A warm start is for speed, and stops this many nats sooner.
 _WARM_TOLERANCE = 0.02
 
@@ -46,18 +41,11 @@ class ModeFinder:
 
     def __init__(self, model: Model, climber: Climber) -> None:
         self.model, self.climber, self.order = model, climber, climber.order
-<<<<<<< HEAD
         #: How many rows the search ends on.
         self.rows = min(model.solver.pilot_rows(model.problem), len(model.data))
         #: Whether the search is only a pilot. If not, the model is exact on all its rows, and needs no further tuning.
         self.is_pilot = self.rows < len(model.data) or not isinstance(model.solver, Exact)
-        #: Where the search's climbs ended.
-=======
-        self.stages = model.solver.stages(model.problem)
-        #: How many rows ``best`` was found on.
-        self.rows = len(model.data)
         #: Where the search's climbs ended, but for the hopeless ones.
->>>>>>> redesign
         self.met: list[np.ndarray] = []
 
     def find(self, start: np.ndarray | None = None) -> Optimum:
@@ -89,14 +77,10 @@ class ModeFinder:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
-<<<<<<< HEAD
-=======
             if second_chance:
                 self.best.point = self.best.point or rung.at(self.best.x)
                 if patterned_column(self.best.point, rung.data.X) is not None:
                     self.best = self._hop(Trials(rung, model), self.best)
-        self.rows = len(ladder[-1].data)
->>>>>>> redesign
         if len(ladder[0].data) < len(model.data):
             self._look_closer(len(ladder[0].data))
 

@@ -303,6 +303,8 @@ class Solver(ABC):
     quality: ClassVar[str] = "approximation"
     #: Whether its plan has :meth:`Plan.evaluate_stream`, for rows on disk or on other machines.
     streams: ClassVar[bool] = False
+    #: Whether it uses a basis, which then serves longer length scales than it was prepared at but not shorter ones.
+    low_rank: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())

@@ -56,6 +56,7 @@ class Features(Solver):
 
     quality = "approximation"
     streams = True
+    low_rank = True
     num_rffs: int = 2048
     variance_rffs: int | None = None
     tuning_rows: int | None = None

@@ -38,6 +38,7 @@ class Sparse(Solver):
 
     quality = "lower bound"
     streams = True
+    low_rank = True
     num_inducing: int = 512
 
     def __post_init__(self) -> None:
