@@ -103,7 +103,7 @@ class Unsolving(gp.Evaluation):
     ("evaluation", "likelihood", "message"),
     [
         (Detached, "gaussian", "trial solver cannot give a gradient.*Detached has no gradient method"),
-        (Unsolving, "student_t", "trial solver cannot fit the student_t likelihood.*solve method"),
+        (Unsolving, "student_t", "trial solver cannot fit the StudentT likelihood.*solve method"),
     ],
 )
 def test_a_missing_method_is_named_with_its_solver(evaluation, likelihood, message):
@@ -198,10 +198,15 @@ def test_neighbours_on_all_rows_give_the_whole_likelihood():
 
 
 def test_a_basis_estimates_its_noise_again_from_all_the_rows():
-    """So few rows are fitted almost exactly, but on all the rows the features' own error counts as noise."""
+    """The 30 tuning rows misjudge the features' own error. The result is the optimum of all the rows' likelihood."""
     X, y = wave(4000, noise=0.01, frequency=12)
     model = gp.GPRegressor(gp.RBF(0.1), solver=gp.Features(32, tuning_rows=30), fixed="length_scale").fit(X, y)
-    assert model.hyperparameters_["noise_var"] == pytest.approx(rmse(model.predict(X), y) ** 2, rel=0.05)
+    noise = model.hyperparameters_["noise_var"]
+    others = (
+        gp.GPRegressor(model.kernel_, solver=model.solver_, inference=None, noise_var=factor * noise).fit(X, y)
+        for factor in (0.95, 1.05)
+    )
+    assert model.log_marginal_likelihood() > max(other.log_marginal_likelihood() for other in others)
 
 
 def test_neighbours_scale_their_variances_to_held_out_errors(monkeypatch):

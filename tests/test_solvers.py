@@ -187,7 +187,7 @@ fit("small"); fit("large")
 """
 
 
-def test_features_that_suffice_keep_the_length_scale_and_crowded_ones_shorten_it(monkeypatch):
+def test_features_that_suffice_keep_the_length_scale_and_too_few_shorten_it(monkeypatch):
     """Tuning uses half the features here. The reference is the likelihood's own optimum with all of them."""
     rng = np.random.default_rng(0)
     X = rng.uniform(-2, 2, (1500, 4))

@@ -19,6 +19,7 @@ from gpframe.estimators import options
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood, Logistic
 from gpframe.plugins.expressions import get_kernel
+from gpframe.solvers.base import Solver
 
 _CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]
 _RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*_CHOICES, Logistic, Column]}
@@ -67,6 +68,8 @@ def encode(value: Any) -> Any:
             return None  # Its state at the fit is gone, and the fit's own seed is stored.
         case Distribution():
             return _encode_prior(value)
+    if isinstance(value, Solver) and _RECORDS.get(type(value).__name__) is type(value):
+        return [type(value).__name__, encode(value.options())]
     if _RECORDS.get(type(value).__name__) is type(value):
         return [
             type(value).__name__,
