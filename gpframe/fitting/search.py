@@ -4,6 +4,7 @@ An evaluation costs n³, so the search happens on a small random subset. Its bes
 through subsets three times as large, and the full data needs only the last few Newton steps.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -58,16 +59,17 @@ class ModeFinder:
             self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
         return self.best
 
-    def pilot(self, optimum: Optimum) -> Tuned:
-        return Tuned(self.model.on(self.order[: self.rows]), optimum)
+    @functools.cached_property
+    def top(self) -> Model:
+        """The exact model that the search ends on."""
+        return self.model.on(self.order[: self.rows]) if self.is_pilot else self.model
 
     def ladder(self) -> list[Model]:
         """Exact models on more and more rows. The last is the model itself, or else the pilot."""
         model, n = self.model, self.rows
         fewest = _SEARCH_ROWS_COMPOSITE if model.kernel.parts else _SEARCH_ROWS
         sizes = [n // _GROWTH**level for level in range(n.bit_length(), 0, -1) if n // _GROWTH**level >= fewest]
-        ladder = [model.on(self.order[:size]) for size in [*sizes, n][: len(sizes) + self.is_pilot]]
-        return ladder + [model] * (not self.is_pilot)
+        return [*(model.on(self.order[:size]) for size in sizes), self.top]
 
     def _search(self) -> None:
         model, ladder = self.model, self.ladder()
@@ -145,7 +147,7 @@ class ModeFinder:
 
     def _judged(self, optimum: Optimum) -> Optimum:
         """With the value that the solver gives it on more rows."""
-        scored = self.model.solver.score(ModelTuner(self.model, self.climber), self.pilot(optimum))
+        scored = self.model.solver.score(ModelTuner(self.model, self.climber), Tuned(self.top, optimum))
         assert isinstance(scored, Tuned)
         return replace(optimum, x=scored.best.x, value=scored.value, point=None)
 

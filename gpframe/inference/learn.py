@@ -33,9 +33,9 @@ def learn(
     if method is None or not len(model.space.free):
         return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
     finder = ModeFinder(model, climber := Climber(model, rng, tick))
-    whole, found = model, Tuned(model, finder.find(start))
+    whole, found = model, Tuned(finder.top, finder.find(start))
     if finder.is_pilot:
-        found = ModelTuner(whole := model.settled(found.best.x), climber).run(finder.pilot(found.best))
+        found = ModelTuner(whole := model.settled(found.best.x), climber).run(found)
     tuned, best, stream = found.model, found.best, whole.data.stream
     complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
     if best.point and method.name == "map":
@@ -80,7 +80,6 @@ def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> L
         return learnt
     shift = np.zeros(len(space.given))
     shift[amplitudes] = math.log(max(factors.signal, _LEAST_FACTOR))
-    shift[next(slot.span for slot in space.slots if slot.name == "noise_var")] = math.log(
-        max(factors.noise, _LEAST_FACTOR)
-    )
+    noise = next(slot for slot in space.slots if slot.name == "noise_var")
+    shift[noise.span] = math.log(max(factors.noise, _LEAST_FACTOR))
     return Learnt(model, _shifted(model, result, shift[space.free]))

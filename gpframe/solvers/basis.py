@@ -10,7 +10,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -215,10 +215,14 @@ class BasisPlan(Plan):
         """
         if tuned_here:
             return None
-        fit = self.evaluate_stream(self.problem.kernel.bind(params), targets).fit
-        count, _, unexplained = fit.sums.scalars.tolist()
-        squares = float(fit.regression.residual) - float(fit.solved[:, -1].square().sum()) + unexplained
-        return Calibration(squares / max(count - self.problem.mean.size - fit.effective_dof(), 1))
+        kernel, factor, step = self.problem.kernel.bind(params), 1.0, math.inf
+        while step > 2:  # Far too little noise overfits the weights, so a large rise is only a first step.
+            fit = self.evaluate_stream(kernel, replace(targets, noise_var=factor * targets.noise_var)).fit
+            count, _, unexplained = fit.sums.scalars.tolist()
+            squares = float(fit.regression.residual) - float(fit.solved[:, -1].square().sum()) + unexplained
+            step = squares / max(count - self.problem.mean.size - fit.effective_dof(), 1)
+            factor *= step
+        return Calibration(factor)
 
     def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
         if not state:

@@ -157,7 +157,7 @@ class NeighborsPlan(Plan):
 
         Predictions use several times the likelihood's neighbours, so its best variances need not be theirs.
         """
-        if (errors := _held_out_errors(self.at(params, targets))) is None:
+        if len(targets.y) < _HELD_OUT_ROWS or (errors := _held_out_errors(self.at(params, targets))) is None:
             return None
         squares = errors.mean**2 / errors.variance
         factor, standard_error = float(squares.mean()), float(squares.std()) / math.sqrt(len(squares))
