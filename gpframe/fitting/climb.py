@@ -1,4 +1,4 @@
-"""One climb of a model's log joint, as precise as its place in a fit deserves."""
+"""One run of the optimiser on a model's log joint. Only the last run of a fit needs to be precise."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _TOLERANCE = 5e-8
 _ENOUGH = 2e-3
 # Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
 _LATENT_TOLERANCE = 0.03
-#: Up to this many rows, an approximation is tuned as precisely as the exact solver is.
+#: Up to this many rows, an approximation is tuned as precisely as the exact solver is, since that is quick.
 PRECISE_ROWS = 4000
 
 

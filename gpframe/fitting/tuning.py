@@ -78,9 +78,8 @@ class ModelTuner:
         precise = solver == whole.solver and whole.data.rows <= min(rows, PRECISE_ROWS)
         # Curvature grows at most in proportion to the rows, and too much of it ends a climb early. So it is scaled
         # only across the long step to another solver.
-        information = best.information * (
-            1 if solver == start.model.solver else min(rows, len(whole.data)) / start.rows
-        )
+        growth = 1 if solver == start.model.solver else min(rows, len(whole.data)) / start.rows
+        information = best.information * growth
         for _ in range(max(rounds, 1)):
             model = replace(self._subset(solver, rows, best.x), dtype=dtype or whole.dtype)
             before, best = best.x, self.climber.climb(model, best.x, precise, information, tolerance=tolerance)

@@ -2,7 +2,7 @@
 
 f(x) = φ(x)ᵀw with w ~ N(0, I), so K is ΦΦᵀ. With D the noise, one pass over the rows gives the sums
 [Φ H r]ᵀD⁻¹[Φ H r], and everything else follows from the m×m matrix A = I + ΦᵀD⁻¹Φ. A basis may leave
-some of the prior variance over. Titsias' bound pays for that, and predictions add it back.
+some of the prior variance unexplained. Titsias' bound has a penalty for that, and predictions add it back.
 """
 
 import copy
@@ -36,9 +36,9 @@ from gpframe.solvers.tuning import Calibration
 
 #: On a sample of rows a basis's likelihood is rippled, and its optimum is this many nats off anyway.
 TUNING_TOLERANCE = 3.0
-# Features are kept between passes while they hold no more numbers than this.
+# Features are kept between passes while they hold no more numbers than this, which is 512 MiB.
 _KEPT_NUMBERS = 2**26
-# The sums are right to about this many units in the last place.
+# The sums are right to about this many units in the last place, so a precision is raised by as much.
 _ROUNDINGS = 16
 # Noise of this many times the rounding floor is raised by only 5% when the floor is added.
 _CLEAR_OF_FLOOR = 3
@@ -56,7 +56,7 @@ class Basis(ABC):
         """Φ, in float64 or in the problem's dtype."""
 
     def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor | None:
-        """The prior's variances, or joint covariance, if the basis leaves some of it over."""
+        """The prior's variances, or joint covariance, if the basis leaves some of it unexplained."""
         return None
 
 
@@ -126,7 +126,7 @@ class BasisPlan(Plan):
         self._features: tuple[list[float], list[tuple[Tensor, Tensor]]] | None = None
 
     @abstractmethod
-    def basis(self, params: Tensor) -> Basis: ...
+    def basis(self, kernel: Kernel) -> Basis: ...
 
     def clear_cache(self) -> None:
         self._last = self._features = None
@@ -142,7 +142,7 @@ class BasisPlan(Plan):
         return torch.hypot(noise, noise.new_tensor(self.floor))
 
     def features(self, basis: Basis, X: Tensor) -> tuple[Tensor, Tensor]:
-        """Φ in the problem's dtype, and the variance that it leaves over in each row."""
+        """Φ in the problem's dtype, and the variance that it leaves unexplained in each row."""
         Phi, prior = basis(X).to(self.problem.dtype), basis.prior(X)
         return Phi, X.new_zeros(len(X)) if prior is None else prior - torch.linalg.vecdot(Phi, Phi)
 
@@ -204,7 +204,7 @@ class BasisPlan(Plan):
 
     @torch.no_grad()
     def evaluate_stream(self, kernel: Kernel, sample: Targets) -> "BasisEvaluation":
-        basis = self.basis(params := kernel.bound_params())
+        basis, params = self.basis(kernel), kernel.bound_params()
         return BasisEvaluation(kernel, BasisPosterior(self, params, basis, sample, self.sums(basis, params, sample)))
 
     def calibration(self, params: Tensor, targets: Targets, tuned_here: bool) -> Calibration | None:
@@ -227,7 +227,7 @@ class BasisPlan(Plan):
     def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
         if not state:
             return super().restore(params, targets, state)
-        basis = self.basis(params)
+        basis = self.basis(self.problem.kernel.bind(params))
         gram = params.new_zeros([basis.size + self.problem.mean.size + 1] * 2)
         gram.masked_scatter_(torch.ones_like(gram, dtype=torch.bool).tril_(), state["gram"])
         return self.finish(BasisPosterior(self, params, basis, targets, Sums(gram, state["scalars"])))
@@ -302,7 +302,8 @@ class BasisPosterior(Posterior):
         assert isinstance(wider, BasisPlan)
         wider.problem = problem
         wider.clear_cache()
-        basis, spans = wider.basis(self.params) if plan else self.basis, linalg.spans(len(X), wider.chunk)
+        basis = wider.basis(problem.kernel.bind(self.params)) if plan else self.basis
+        spans = linalg.spans(len(X), wider.chunk)
         chunks = ((X[rows], added.y[rows], added.noise[rows], *wider.features(basis, X[rows])) for rows in spans)
         new = wider.total(basis.size, chunks)
         # New rows that the basis explains far worse than the old, as past the end of a series, need a new one.
@@ -378,7 +379,7 @@ class BasisEvaluation(Factorization):
             M = torch.column_stack([M[:, :-1], M[:, -1] + self._onto_features(shift), M[:, -1]])
         params = fit.params.detach().requires_grad_()
         with torch.enable_grad():
-            basis = plan.basis(params)
+            basis = plan.basis(self.kernel.bind(params))
         total, by_noise, all_U = torch.zeros_like(params), torch.empty_like(noise), X.new_empty(len(X), len(transform))
         for rows in linalg.spans(len(X), plan.chunk):
             with torch.enable_grad():

@@ -35,12 +35,12 @@ from gpframe.solvers.numerics import random_signs, rounding_floor
 from gpframe.solvers.tiles import Tile, lower_triangle
 from gpframe.solvers.tuning import Fit, Tuner
 
-# The buffer, the tiles and the panels together, in units of n² numbers.
+# The peak memory of the buffer, the tiles and the panels together, in units of n² numbers.
 _PEAK = 1.25
 # Tiles are kept from the value for the derivatives while they hold no more numbers than this. Beyond it,
 # the memory traffic costs more than building them again.
 _KEPT_NUMBERS = 2**22
-# A latent function comes back to the same tiles for many factorisations, which is worth this many numbers.
+# A non-Gaussian likelihood factorises the same tiles many times, so keeping them pays up to this many numbers.
 _KEPT_NUMBERS_LATENT = 2**25
 
 

@@ -56,6 +56,11 @@ class Factorization(Evaluation):
         with torch.inference_mode(False):
             return self._solved_columns[1] @ self.regression.transform
 
+    @property
+    def KU(self) -> Tensor:
+        """K times :attr:`U`, found without K."""
+        return self.problem.mean.columns(self.problem.X, self.y) @ self.regression.transform
+
     def kernel_gradient(self, W: Tensor, rows: slice = slice(None)) -> Tensor:
         """The gradient of Σ W ∘ k(X[rows], X) in the kernel's flat parameters."""
         X, total = self.problem.X, torch.zeros_like(self.kernel.bound_params())

@@ -40,7 +40,7 @@ _LIMITING_SHARE = 0.25
 # More features then afford shorter length scales, by this power of their number. It is that of a grid in four
 # dimensions, and lowers the error by up to 2% on the benchmarks.
 _LENGTH_POWER = -1 / 4
-# The guard's exact GP has half as many rows as there are features, within these limits.
+# The guard's exact GP has half as many rows as there are features, so that it costs less than they do, within these limits.
 _ANCHORS = (256, 2048)
 
 
@@ -115,9 +115,9 @@ class FeaturesPlan(BasisPlan):
         self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
         self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
 
-    def basis(self, params: Tensor) -> Basis:
+    def basis(self, kernel: Kernel) -> Basis:
         problem = self.problem
-        basis = Fourier(problem.kernel.bind(params), self.origin, self.options.num_rffs, problem.seed)
+        basis = Fourier(kernel, self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
 
     def weight_variance(self, L: Tensor) -> WeightVariance:
@@ -132,7 +132,7 @@ class FeaturesPlan(BasisPlan):
 
 
 class _Spanned(Basis):
-    """With more features than rows, only their span on those rows can be learnt. The rest is left over.
+    """With more features than rows, only their span on those rows can be learnt. The rest is unexplained.
 
     The span moves with the hyperparameters, but to first order that changes nothing on the rows.
     """
@@ -177,11 +177,11 @@ class _CappedVariance(WeightVariance):
 
 
 class Guarded(Posterior):
-    """Hands over to a small exact GP where a query is unlike the data.
+    """Blends into a small exact GP where a query is far from the data.
 
-    Sinusoids never fade, so once the data has pinned their weights they are confidently wrong
-    everywhere else. The exact GP on a sample of rows is honest there, and it also tells how far a query
-    is: by the odds of unexplained to explained variance, against the largest that its own rows show.
+    Sinusoids never decay, so once the data has determined their weights they are overconfident everywhere else. An
+    exact GP on a sample of the rows is not. It also measures how far a query is, by the odds of its unexplained to
+    its explained variance. The blend begins where those odds exceed the sample's own leave-one-out odds.
     """
 
     def __init__(self, inner: BasisPosterior, num_rffs: int, fitted_rows: int) -> None:

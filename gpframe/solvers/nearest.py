@@ -1,4 +1,4 @@
-"""Find the rows that a kernel holds most alike."""
+"""Find the rows that are most correlated with a query under a kernel."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from gpframe.kernels.base import Kernel
 
 # A k-d tree beats a scan once there are this many rows for each corner of a cube of the data's dimension.
 _ROWS_PER_CORNER = 256
-# A tree over the earlier rows is rebuilt each time they grow by this factor.
+# A tree over the earlier rows is rebuilt each time they grow by this factor, so all the trees cost a few times one.
 _GROWTH = 1.6
 
 

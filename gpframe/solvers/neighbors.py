@@ -33,7 +33,7 @@ from gpframe.solvers.nearest import NeighborIndex
 from gpframe.solvers.numerics import rounding_floor
 from gpframe.solvers.tuning import Calibration, Fit, Tuner
 
-# The blocks' covariances are built about this many numbers at a time.
+# The blocks' covariances are built about this many numbers at a time, which stay in cache.
 _BATCH_NUMBERS = 2**18
 # A prediction uses this many neighbours for each column, since more columns put near rows further away.
 _PER_COLUMN = 25

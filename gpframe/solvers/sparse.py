@@ -16,11 +16,11 @@ from gpframe.solvers.basis import TUNING_TOLERANCE, Basis, BasisPlan, check_memo
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.tuning import Fit, Tuner
 
-# A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
+# This share of the variance is added to the inducing points' diagonal. A row with less unexplained is never chosen.
 _JITTER = 1e-10
 # Pivots are proposed this many at a time, so that the work is in matrix products.
 _BLOCK = 48
-# They are drawn from a sample of at least this many rows.
+# They are drawn from a sample of at least this many rows, which shows where the data lie at little cost.
 _FEWEST_CANDIDATES = 2048
 # A pass over the tuning rows takes about this many multiplications, or a tenth of a second.
 _TUNING_WORK = 2e9
@@ -125,8 +125,8 @@ class SparsePlan(BasisPlan):
         super().__init__(problem, len(inducing))
         self.inducing = inducing
 
-    def basis(self, params: Tensor) -> Basis:
-        return Nystrom(self.problem.kernel.bind(params), self.inducing, self.problem.dtype)
+    def basis(self, kernel: Kernel) -> Basis:
+        return Nystrom(kernel, self.inducing, self.problem.dtype)
 
     @torch.no_grad()
     def widened(self, problem: Problem, X: Tensor) -> Plan:
