@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpframe import linalg
 from gpframe.data.inputs import require_count
+from gpframe.kernels.base import Kernel
 from gpframe.moments import Moments
 from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Targets, Uncertainty
 from gpframe.solvers.basis import (
@@ -40,7 +41,7 @@ _LIMITING_SHARE = 0.25
 # More features then afford shorter length scales, by this power of their number. It is that of a grid in four
 # dimensions, and lowers the error by up to 2% on the benchmarks.
 _LENGTH_POWER = -1 / 4
-# The guard's exact GP has half as many rows as there are features, so that it costs less than they do, within these limits.
+# The guard's exact GP has a row for every two features, so that it is the cheaper, but stays within these limits.
 _ANCHORS = (256, 2048)
 
 
