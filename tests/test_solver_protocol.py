@@ -222,3 +222,16 @@ def test_neighbours_scale_their_variances_to_held_out_errors(monkeypatch):
     calibrated = squared_z()
     monkeypatch.setattr("gpframe.solvers.neighbors.NeighborsPlan.calibration", gp.Plan.calibration)
     assert abs(np.log(calibrated)) < abs(np.log(squared_z())) / 2
+
+
+def test_a_posterior_of_its_own_needs_only_predict():
+    class Own(gp.Posterior):
+        def predict(self, X, uncertainty, part):
+            return gp.Factorization.posterior(self.evaluation).predict(X, uncertainty, part)
+
+    class WithOwn(Cholesky):
+        def posterior(self):
+            assert torch.allclose(self.solve(self.KU), self.U)
+            return Own(self)
+
+    gp.testing.check_solver(solver_with(WithOwn), ["predictions", "components", "leave-one-out"], tolerance=1e-6)

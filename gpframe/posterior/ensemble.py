@@ -50,7 +50,7 @@ def latent_moments(posterior: Posterior, X: Tensor, spread: Uncertainty, part: C
     if spread is Uncertainty.COVARIANCE:
         size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
         devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
-        found = posterior.predict(X, spread)
+        found = posterior.predict(X, spread, part)
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
         return Moments(found.mean, covariance)
