@@ -53,8 +53,11 @@ class ModeFinder:
         """Search from scratch or, given a start, only climb from it."""
         if start is None:
             self._search()
-        elif self.is_pilot:  # A pilot's few rows would lose the fine structure that the start may have.
-            self.best = Optimum(start, -math.inf, False, self.model.space.prior_precision(start))
+        elif self.is_pilot:
+            # A climb on the pilot's few rows could lose the start's fine structure, so they give only the curvature.
+            point = newton.attempt(self.top.at, start, Need.CURVATURE)
+            information = point.slope(rough=True).information if point else None
+            self.best = Optimum(start, -math.inf, False, np.eye(len(start)) if information is None else information)
         else:
             self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
         return self.best
