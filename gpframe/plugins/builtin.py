@@ -1,13 +1,44 @@
-"""The plugin that offers the built-in kernels."""
+"""The plugin that offers the built-in kernels, likelihoods, means and solvers."""
 
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
 from gpframe.kernels.linear import Constant, Linear, RBFLinear
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.periodic import Periodic
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.logistic import Logistic
+from gpframe.likelihoods.poisson import Poisson
+from gpframe.likelihoods.student_t import StudentT
+from gpframe.means import ConstantMean, LinearMean, Mean, ZeroMean
 from gpframe.plugins.hookspecs import hookimpl
+from gpframe.solvers.auto import Auto
+from gpframe.solvers.base import Solver
+from gpframe.solvers.exact import Exact
+from gpframe.solvers.features import Features
+from gpframe.solvers.neighbors import Neighbors
+from gpframe.solvers.sparse import Sparse
+
+#: The kernels that ``+`` and ``*`` build.
+OPERATORS = (Scale, SumKernel, ProductKernel)
 
 
 @hookimpl
 def gpframe_kernels() -> list[type[Kernel]]:
-    return [RBF, Matern, Cauchy, RationalQuadratic, Laplace, MiniARD, Periodic, Linear, RBFLinear, Constant]
+    return [RBF, Matern, Cauchy, RationalQuadratic, Laplace, MiniARD, Periodic, Linear, RBFLinear, Constant, *OPERATORS]
+
+
+@hookimpl
+def gpframe_likelihoods() -> list[type[Likelihood]]:
+    return [Gaussian, StudentT, Poisson, Logistic]
+
+
+@hookimpl
+def gpframe_means() -> list[type[Mean]]:
+    return [ZeroMean, ConstantMean, LinearMean]
+
+
+@hookimpl
+def gpframe_solvers() -> list[type[Solver]]:
+    return [Auto, Exact, Features, Sparse, Neighbors]
