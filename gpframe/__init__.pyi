@@ -37,10 +37,14 @@ from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
-from .likelihoods.base import Gaussian as Gaussian
 from .likelihoods.base import Likelihood as Likelihood
-from .likelihoods.base import Poisson as Poisson
-from .likelihoods.base import StudentT as StudentT
+from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.poisson import Poisson as Poisson
+from .likelihoods.student_t import StudentT as StudentT
+from .means import ConstantMean as ConstantMean
+from .means import LinearMean as LinearMean
+from .means import Mean as Mean
+from .means import ZeroMean as ZeroMean
 from .parameters.component import Component as Component
 from .parameters.hyperparameters import Hyper as Hyper
 from .parameters.hyperparameters import Part as Part

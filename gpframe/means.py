@@ -5,8 +5,9 @@ The symbols are Rasmussen and Williams' (section 2.7): the mean is h(x)ᵀβ, an
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,10 +15,59 @@ from torch import Tensor
 
 from gpframe import linalg
 from gpframe.errors import unknown
+from gpframe.parameters.component import Component
 
 KINDS = ("zero", "constant", "linear")
 # Directions of X with less than this share of the largest variance are collinear, and get no slope.
 _COLLINEAR = 1e-10
+
+
+class Mean(Component, ABC):
+    """A mean function. A subclass writes :meth:`basis`, and may declare :class:`Hyper` attributes, which are learnt."""
+
+    kind = "mean"
+    _options = ("columns", "label")
+    #: Whether a constant column is added to the basis.
+    intercept: ClassVar[bool] = True
+
+    @abstractmethod
+    def basis(self, X: Tensor) -> Tensor:
+        """The columns whose weighted sum is the mean, shaped (..., columns) for X shaped (..., inputs)."""
+
+
+class ConstantMean(Mean):
+    """m(x) = β₀."""
+
+    @classmethod
+    def registry_name(cls) -> str:
+        return "constant" if cls is ConstantMean else cls.__name__
+
+    def basis(self, X: Tensor) -> Tensor:
+        return X[..., :0]
+
+
+class ZeroMean(Mean):
+    """m(x) = 0."""
+
+    intercept = False
+
+    @classmethod
+    def registry_name(cls) -> str:
+        return "zero" if cls is ZeroMean else cls.__name__
+
+    def basis(self, X: Tensor) -> Tensor:
+        return X[..., :0]
+
+
+class LinearMean(Mean):
+    """m(x) = β₀ + xᵀβ."""
+
+    @classmethod
+    def registry_name(cls) -> str:
+        return "linear" if cls is LinearMean else cls.__name__
+
+    def basis(self, X: Tensor) -> Tensor:
+        return X
 
 
 def read_kind(kind: object) -> str:
@@ -33,7 +83,7 @@ class Regression:
     is the quicker, unless the value must be differentiable.
     """
 
-    def __init__(self, mean: "Mean", gram: Tensor) -> None:
+    def __init__(self, mean: "MeanBasis", gram: Tensor) -> None:
         self.mean, q = mean, mean.size
         library: Any = torch if gram.requires_grad else np
         G: Any = gram if gram.requires_grad else gram.cpu().numpy()
@@ -73,7 +123,7 @@ class Regression:
 
 
 @dataclass(frozen=True)
-class Mean:
+class MeanBasis:
     """A basis that is orthonormal on the training rows, and a prior on its coefficients.
 
     The prior is flat, at the height of a normal of this ``variance``, or else is that normal itself.
@@ -87,7 +137,7 @@ class Mean:
     flat: bool = True
 
     @classmethod
-    def of(cls, kind: str, X: Tensor, intercept: bool = True) -> "Mean":
+    def of(cls, kind: str, X: Tensor, intercept: bool = True) -> "MeanBasis":
         intercept = intercept and kind != "zero"
         X = X.detach()
         centre, directions = X.new_zeros(X.shape[1]), X.new_zeros(X.shape[1], 0)
@@ -113,7 +163,7 @@ class Mean:
     def offset(self, X: Tensor) -> Tensor:
         return self.basis(X) @ self.coefficients
 
-    def fitted(self, X: Tensor, y: Tensor) -> "Mean":
+    def fitted(self, X: Tensor, y: Tensor) -> "MeanBasis":
         """Move the prior's centre to the least-squares fit. A flat prior is unchanged, but digits are saved."""
         H, y = self.basis(X.detach()), y.detach()
         first = H.mT @ y / len(y)

@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 from support import METHODS, SOLVERS, rmse
 
 import gpframe as gp
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.logistic import Logistic
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
 

@@ -7,7 +7,7 @@ from sklearn.gaussian_process import kernels as sk
 from support import GRID, METHODS, SOLVERS, build, differences, rmse, table, wave
 
 import gpframe as gp
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.logistic import Logistic
 from gpframe.solvers.base import Need
 
 X, Y = table(80, 2)

@@ -15,7 +15,7 @@ from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.logistic import Logistic
 from gpframe.posterior import probabilities
 from gpframe.solvers.base import Solver
 

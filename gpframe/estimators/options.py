@@ -13,7 +13,10 @@ from gpframe.inference.map import MAP
 from gpframe.inference.nuts.method import NUTS
 from gpframe.inference.svi import SVI
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Gaussian, Likelihood, Poisson, StudentT
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.poisson import Poisson
+from gpframe.likelihoods.student_t import StudentT
 from gpframe.plugins.expressions import as_kernel, get_kernel
 from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver

@@ -17,7 +17,8 @@ from gpframe.data.layout import Column
 from gpframe.errors import InputError, ModelFileError, warn
 from gpframe.estimators import options
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Likelihood, Logistic
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.logistic import Logistic
 from gpframe.plugins.expressions import get_kernel
 
 _CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]

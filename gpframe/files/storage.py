@@ -17,7 +17,7 @@ from gpframe.errors import GPFrameError, InputError, ModelFileError
 from gpframe.files import codec, container
 from gpframe.inference.base import Result
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import joint_slots
 from gpframe.parameters.priors import read_priors
@@ -150,7 +150,7 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         kernel,
         likelihood,
         mean.pop("kind"),
-        Mean(**mean, **group("mean/")),
+        MeanBasis(**mean, **group("mean/")),
         Data(**group("data/"), layout=layout, stream=stream),
         Space(
             slots,

@@ -1,6 +1,5 @@
 """How observations scatter around the latent function f."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,16 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from gpframe import moments
-from gpframe.errors import InputError
 from gpframe.moments import Moments
-from gpframe.parameters import hyperparameters
 from gpframe.parameters.component import Component
-from gpframe.parameters.hyperparameters import Hyper
 
 # The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
 _NODES, _REACH = 201, 8.0
@@ -111,170 +104,3 @@ def _with_noise(latent: Moments, noise: Tensor) -> Moments:
         return latent
     joint = latent.spread.ndim > latent.mean.ndim
     return Moments(latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise))
-
-
-class Gaussian(Likelihood):
-    """y ~ Normal(f, noise_var)."""
-
-    noise_var = Hyper(1.0, "noise")
-    conjugate = True
-
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        return -0.5 * ((y - f) ** 2 / noise + torch.log(2 * math.pi * noise))
-
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.normal(f[0], np.sqrt(noise))
-
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        return _with_noise(latent, noise)
-
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        return moments.normal_quantile(_with_noise(latent, noise), level)
-
-    def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
-        return self.log_prob(y, latent.mean, latent.variance + noise)
-
-
-class StudentT(Likelihood):
-    """y = f + √noise_var · t, for Student's t. Its heavy tails let the fit ignore outliers.
-
-    Args:
-        df: The degrees of freedom. They must exceed 2, for an observation to have a variance.
-    """
-
-    noise_var = Hyper(1.0, "noise")
-    positional = ("df",)
-
-    class Settings(hyperparameters.Settings):
-        df: float = Field(4.0, gt=2)
-
-    @property
-    def df(self) -> float:
-        return self.settings.df
-
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        width = self.df * noise
-        constant = math.lgamma((self.df + 1) / 2) - math.lgamma(self.df / 2) - 0.5 * torch.log(math.pi * width)
-        return constant - (self.df + 1) / 2 * torch.log1p((y - f) ** 2 / width)
-
-    def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        """The true curvature, bent smoothly away from zero where an outlier would make it negative."""
-        weight = 1 / (self.df * noise + (y - f) ** 2)
-        sign = 2 * self.df * noise * weight - 1
-        return (self.df + 1) * weight * ((sign + (sign * sign + 0.02).sqrt()) / 2 + 0.025 * (1 - sign))
-
-    def proxy(self, y: Tensor) -> Tensor:
-        low, high = y.kthvalue(1 + len(y) // 10).values, y.kthvalue(len(y) - len(y) // 10).values
-        return y.clamp(1.5 * low - 0.5 * high, 1.5 * high - 0.5 * low) if high > low else y
-
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return f[0] + np.sqrt(noise) * rng.standard_t(self.df, f[0].shape)
-
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        return _with_noise(latent, noise * self.df / (self.df - 2))
-
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        from scipy.special import gammaincinv
-
-        # Student's t is itself a mixture of normals, over a gamma-distributed precision.
-        levels = moments.even_levels(len(noise), noise).cpu().numpy()
-        variances = latent.variance + noise * noise.new_tensor(self.df / 2 / gammaincinv(self.df / 2, levels))
-        return moments.normal_quantile(
-            Moments(latent.mean.expand_as(variances).flatten(0, 1), variances.flatten(0, 1)), level
-        )
-
-
-class Poisson(Likelihood):
-    """y ~ Poisson(exp f): counts, with f the log of their rate."""
-
-    least_variance = 0.1
-    safe_variance = 6.0  # The average rate holds exp(variance / 2), which Laplace's variances can overflow.
-
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        return y * f - f.exp() - torch.lgamma(y + 1)
-
-    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
-        rate = (f if variance is None else f + variance / 2).exp()
-        return Expansion(y * f - rate - torch.lgamma(y + 1), y - rate, rate, rate)
-
-    def check_targets(self, y: Tensor) -> None:
-        if (bad := (y < 0) | (y != y.round())).any():
-            row = int(bad.nonzero()[0])
-            raise InputError(
-                f"y has {y[row]:g} in row {row}, but Poisson counts must be whole numbers, neither negative nor "
-                "fractional. For other values use likelihood='gaussian'"
-            )
-
-    def proxy(self, y: Tensor) -> Tensor:
-        return torch.log(y + 0.5)
-
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.poisson(np.exp(f[0].clip(max=34)))  # numpy refuses rates that could overflow an integer.
-
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        joint = latent.variance.ndim > latent.mean.ndim
-        rate = torch.exp(latent.mean + (latent.variance.diagonal() if joint else latent.variance) / 2)
-        spread = latent.variance.expm1() * (torch.outer(rate, rate) if joint else rate * rate)
-        return _with_noise(Moments(rate, spread), rate)
-
-    @torch.no_grad()
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        z = torch.special.ndtri(moments.even_levels(len(latent.mean), latent.mean))
-        rates = (latent.mean + z * latent.std).clamp_max(34).exp().flatten(0, 1)
-        low, high = torch.full_like(rates[0], -1), (2 * rates.amax(0) + 50).ceil()
-        while (high - low > 1).any():
-            middle = ((low + high) / 2).ceil()
-            under = torch.special.gammaincc(middle + 1, rates).mean(0) < level
-            low, high = torch.where(under, middle, low), torch.where(under, high, middle)
-        return high
-
-
-class Logistic(Likelihood):
-    """Classes numbered from 0. Two share one latent log-odds; more have one each, against the rest."""
-
-    least_variance = 16.0
-    positional = ("classes",)
-
-    class Settings(hyperparameters.Settings):
-        classes: int = 2
-
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        return logsigmoid((2 * y - 1) * f)
-
-    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
-        sign = 2 * y - 1
-        if variance is None:
-            log_prob = logsigmoid(margin := sign * f)
-            wrong = torch.sigmoid(-margin)
-            curvature = wrong * log_prob.exp()
-            return Expansion(log_prob, sign * wrong, curvature, curvature)
-        # Quadrature would miss the bend at zero once the variance is large. But the logistic distribution is a
-        # mixture of normals, and for each of those the average has a closed form.
-        squares, weights = map(f.new_tensor, _logistic_mixture())
-        std = (variance + squares[:, None]).sqrt()
-        z = -sign * f / std
-        wrong, density = torch.special.ndtr(z), torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-        curvature = weights @ (density / std)
-        return Expansion(-weights @ (std * (z * wrong + density)), sign * (weights @ wrong), curvature, curvature)
-
-    def proxy(self, y: Tensor) -> Tensor:
-        return 2 * y - 1 if self.settings.classes == 2 else torch.zeros_like(y)
-
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        log_chances = -np.logaddexp(0, -(np.concatenate([-f, f]) if self.settings.classes == 2 else f))
-        return (log_chances + rng.gumbel(size=log_chances.shape)).argmax(0)  # The Gumbel-max trick.
-
-    def outputs(self, y: Tensor) -> list[Tensor]:
-        return [y] if self.settings.classes == 2 else [(y == c).to(y.dtype) for c in range(self.settings.classes)]
-
-
-@functools.cache
-def _logistic_mixture() -> tuple[np.ndarray, np.ndarray]:
-    """Variances and weights of normals whose mixture is within 1e-4 of the logistic distribution function.
-
-    A logistic variable is a standard normal times 2k, where k has Kolmogorov's distribution (Andrews and Mallows,
-    1974). This is the trapezoid rule in log k.
-    """
-    k, j = np.geomspace(0.42, 2.2, 7), np.arange(1, 20)[:, None]
-    weights = k * k * ((-1.0) ** (j - 1) * j * j * np.exp(-2 * (j * k) ** 2)).sum(0)
-    return 4 * k * k, weights / weights.sum()

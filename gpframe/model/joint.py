@@ -14,8 +14,10 @@ from gpframe import means
 from gpframe.data.dataset import Data
 from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Gaussian, Likelihood, Logistic
-from gpframe.means import Mean
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.logistic import Logistic
+from gpframe.means import MeanBasis
 from gpframe.model import scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
 from gpframe.moments import Moments
@@ -49,7 +51,7 @@ class Model:
     kernel: Kernel
     likelihood: Likelihood
     mean_kind: str
-    mean: Mean
+    mean: MeanBasis
     data: Data
     space: Space
     solver: Solver
@@ -222,9 +224,9 @@ def _widths(slot: Slot, likelihood: Likelihood) -> tuple[float, float]:
     return usual, 0.0
 
 
-def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> Mean:
+def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> MeanBasis:
     intercept, proxy = all(node.settings.intercept for node in kernel.walk()), likelihood.proxy(data.y)
-    mean = Mean.of(kind, data.X, intercept).fitted(data.X, proxy)
+    mean = MeanBasis.of(kind, data.X, intercept).fitted(data.X, proxy)
     variance = max(scales.signal_variance(data.X, proxy, mean), likelihood.least_variance)
     return replace(mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import Composite
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 from gpframe.parameters.component import Component
 from gpframe.parameters.naming import Slot
 
@@ -27,7 +27,7 @@ def spreads(X: Tensor) -> np.ndarray:
     return (X - X[0]).std(0, correction=0).cpu().numpy()
 
 
-def signal_variance(X: Tensor, y: Tensor, mean: Mean) -> float:
+def signal_variance(X: Tensor, y: Tensor, mean: MeanBasis) -> float:
     """The mean square that is left for the kernel and the noise to explain. It is never zero."""
     size = float(y.square().mean())
     for left in (float((y - mean.offset(X)).square().mean()), float(spreads(y[:, None])[0]) ** 2):

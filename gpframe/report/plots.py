@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpframe.data.inputs import as_vector
 from gpframe.errors import InputError, require_extra, unknown
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.logistic import Logistic
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.report.summary import entry_names

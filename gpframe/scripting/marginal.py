@@ -21,7 +21,7 @@ from gpframe.data.layout import Layout
 from gpframe.errors import FactorizationError, InputError
 from gpframe.fitting import checks
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 from gpframe.model import scales
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
@@ -84,7 +84,7 @@ def sample_kernel(
                 "Default priors take their scale from X and y, so those must be data, not learnt. "
                 f"Pass fixed stand-ins here, or give priors for {[slot.name for slot in defaults]}"
             )
-        variance = scales.signal_variance(matrix, targets, Mean.of("constant", matrix).fitted(matrix, targets))
+        variance = scales.signal_variance(matrix, targets, MeanBasis.of("constant", matrix).fitted(matrix, targets))
         typical = scales.typical_logs(
             kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed}
         )
@@ -138,7 +138,7 @@ class Marginal(dist.TorchDistribution):
         *,
         y_var: Any = 0.0,
         loc: Any = 0.0,
-        mean: str | Mean = "zero",
+        mean: str | MeanBasis = "zero",
     ) -> None:
         if not isinstance(kernel, SampledKernel):
             layout, matrix = Layout.parse(X)
@@ -147,8 +147,8 @@ class Marginal(dist.TorchDistribution):
         self.X = kernel.kernel.input_layout.read(X, "X", "the kernel").to(kernel.logs.device)
         self.kernel, self.logs, n = kernel.kernel, kernel.logs, len(self.X)
         self.kernel.check(self.X)
-        self._drawable = isinstance(mean, Mean) or mean == "zero"
-        self._mean = mean if isinstance(mean, Mean) else Mean.of(means.read_kind(mean), self.X)
+        self._drawable = isinstance(mean, MeanBasis) or mean == "zero"
+        self._mean = mean if isinstance(mean, MeanBasis) else MeanBasis.of(means.read_kind(mean), self.X)
         if self.X.requires_grad and self._mean.directions.numel():
             raise InputError("mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc")
         if not isinstance(y_var, Tensor):

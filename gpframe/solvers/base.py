@@ -19,7 +19,7 @@ from torch import Tensor
 from gpframe.data.streams import Stream
 from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 from gpframe.moments import Moments
 from gpframe.solvers.parts import WHOLE, Part
 
@@ -69,13 +69,13 @@ class Problem:
 
     kernel: Kernel
     X: Tensor
-    mean: Mean
+    mean: MeanBasis
     dtype: torch.dtype = torch.float64
     seed: int = 0
     stream: Stream | None = None
 
     @classmethod
-    def centred(cls, kernel: Kernel, X: Tensor, mean: Mean) -> "Problem":
+    def centred(cls, kernel: Kernel, X: Tensor, mean: MeanBasis) -> "Problem":
         if mean.intercept:
             # The constant makes up for a linear term's origin, which then changes nothing but the rounding.
             kernel = kernel.copy()

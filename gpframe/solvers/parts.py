@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Part:
             return self._known[key].expand(len(X))
         return own.diag(X) - 2 * own.matrix(X, self.reference).mean(1) + self._known[key]
 
-    def basis(self, mean: Mean, X: Tensor) -> Tensor:
+    def basis(self, mean: MeanBasis, X: Tensor) -> Tensor:
         return mean.basis(X) if self.summand is None else torch.zeros_like(mean.basis(X))
 
 
