@@ -23,7 +23,7 @@ from gpframe import linalg
 from gpframe.data.streams import Stream
 from gpframe.errors import FactorizationError, InputError, unknown
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean, Regression
+from gpframe.means import MeanBasis, Regression
 from gpframe.moments import Moments
 from gpframe.solvers.contributions import WHOLE, Contribution
 
@@ -92,14 +92,14 @@ class Problem:
 
     kernel: Kernel
     X: Tensor
-    mean: Mean
+    mean: MeanBasis
     dtype: torch.dtype = torch.float64
     seed: int = 0
     stream: Stream | None = None
     latent: bool = False
 
     @classmethod
-    def centred(cls, kernel: Kernel, X: Tensor, mean: Mean) -> "Problem":
+    def centred(cls, kernel: Kernel, X: Tensor, mean: MeanBasis) -> "Problem":
         if mean.intercept:
             # The constant makes up for a linear term's origin, which then changes nothing but the rounding.
             kernel = kernel.copy()

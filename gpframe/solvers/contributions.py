@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
-from gpframe.means import Mean
+from gpframe.means import MeanBasis
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Contribution:
         """Whether this is the whole latent function."""
         return self.reference is None
 
-    def basis(self, mean: Mean, X: Tensor) -> Tensor:
+    def basis(self, mean: MeanBasis, X: Tensor) -> Tensor:
         return mean.basis(X) if self.summand is None else torch.zeros_like(mean.basis(X))
 
 
