@@ -53,6 +53,9 @@ from .parameters.hyperparameters import Settings as Settings
 from .plugins.expressions import get_kernel as get_kernel
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.registry import list_kernels as list_kernels
+from .plugins.registry import list_likelihoods as list_likelihoods
+from .plugins.registry import list_means as list_means
+from .plugins.registry import list_solvers as list_solvers
 from .plugins.registry import register as register
 from .scripting.marginal import Marginal as Marginal
 from .scripting.marginal import SampledKernel as SampledKernel

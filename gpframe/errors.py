@@ -21,7 +21,7 @@ class InputTypeError(InputError, TypeError):
 
 
 class PluginError(GPFrameError, ValueError):
-    """A third-party kernel cannot be registered or told apart from another."""
+    """A third-party class cannot be registered or told apart from another."""
 
 
 class DeviceError(InputError, RuntimeError):

@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import json
+import re
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +13,40 @@ import gpframe as gp
 from gpframe.errors import InputError, require_extra
 
 
-def kernels(args: argparse.Namespace) -> None:
-    from gpframe.plugins.catalogue import describe_all
+def describe(args: argparse.Namespace) -> None:
+    """The commands ``kernels``, ``likelihoods``, ``means`` and ``solvers``."""
+    from gpframe.plugins.catalogue import HEADINGS, describe_all
     from gpframe.plugins.registry import registry
     from gpframe.text import table
 
+    heading = "Description" if args.kind == "solver" else "Formula"
     if args.name is None:
-        rows = [[d.name, d.provider, d.formula.partition(": ")[0][:70]] for d in describe_all()]
-        print(table([["Name", "Provider", "Formula"], *rows]))
+        rows = [[d.name, d.provider, _opening(d.formula)] for d in describe_all(args.kind)]
+        print(table([["Name", "Provider", heading], *rows]))
         return
-    cls = registry.find(args.name)
-    found = next(description for description in describe_all() if description.kernel is cls)
-    facts = [["Provider", found.provider], ["Formula", found.formula], ["Solvers", ", ".join(found.solvers)]]
-    hyperparameters = table([("Hyperparameter", "Default", "Unit"), *found.hyperparameters])
-    print(
-        found.name,
-        table(facts),
-        hyperparameters,
-        "Settings, as JSON Schema:",
-        json.dumps(found.schema, indent=2),
-        sep="\n\n",
-    )
+    cls = registry.find(args.kind, args.name)
+    found = next(description for description in describe_all(args.kind) if description.cls is cls)
+    sections = [found.name, table([("Provider", found.provider), (heading, found.formula), *found.facts.items()])]
+    if found.hyperparameters:
+        sections.append(table([HEADINGS, *found.hyperparameters]))
+    if found.schema:
+        sections += ["Settings, as JSON Schema:", json.dumps(found.schema, indent=2)]
+    print(*sections, sep="\n\n")
+
+
+def _opening(formula: str) -> str:
+    """The text up to its first colon or full stop, short enough for one line of a table."""
+    return textwrap.shorten(re.split(r"[:.](?: |$)", formula)[0], 80, placeholder=" ...")
 
 
 def check(args: argparse.Namespace) -> int:
-    failures = 0
-    for name in gp.testing.CHECKS:
+    from gpframe.testing.runner import read_subject
+
+    subject, failures = read_subject(args.name, args.kind), 0
+    print(f"Checking the {subject.kind} {args.name}", file=sys.stderr)
+    for name in subject.checks:
         try:
-            gp.testing.check_kernel(args.name, [name])
+            subject.run([name])
             print(f"ok      {name}")
         except AssertionError as error:
             failures += 1
@@ -70,7 +78,7 @@ def fit(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
     options |= {"kernel_choice": args.kernel, "random_state": args.seed}
     model: Any
-    if args.likelihood == "classes":
+    if classes := args.likelihood.lower() == "classes":
         model = gp.GPClassifier(**options).fit(X, table.column(target, "category").astype(str))
     else:
         y = table.column(target, "number")
@@ -84,7 +92,7 @@ def fit(args: argparse.Namespace) -> None:
         if ahead is not None:
             ahead += pd.Timedelta(days=args.forecast) if X.dtypes.iloc[0].kind == "M" else args.forecast
         figure = model.plot("fit", ahead)
-        if args.likelihood != "classes":
+        if not classes:
             figure.axes[0].set_ylabel(target, parse_math=False)
         figure.savefig(args.plot)
         print(f"Saved {args.plot}", file=sys.stderr)

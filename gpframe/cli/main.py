@@ -9,6 +9,9 @@ from collections.abc import Sequence
 
 from gpframe import __version__
 
+# The registry has the same list, but importing it would make --help wait for torch.
+_KINDS = ("kernel", "likelihood", "mean", "solver")
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpframe", description="Gaussian processes on CSV files.")
@@ -16,10 +19,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    kernels = commands.add_parser("kernels", help="list the kernels, or describe one")
-    kernels.add_argument("name", nargs="?", metavar="NAME")
-    check = commands.add_parser("check", help="test that a kernel is a valid covariance")
+    for kind in _KINDS:
+        listing = commands.add_parser(f"{kind}s", help=f"list the {kind}s, or describe one")
+        listing.add_argument("name", nargs="?", metavar="NAME")
+        listing.set_defaults(command="describe", kind=kind)
+    check = commands.add_parser("check", help="run the conformance kit on a kernel, likelihood, mean or solver")
     check.add_argument("name", metavar="NAME", help="a name or an expression")
+    check.add_argument("--kind", choices=_KINDS, help="default: the first of these that has the name")
 
     fit = commands.add_parser("fit", help="fit a model to a CSV file, and save it")
     fit.add_argument("data", metavar="DATA.csv")
@@ -29,20 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
     fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
     fit.add_argument("--inference", default="map", type=str.lower, choices=["map", "laplace", "svi", "nuts"])
-    fit.add_argument(
-        "--solver",
-        default="auto",
-        type=str.lower,
-        choices=["auto", "exact", "features", "sparse", "neighbors"],
-    )
-    fit.add_argument("--mean", default="constant", type=str.lower, choices=["constant", "zero", "linear"])
-    fit.add_argument(
-        "--likelihood",
-        default="gaussian",
-        type=str.lower,
-        choices=["gaussian", "student_t", "poisson", "classes"],
-        help="'classes' fits a classifier",
-    )
+    for kind, default, example in [
+        ("solver", "auto", "'sparse(num_inducing=64)'"),
+        ("mean", "constant", "'linear'"),
+        ("likelihood", "gaussian", "'student_t(df=3)', or 'classes' for a classifier"),
+    ]:
+        text = f"any that `gpframe {kind}s` lists, such as {example} (default: {default})"
+        fit.add_argument(f"--{kind}", default=default, metavar="EXPRESSION", help=text)
     fit.add_argument("--plot", metavar="FILE", help="draw the fit, as .png, .svg or .pdf")
     fit.add_argument(
         "--forecast", type=float, default=0.0, metavar="SPAN", help="draw this far past the data's one column"

@@ -22,9 +22,11 @@ from gpframe.files import storage
 from gpframe.fitting import checks
 from gpframe.inference.base import Inference
 from gpframe.inference.learn import learn
+from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
+from gpframe.plugins.expressions import resolve
 from gpframe.posterior import importance
 from gpframe.posterior.fitted import Fitted
 from gpframe.report import diagnostics, export, plots
@@ -56,12 +58,10 @@ class GPEstimator(Estimator):
             setattr(self, name, arguments[name])
 
     def _solver(self) -> Solver:
-        return options.read_choice("solver", self.solver, Solver, options.SOLVERS)
+        return resolve("solver", self.solver)
 
     def _learn(self, data: Data, likelihood: Likelihood, noise_var: float | None = None) -> Fitted:
-        method = None
-        if self.inference is not None:
-            method = options.read_choice("inference", self.inference, Inference, options.METHODS)
+        method = None if self.inference is None else read_method(self.inference)
         rng = options.read_generator(self.random_state)
         seed = np.array([rng.integers(2**31)])
         if data.stream:

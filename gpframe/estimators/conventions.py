@@ -11,13 +11,13 @@ from sklearn.base import BaseEstimator
 from gpframe.data.layout import Layout
 from gpframe.errors import InputError, unknown
 from gpframe.estimators import options
+from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.parameters import naming
 from gpframe.parameters.component import Component
+from gpframe.plugins.expressions import resolve
+from gpframe.plugins.hookspecs import KINDS
 from gpframe.solvers.base import Solver
-
-# The parameters that may be given by name, and the classes that the names stand for.
-_NAMED: dict[str, Any] = {"solver": options.SOLVERS, "inference": options.METHODS, "likelihood": options.LIKELIHOODS}
 
 
 class Estimator(BaseEstimator):
@@ -50,8 +50,8 @@ class Estimator(BaseEstimator):
         if name == "kernel" and not isinstance(part, Kernel):
             part = options.read_kernel(part, own.get("kernel_choice"), own["kernel_settings"])
             spent = dict.fromkeys(own.keys() & {"kernel_choice", "kernel_settings"})
-        elif name in _NAMED and isinstance(part, str):
-            part = options.read_choice(name, part, type(None), _NAMED[name])
+        elif name in (*KINDS, "inference") and isinstance(part, str):
+            part = resolve(name, part) if name in KINDS else read_method(part)
         if not (current := _arguments(part)):
             raise InputError(f"{name}={own[name]!r:.80} has no parameters of its own to set")
         for key in changes.keys() - current.keys():

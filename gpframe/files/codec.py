@@ -1,4 +1,4 @@
-"""Constructor arguments and labels as JSON, and back. Only the kinds listed here are ever built."""
+"""Arguments and labels as JSON, and back. Only the kinds listed here and registered classes are built."""
 
 import dataclasses
 import datetime
@@ -14,15 +14,16 @@ import torch
 from torch.distributions import Distribution, Transform
 
 from gpframe.data.layout import Column
-from gpframe.errors import InputError, ModelFileError, warn
-from gpframe.estimators import options
-from gpframe.kernels.base import Kernel
-from gpframe.likelihoods.base import Likelihood
-from gpframe.likelihoods.logistic import Logistic
-from gpframe.plugins.expressions import get_kernel
+from gpframe.errors import InputError, ModelFileError, PluginError, warn
+from gpframe.inference.methods import METHODS
+from gpframe.parameters.component import Component
+from gpframe.plugins.expressions import parse
+from gpframe.plugins.hookspecs import KINDS
+from gpframe.plugins.registry import NotRegisteredError, kind_of, name_of, registry
+from gpframe.solvers.base import Solver
 
-_CHOICES: list[Any] = [*options.SOLVERS.values(), *options.METHODS.values(), *options.LIKELIHOODS.values()]
-_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*_CHOICES, Logistic, Column]}
+# The dataclasses that are stored as their fields.
+_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*METHODS.values(), Column]}
 _PRIOR_MODULES = {"pyro": pyro.distributions, "torch": torch.distributions}
 # Constructor arguments that a distribution keeps under another name.
 _KEPT_AS = {"base_distribution": "base_dist"}
@@ -35,10 +36,13 @@ def encode(value: Any) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
-        case Kernel():
-            return ["kernel", repr(value)]
-        case Likelihood():
-            return [type(value).__name__, encode(value.settings.model_dump(exclude_defaults=True))]
+        case Component():
+            for node in value.walk():
+                _require_own_name(type(node))
+            return [value.kind, repr(value)]
+        case Solver():
+            _require_own_name(type(value))
+            return ["solver", [value.name, encode(value.options())]]
         case Mapping():
             return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
         case list() | tuple() | set() | frozenset() | range():
@@ -76,6 +80,18 @@ def encode(value: Any) -> Any:
     raise ModelFileError(f"a {type(value).__name__} cannot be stored without pickle")
 
 
+def _require_own_name(cls: type) -> None:
+    """Refuse a class whose name would load as another class."""
+    kind, name = kind_of(cls), name_of(cls)
+    try:
+        known = registry.find(kind, name)
+    except (NotRegisteredError, PluginError):
+        return  # It can still be registered before the file is loaded.
+    # The classes themselves may differ, since a notebook defines a new one each time that its cell is run.
+    if (known.__module__, known.__name__) != (cls.__module__, cls.__name__):
+        raise ModelFileError(f"its {kind} is called {name}, which is another {kind}'s name. Rename the class")
+
+
 def _encode_prior(prior: Distribution) -> Any:
     try:
         encoded = _by_arguments(prior)
@@ -109,8 +125,10 @@ def decode(value: Any) -> Any:
         return value
     kind, content = value
     match kind:
-        case "kernel":
-            return get_kernel(content)
+        case "solver":
+            return _solver(content[0], decode(content[1]))
+        case _ if kind in KINDS:
+            return parse(kind, content)
         case "dict":
             return {decode(key): decode(item) for key, item in content}
         case "list" | "tuple":
@@ -137,3 +155,10 @@ def decode(value: Any) -> Any:
                 raise InputError(f"{content[1]} is not a distribution")
             return cls(**decode(content[2]))
     return _RECORDS[kind](**decode(content))
+
+
+def _solver(name: str, options: Mapping[str, Any]) -> Solver:
+    try:
+        return registry.find("solver", name)(**options)
+    except TypeError as error:
+        raise InputError(f"the {name} solver no longer takes its saved options ({error})") from None

@@ -15,8 +15,9 @@ import safetensors.torch
 from torch import Tensor
 
 from gpframe.errors import ModelFileError
+from gpframe.files import migrations
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -80,6 +81,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header, in the current format whichever the file has, and the tensors."""
     if not os.path.isfile(path):
         raise ModelFileError("it is not a regular file" if os.path.exists(path) else "there is no such file")
     try:
@@ -99,4 +101,4 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise ModelFileError(f"its format, {version}, is newer than this gpframe's, {FORMAT}. Upgrade gpframe")
     if int(version) < 1 or metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
         raise ModelFileError("it is damaged: its contents do not match their checksum")
-    return json.loads(metadata["header"]), tensors
+    return migrations.upgraded(json.loads(metadata["header"]), int(version)), tensors

@@ -16,13 +16,12 @@ from gpframe.data.streams import Stream
 from gpframe.errors import GPFrameError, InputError, ModelFileError
 from gpframe.files import codec, container
 from gpframe.inference.base import Result
-from gpframe.kernels.base import Kernel
 from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import joint_slots
 from gpframe.parameters.priors import read_priors
 from gpframe.parameters.space import Space
-from gpframe.plugins.registry import COMBINERS, registry
+from gpframe.plugins.registry import NotRegisteredError
 from gpframe.posterior.ensemble import Ensemble, Member
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Targets
@@ -44,7 +43,6 @@ def write(
     fit: Fitted,
 ) -> None:
     try:
-        _require_own_names(fit.model.kernel)
         header = {"estimator": kind, "arguments": arguments, "attributes": attributes, **_facts(fit)}
         container.write(path, {key: codec.encode(value) for key, value in header.items()}, _tensors(fit))
     except ModelFileError as error:
@@ -59,21 +57,12 @@ def read(path: str | os.PathLike, device: Any) -> Stored:
         fit = _restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
         return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
     except GPFrameError as error:
-        advice = ". Install the plugin that provides it, or gp.register its class" * ("Unknown kernel" in str(error))
+        advice = ". Install the plugin that provides it, or gp.register its class" * isinstance(
+            error, NotRegisteredError
+        )
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: {error}{advice}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it is damaged ({error!r})") from error
-
-
-def _require_own_names(kernel: Kernel) -> None:
-    for node in kernel.walk():
-        name = node.registry_name()
-        try:
-            known = COMBINERS.get(name.lower()) or registry.find(name)
-        except GPFrameError:
-            continue  # It can still be registered before the file is loaded.
-        if known.__module__ != type(node).__module__:
-            raise ModelFileError(f"its kernel is called {name}, which is another kernel's name. Rename the class")
 
 
 def _facts(fit: Fitted) -> dict[str, Any]:

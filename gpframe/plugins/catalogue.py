@@ -1,59 +1,89 @@
-"""What the registry knows about each kernel, for the command line and the manual."""
+"""What the registry knows about each kernel, likelihood, mean and solver, for the command line and the manual."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import packages_distributions
 from typing import Any
 
+import numpy as np
+
 from gpframe.kernels.base import Kernel
-from gpframe.plugins.registry import BUILT_IN, Entry, registry
+from gpframe.parameters.hyperparameters import Hyper
+from gpframe.plugins.registry import BUILT_IN, Entry, name_of, registry
+from gpframe.solvers.base import Solver
+
+#: The headings of :attr:`Description.hyperparameters`.
+HEADINGS = ("Hyperparameter", "Default", "Constraint", "Unit")
+# An array with more entries than this is described by its shape.
+_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True)
 class Description:
-    """``formula`` is the first paragraph of the class's docstring, and ``hyperparameters`` are rows of text."""
+    """One registered class, as text.
 
+    Attributes:
+        formula: The first paragraph of the class's docstring.
+        facts: Whatever else applies to it, such as its parts or a solver's options, by heading.
+        hyperparameters: One row for each, under :data:`HEADINGS`.
+        schema: The JSON Schema of its settings. A solver has none.
+    """
+
+    cls: Any
     name: str
     provider: str
     formula: str
-    hyperparameters: list[tuple[str, str, str]]
-    schema: dict[str, Any]
-    solvers: list[str]
-    kernel: type[Kernel]
+    facts: dict[str, str]
+    hyperparameters: list[tuple[str, str, str, str]]
+    schema: dict[str, Any] | None
 
 
-def describe_all() -> list[Description]:
-    entries = registry.entries()
+def describe_all(kind: str) -> list[Description]:
+    entries = registry.entries(kind)
     packages = packages_distributions() if any(entry.provider != BUILT_IN for entry in entries) else {}
     return [_describe(entry, packages) for entry in entries]
 
 
-def _describe(entry: Entry, packages: Any) -> Description:
-    cls = entry.kernel
-    distributions = packages.get(entry.provider.partition(".")[0])
-    provider = (
-        "built-in"
-        if entry.provider == BUILT_IN
-        else f"{entry.provider} ({distributions[0]})"
-        if distributions
-        else entry.provider
-    )
-    hyperparameters = [
-        (
-            name,
-            str(hyper.default),
-            (hyper.unit or "pure number") + ", one a column with ard=True" * hyper.per_column,
-        )
-        for name, hyper in cls.hypers.items()
-    ]
-    solvers = ["exact", "features", "sparse", "neighbors"] if cls.has_features() else ["exact", "sparse", "neighbors"]
+def _describe(entry: Entry, packages: Mapping[str, list[str]]) -> Description:
+    cls, provider = entry.cls, entry.provider
+    if provider == BUILT_IN:
+        provider = "built-in"
+    elif distributions := packages.get(provider.partition(".")[0]):
+        provider += f" ({distributions[0]})"
     formula = " ".join(inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].split())
-    return Description(
-        cls.registry_name(),
-        provider,
-        formula,
-        hyperparameters,
-        cls.Settings.model_json_schema(),
-        solvers,
-        cls,
-    )
+    if issubclass(cls, Solver):
+        return Description(cls, name_of(cls), provider, formula, _solver_facts(cls), [], None)
+    facts = {"Parts": ", ".join(cls.part_names)} if cls.part_names else {}
+    if issubclass(cls, Kernel):
+        features = "features" + " (if it takes the parts)" * bool(cls.part_names)
+        facts["Solvers"] = f"all, including {features}" if cls.has_features() else "all but features"
+    rows = [(name, _default(hyper), _constraint(hyper), _unit(hyper)) for name, hyper in cls.hypers.items()]
+    return Description(cls, name_of(cls), provider, formula, facts, rows, cls.Settings.model_json_schema())
+
+
+def _solver_facts(cls: type[Solver]) -> dict[str, str]:
+    declared = inspect.signature(cls).parameters
+    defaults = {
+        name: declared[name].default if name in declared else getattr(cls, name, inspect.Parameter.empty)
+        for name in cls._option_names()
+    }
+    options = [name if value is inspect.Parameter.empty else f"{name}={value!r}" for name, value in defaults.items()]
+    return {
+        "Options": ", ".join(options) or "none",
+        "Marginal likelihood": cls.quality,
+        "Streams rows from disk": "yes" if cls.streams else "no",
+    }
+
+
+def _default(hyper: Hyper) -> str:
+    default = np.asarray(hyper.default)
+    return str(default.tolist()) if default.size <= _MOST_SHOWN else f"{' × '.join(map(str, default.shape))} values"
+
+
+def _constraint(hyper: Hyper) -> str:
+    return "positive" if hyper.is_positive else "real" if hyper.is_real else hyper.describe_range()
+
+
+def _unit(hyper: Hyper) -> str:
+    return (hyper.unit or "pure number") + ", one for each column with ard=True" * hyper.per_column

@@ -137,5 +137,6 @@ class _Builder:
         return InputError(
             f"Cannot use what starts at character {node.col_offset + 1} of the {self.kind} expression. It may hold "
             f"{self.kind} names and calls with literal arguments"
-            + ", kernel + kernel, kernel * kernel and number * kernel" * (self.kind == "kernel")
+            + ", kernel + kernel, kernel * kernel and number * kernel"
+            * (self.kind == "kernel")
         )

@@ -393,7 +393,7 @@ CHECKS: dict[str, Callable[[_Case], None]] = {
 def check_kernel(kernel: Kernel | type[Kernel] | str, checks: Any = tuple(CHECKS)) -> None:
     """Raise AssertionError, with the reason, if the kernel fails any of the checks in :data:`CHECKS`."""
     if isinstance(kernel, str):
-        kernel = registry.find(kernel) if kernel.replace(".", "_").isidentifier() else get_kernel(kernel)
+        kernel = registry.find("kernel", kernel) if kernel.replace(".", "_").isidentifier() else get_kernel(kernel)
     built = kernel.example() if isinstance(kernel, type) else kernel
     for name in checks:
         try:
