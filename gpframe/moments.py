@@ -24,6 +24,12 @@ class Moments:
     def std(self) -> Tensor:
         return self.variance.clamp_min(1e-300).sqrt()  # At zero itself the root has no derivative.
 
+    def plus_variance(self, variance: Tensor | float) -> "Moments":
+        """With independent noise of this variance added to each row."""
+        if self.variance.ndim > self.mean.ndim:
+            variance = torch.diag(torch.zeros_like(self.mean) + variance)
+        return Moments(self.mean, self.variance + variance)
+
 
 def mix(parts: Iterator[Moments]) -> Moments:
     """By Welford's update, so that only one part is held at a time."""
@@ -54,10 +60,3 @@ def normal_quantile(parts: Moments, level: float) -> Tensor:
     density = (torch.exp(-0.5 * z * z) / stds).mean(0).detach() / math.sqrt(2 * math.pi)
     step = (level - torch.special.ndtr(z).mean(0)) / density.clamp_min(1e-150)
     return low + step.detach().clamp(low - low, high - low) + (step - step.detach())
-
-
-def even_levels(members: int, like: Tensor) -> Tensor:
-    """Probabilities shaped (k, members, 1), which together cover the unit interval evenly and finely."""
-    count = max(512 // members, 4) * members
-    levels = (torch.arange(count, dtype=like.dtype, device=like.device) + 0.5) / count
-    return levels.reshape(-1, members, 1)

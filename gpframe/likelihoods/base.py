@@ -2,22 +2,34 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from gpframe import linalg
+from gpframe.errors import InputError, PluginError
+from gpframe.likelihoods import distributions, guesses, predictive
 from gpframe.moments import Moments
 from gpframe.parameters.component import Component
 
-# The trapezoid rule over a standard normal, which is very accurate for smooth integrands.
-_NODES, _REACH = 201, 8.0
 # Gauss-Hermite nodes for a log likelihood's average over a posterior, which is narrow where the likelihood is.
 _HERMITE = np.polynomial.hermite_e.hermegauss(16)
 # An averaged curvature that is negative, or nearly so, is raised to this share of its averaged stand-in.
 _LEAST_SHARE = 0.1
+# A negative curvature is replaced by this share of its size, so that an outlier has almost no weight.
+_OUTLIER_SHARE = 0.05
+#: The average of exp(f) holds exp(variance / 2), which is still moderate at this variance of f.
+SAFE_LOG_VARIANCE = 6.0
+# What a class may write for speed. Each describes one distribution, so a subclass with another does not inherit it.
+_CLOSED_FORMS = (
+    *("conjugate", "additive", "log_prob", "expansion", "positive_curvature", "safe_variance", "check_targets"),
+    *("proxy", "outputs", "draw", "observe", "cdf", "quantiles", "log_predictive"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,76 +43,151 @@ class Expansion:
 
 
 class Likelihood(Component, ABC):
-    """A subclass writes :meth:`log_prob`. ``noise`` is the noise variance, for those that have one."""
+    """A subclass writes :meth:`distribution`, and may declare :class:`Hyper` attributes, which are learnt.
+
+    Everything else is derived from the distribution numerically, and may be overridden with a closed form.
+    """
 
     kind = "likelihood"
     _options = ()
+    #: Whether y ~ Normal(f, noise_var), so that the latent values can be integrated out exactly.
     conjugate: ClassVar[bool] = False
-    #: The least prior variance to expect of f, where y's own spread says too little.
-    least_variance: ClassVar[float] = 0.0
-    #: The log likelihood is at first averaged over normals of at most this variance, which then widen by steps.
-    safe_variance: ClassVar[float] = math.inf
+    #: Whether the mean of y is f itself, so that predicting it needs no latent variance.
+    additive: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        def writer(name: str) -> int:
+            return next(depth for depth, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for name in _CLOSED_FORMS:
+            if writer(name) > writer("distribution"):
+                setattr(cls, name, vars(Likelihood)[name])
+
+    @abstractmethod
+    def distribution(self, f: Tensor) -> Distribution:
+        """The distribution of y at each entry of f, which has any shape and may be any real number."""
+
+    def at(self, f: Tensor) -> Distribution:
+        """:meth:`distribution`, with tensors for hyperparameters and without torch's validation."""
+        with distributions.validation(False):
+            return self._like(f).distribution(f)
+
+    def _like(self, f: Tensor) -> Self:
+        return self if self._bound else self.bind(self.flat_params(f.device))
 
     @property
     def has_noise(self) -> bool:
-        return "noise_var" in self.hypers
+        """Whether its flat vector ends with a ``noise_var`` of the unit ``"noise"``."""
+        last = next(reversed(self.hypers.values()), None)
+        return last is not None and (last.name, last.unit) == ("noise_var", "noise") and not self.parts
 
-    @abstractmethod
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor: ...
+    # Fitting.
 
-    def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor | None:
-        """A positive stand-in for minus the second derivative in f, if that can be negative."""
-        return None
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
+        """The log density of each y at its f. The two broadcast."""
+        with distributions.validation(False):
+            return self.at(f).log_prob(y)
 
-    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
+    def expansion(self, y: Tensor, f: Tensor, variance: Tensor | None = None) -> Expansion:
         """The log likelihood around f or, given a ``variance``, its average over a normal around f.
 
-        It is differentiable if f is. Override it where there are closed forms, which are quicker.
+        If f requires a gradient, the result is differentiable in f and in the hyperparameters.
         """
         if variance is not None:
             nodes, weights = map(f.new_tensor, _HERMITE)
-            each = self.expansion(y, f + nodes[:, None] * variance.sqrt(), noise)
+            each = self.expansion(y, f + nodes[:, None] * variance.sqrt())
             log_prob, slope, curvature, precision = (weights @ part / weights.sum() for part in vars(each).values())
             return Expansion(log_prob, slope, curvature, curvature.maximum(_LEAST_SHARE * precision))
         with torch.enable_grad():
             at = f if f.requires_grad else f.detach().requires_grad_()
-            log_prob = self.log_prob(y, at, noise)
-            (slope,) = torch.autograd.grad(log_prob.sum(), at, create_graph=True)
-            (curvature,) = torch.autograd.grad(-slope.sum(), at, create_graph=f.requires_grad)
-        precision = self.precision(y, f, noise)
-        parts = log_prob, slope, curvature, curvature if precision is None else precision
+            log_prob = self.log_prob(y, at)
+            slope = _derivative(log_prob, at, keep_graph=True)
+            curvature = _derivative(-slope, at, keep_graph=f.requires_grad)
+        parts = log_prob, slope, curvature, self.positive_curvature(y, f, curvature)
         return Expansion(*(part if f.requires_grad else part.detach() for part in parts))
 
+    def positive_curvature(self, y: Tensor, f: Tensor, curvature: Tensor) -> Tensor:
+        """A stand-in for minus the second derivative in f, which must not be negative."""
+        return curvature.maximum(-_OUTLIER_SHARE * curvature)
+
+    def safe_variance(self, y: Tensor) -> float:
+        """The log likelihood is at first averaged over normals of at most this variance, which then widen by steps."""
+        with torch.enable_grad():
+            curvature = self.expansion(y, f := self.proxy(y).clone().requires_grad_()).curvature
+        # The distance in f over which the curvature changes by a factor of e. It is 1 for a log link.
+        distance = (curvature.detach() / linalg.pullback(curvature, torch.ones_like(f), [f])[0]).abs()
+        return SAFE_LOG_VARIANCE * float(distance.nan_to_num(math.inf, math.inf).median().square()) or math.inf
+
     def check_targets(self, y: Tensor) -> None:
-        """Raise for values that cannot be observed."""
+        """Raise ``ValueError`` for values that cannot be observed."""
+        if (row := guesses.first_impossible(self, y)) is not None:
+            raise InputError(
+                f"y has {y[row]:g} in row {row}, where the {self.name()} likelihood has no finite density. Its support "
+                f"is {distributions.support(self.at(y[:1] * 0))}. Drop such rows, or choose another likelihood"
+            )
 
     def proxy(self, y: Tensor) -> Tensor:
-        """A crude guess at f, from which the priors take their scale."""
-        return y
+        """A crude guess at f in each row, from which the fit starts and the priors take their scale."""
+        return guesses.without_outliers(guesses.likeliest(self, y))
 
     def outputs(self, y: Tensor) -> list[Tensor]:
-        """The observations of each latent function."""
+        """The observations of each latent function. Only a classifier has more than one."""
         return [y]
 
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def check_formula(self, y: Tensor) -> None:
+        """Raise ``PluginError`` for a :meth:`distribution` that no fit could use."""
+        f, name = y.new_tensor([[-2.0, -0.3, 0.0], [0.4, 1.0, 3.0]]), type(self).__name__
+        try:
+            with distributions.validation(True):
+                found = self._like(f).distribution(f)
+        except ValueError as error:
+            raise PluginError(
+                f"{name}.distribution must accept any real f. Use a link such as f.exp() or f.sigmoid() ({error})"
+            ) from error
+        if not (isinstance(found, Distribution) and found.batch_shape == f.shape and not found.event_shape):
+            raise PluginError(
+                f"{name}.distribution must return a torch distribution of one number for each entry of f. "
+                f"For f of shape {tuple(f.shape)} it returned {found!r:.120}"
+            )
+        f = torch.cat([f.flatten(), y[:1] + 0.1])[:, None].repeat(1, len(y := y[:20]))
+        if not self.expansion(y, f).curvature.any():
+            raise PluginError(
+                f"The log density of {name} has no curvature in f, which the fit needs. Keep f a tensor, and round "
+                "off any corner. For a robust fit, use likelihood='student_t' in place of a Laplace distribution"
+            )
+
+    # Prediction.
+
+    def draw(self, f: Tensor, seed: int) -> Tensor:
         """Random observations. The latent functions lie along f's first axis."""
-        raise NotImplementedError
+        return distributions.draw(self.at(f[0]), (), seed, f)
 
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        """The moments of a new observation."""
-        raise NotImplementedError
+    def observe(self, latent: Moments) -> Moments:
+        """The mean of a new observation, and its variance or covariance, from those of f."""
+        return predictive.moments(self, latent)
 
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        """A new observation's quantile, under a mixture whose members lie along the first axis."""
-        raise NotImplementedError
+    def cdf(self, f: Tensor) -> Callable[[Tensor], Tensor]:
+        """The distribution function of y at each f. Its argument has one more leading axis, and any real value."""
+        return distributions.cdf_of(self.at(f), f)
 
-    def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
-        z = torch.linspace(-_REACH, _REACH, _NODES, dtype=y.dtype, device=y.device)[:, None]
-        return (self.log_prob(y, latent.mean + z * latent.std, noise) + (-0.5 * z * z).log_softmax(0)).logsumexp(0)
+    @classmethod
+    def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
+        """A new observation's quantiles under an equal mixture, one row for each level.
+
+        Each member has its own hyperparameters, and its own row of ``latent``.
+        """
+        return predictive.quantiles(members, latent, levels)
+
+    def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
+        """The log density of each y, averaged over its normal f."""
+        z, log_weights = predictive.nodes(y)
+        each = self.log_prob(y, latent.mean + z * latent.std)
+        return (each.masked_fill(each.isnan(), -math.inf) + log_weights).logsumexp(0)
 
 
-def _with_noise(latent: Moments, noise: Tensor) -> Moments:
-    if latent.spread is None:
-        return latent
-    joint = latent.spread.ndim > latent.mean.ndim
-    return Moments(latent.mean, latent.spread + (torch.diag(noise.expand_as(latent.mean)) if joint else noise))
+def _derivative(values: Tensor, f: Tensor, keep_graph: bool) -> Tensor:
+    if not values.requires_grad:
+        return torch.zeros_like(f)
+    return torch.autograd.grad(values.sum(), f, create_graph=keep_graph, materialize_grads=True)[0]

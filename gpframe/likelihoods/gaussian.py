@@ -1,14 +1,15 @@
-"""The Gaussian likelihood."""
+"""Normal noise, under which the latent values are integrated out exactly."""
 
 import math
+from collections.abc import Sequence
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Normal
 
-from gpframe import moments
-from gpframe.likelihoods.base import Likelihood, _with_noise
-from gpframe.moments import Moments
+from gpframe.likelihoods.base import Likelihood
+from gpframe.moments import Moments, normal_quantile
 from gpframe.parameters.hyperparameters import Hyper
 
 
@@ -16,23 +17,29 @@ class Gaussian(Likelihood):
     """y ~ Normal(f, noise_var)."""
 
     noise_var = Hyper(1.0, "noise")
-    conjugate = True
+    conjugate = additive = True
 
     @classmethod
     def registry_name(cls) -> str:
         return "gaussian" if cls is Gaussian else cls.__name__
 
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        return -0.5 * ((y - f) ** 2 / noise + torch.log(2 * math.pi * noise))
+    def distribution(self, f: Tensor) -> Distribution:
+        return Normal(f, self.noise_var**0.5)
 
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.normal(f[0], np.sqrt(noise))
+    def check_targets(self, y: Tensor) -> None:
+        """Any number can be observed."""
 
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        return _with_noise(latent, noise)
+    def proxy(self, y: Tensor) -> Tensor:
+        return y
 
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
-        return moments.normal_quantile(_with_noise(latent, noise), level)
+    def observe(self, latent: Moments) -> Moments:
+        return latent.plus_variance(self.noise_var)
 
-    def log_predictive(self, y: Tensor, latent: Moments, noise: Tensor) -> Tensor:
-        return self.log_prob(y, latent.mean, latent.variance + noise)
+    @classmethod
+    def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
+        noise = torch.stack([member.noise_var for member in members])[:, None]
+        return torch.stack([normal_quantile(Moments(latent.mean, latent.variance + noise), level) for level in levels])
+
+    def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
+        variance = latent.variance + self.noise_var
+        return -0.5 * ((y - latent.mean) ** 2 / variance + torch.log(2 * math.pi * variance))

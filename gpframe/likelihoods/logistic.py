@@ -1,4 +1,4 @@
-"""The Logistic likelihood."""
+"""Class labels."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Bernoulli, Distribution
 from torch.nn.functional import logsigmoid
 
 from gpframe.likelihoods.base import Expansion, Likelihood
@@ -15,7 +16,6 @@ from gpframe.parameters import hyperparameters
 class Logistic(Likelihood):
     """Classes numbered from 0. Two share one latent log-odds; more have one each, against the rest."""
 
-    least_variance = 16.0
     positional = ("classes",)
 
     class Settings(hyperparameters.Settings):
@@ -25,10 +25,13 @@ class Logistic(Likelihood):
     def registry_name(cls) -> str:
         return "logistic" if cls is Logistic else cls.__name__
 
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+    def distribution(self, f: Tensor) -> Distribution:
+        return Bernoulli(logits=f)
+
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         return logsigmoid((2 * y - 1) * f)
 
-    def expansion(self, y: Tensor, f: Tensor, noise: Tensor, variance: Tensor | None = None) -> Expansion:
+    def expansion(self, y: Tensor, f: Tensor, variance: Tensor | None = None) -> Expansion:
         sign = 2 * y - 1
         if variance is None:
             log_prob = logsigmoid(margin := sign * f)
@@ -44,12 +47,20 @@ class Logistic(Likelihood):
         curvature = weights @ (density / std)
         return Expansion(-weights @ (std * (z * wrong + density)), sign * (weights @ wrong), curvature, curvature)
 
+    def safe_variance(self, y: Tensor) -> float:
+        return math.inf
+
+    def check_targets(self, y: Tensor) -> None:
+        if self.settings.classes == 2:  # Only a classifier has more, and it numbers them itself.
+            super().check_targets(y)
+
     def proxy(self, y: Tensor) -> Tensor:
         return 2 * y - 1 if self.settings.classes == 2 else torch.zeros_like(y)
 
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        log_chances = -np.logaddexp(0, -(np.concatenate([-f, f]) if self.settings.classes == 2 else f))
-        return (log_chances + rng.gumbel(size=log_chances.shape)).argmax(0)  # The Gumbel-max trick.
+    def draw(self, f: Tensor, seed: int) -> Tensor:
+        log_chances = logsigmoid(torch.cat([-f, f]) if self.settings.classes == 2 else f)
+        gumbel = f.new_tensor(np.random.default_rng(seed).gumbel(size=log_chances.shape))
+        return (log_chances + gumbel).argmax(0)  # The Gumbel-max trick.
 
     def outputs(self, y: Tensor) -> list[Tensor]:
         return [y] if self.settings.classes == 2 else [(y == c).to(y.dtype) for c in range(self.settings.classes)]

@@ -1,17 +1,26 @@
-"""The StudentT likelihood."""
+"""Noise with heavy tails."""
 
 import math
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.distributions import Distribution
 
-from gpframe import moments
-from gpframe.likelihoods.base import Likelihood, _with_noise
-from gpframe.moments import Moments
+from gpframe import linalg
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.guesses import without_outliers
+from gpframe.moments import Moments, normal_quantile
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.hyperparameters import Hyper
+
+# Quantiles treat the noise as a mixture of about this many normals, which the draws of the hyperparameters share.
+_NORMALS = 512
+# They are found for this many rows at once, to bound the memory.
+_QUANTILE_ROWS = 4096
 
 
 class StudentT(Likelihood):
@@ -23,6 +32,7 @@ class StudentT(Likelihood):
 
     noise_var = Hyper(1.0, "noise")
     positional = ("df",)
+    additive = True
 
     class Settings(hyperparameters.Settings):
         df: float = Field(4.0, gt=2)
@@ -35,33 +45,43 @@ class StudentT(Likelihood):
     def registry_name(cls) -> str:
         return "student_t" if cls is StudentT else cls.__name__
 
-    def log_prob(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
-        width = self.df * noise
+    def distribution(self, f: Tensor) -> Distribution:
+        return torch.distributions.StudentT(self.df, f, self.noise_var**0.5)
+
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
+        width = self.df * self.noise_var
         constant = math.lgamma((self.df + 1) / 2) - math.lgamma(self.df / 2) - 0.5 * torch.log(math.pi * width)
         return constant - (self.df + 1) / 2 * torch.log1p((y - f) ** 2 / width)
 
-    def precision(self, y: Tensor, f: Tensor, noise: Tensor) -> Tensor:
+    def positive_curvature(self, y: Tensor, f: Tensor, curvature: Tensor) -> Tensor:
         """The true curvature, bent smoothly away from zero where an outlier would make it negative."""
-        weight = 1 / (self.df * noise + (y - f) ** 2)
-        sign = 2 * self.df * noise * weight - 1
+        weight = 1 / (self.df * self.noise_var + (y - f) ** 2)
+        sign = 2 * self.df * self.noise_var * weight - 1
         return (self.df + 1) * weight * ((sign + (sign * sign + 0.02).sqrt()) / 2 + 0.025 * (1 - sign))
 
+    def safe_variance(self, y: Tensor) -> float:
+        return math.inf
+
+    def check_targets(self, y: Tensor) -> None:
+        """Any number can be observed."""
+
     def proxy(self, y: Tensor) -> Tensor:
-        low, high = y.kthvalue(1 + len(y) // 10).values, y.kthvalue(len(y) - len(y) // 10).values
-        return y.clamp(1.5 * low - 0.5 * high, 1.5 * high - 0.5 * low) if high > low else y
+        return without_outliers(y)
 
-    def draw(self, f: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return f[0] + np.sqrt(noise) * rng.standard_t(self.df, f[0].shape)
+    def observe(self, latent: Moments) -> Moments:
+        return latent.plus_variance(self.noise_var * self.df / (self.df - 2))
 
-    def observe(self, latent: Moments, noise: Tensor) -> Moments:
-        return _with_noise(latent, noise * self.df / (self.df - 2))
-
-    def quantile(self, latent: Moments, noise: Tensor, level: float) -> Tensor:
+    @classmethod
+    def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
+        """Student's t is itself a mixture of normals, over a gamma-distributed precision."""
         from scipy.special import gammaincinv
 
-        # Student's t is itself a mixture of normals, over a gamma-distributed precision.
-        levels = moments.even_levels(len(noise), noise).cpu().numpy()
-        variances = latent.variance + noise * noise.new_tensor(self.df / 2 / gammaincinv(self.df / 2, levels))
-        return moments.normal_quantile(
-            Moments(latent.mean.expand_as(variances).flatten(0, 1), variances.flatten(0, 1)), level
-        )
+        df, count = members[0].df, max(_NORMALS // len(members), 4) * len(members)
+        factors = latent.mean.new_tensor(df / 2 / gammaincinv(df / 2, (np.arange(count) + 0.5) / count))
+        noise = factors.reshape(-1, len(members), 1) * torch.stack([member.noise_var for member in members])[:, None]
+        found = latent.mean.new_empty(len(levels), latent.mean.shape[1])
+        for rows in linalg.spans(found.shape[1], _QUANTILE_ROWS):
+            variances = latent.variance[:, rows] + noise
+            normals = Moments(latent.mean[:, rows].expand_as(variances).flatten(0, 1), variances.flatten(0, 1))
+            found[:, rows] = torch.stack([normal_quantile(normals, level) for level in levels])
+        return found
