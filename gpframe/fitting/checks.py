@@ -13,12 +13,11 @@ from gpframe.data.copies import suspect_repeats
 from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
+from gpframe.fitting.networks import network_weights, with_trained_networks
 from gpframe.fitting.search import ModeFinder
 from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
 from gpframe.model.joint import TYPICAL_NOISE, Model
-from gpframe.parameters.space import Space
-from gpframe.solvers.auto import EXACT_ROWS
 
 # A trial fit uses at most this many rows.
 _TRIAL_ROWS = 250
@@ -28,8 +27,10 @@ _DOUBT = 3.0
 _PROOF = 8.0
 # Separate measurements do not agree to within this share of y's variance between neighbouring inputs.
 _IDENTICAL = 1e-6
-# Length scales can fit noise once there is one for every this many rows.
-_ROWS_PER_LENGTH = 5
+# Length scales can fit noise once there are this many of them, and one for every few rows.
+_MANY, _ROWS_PER_LENGTH = 8, 5
+# That question needs exact fits of all the rows, so it is not asked of more than this many.
+_MOST_TIED_ROWS = 4000
 # Length scales that move together differ from each other by about this much, in logs.
 _TIED_WIDTH = 0.1
 # Giving the columns equal spreads cannot help if they are already within this factor.
@@ -39,6 +40,9 @@ _EVEN = 1.5
 def checked(build: Callable[[Data], Model], data: Data) -> Model:
     """The model that ``build`` makes, with copied rows merged and with the default priors that the data support."""
     model = build(data)
+    if network_weights(model):  # No small trial could fit it, so repeats that look like copies are taken for copies.
+        repeats = model.likelihood.has_noise and not data.stream and suspect_repeats(data.X, data.y)
+        return with_trained_networks(build(data.merged(repeats.group)) if repeats and not data.y_var.any() else model)
     try:
         if model.likelihood.has_noise and "noise_var" not in model.space.fixed:
             model = _believing_known_noise(model) if data.y_var.any() else _without_copies(model, build)
@@ -80,9 +84,9 @@ def _tying_lengths(model: Model) -> Model:
     slots = [
         s
         for s in space.free_slots
-        if s.hyper.per_column and s.hyper.is_positive and s.size > 2 and s.name not in space.own_priors
+        if s.hyper.per_column and s.hyper.is_positive and s.size >= _MANY and s.name not in space.own_priors
     ]
-    most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), EXACT_ROWS)
+    most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), _MOST_TIED_ROWS)
     if not model.likelihood.conjugate or model.data.rows > most_rows:
         return model
     tied = _with_space(
@@ -144,6 +148,4 @@ def _evidence(model: Model) -> float:
 
 
 def _with_space(model: Model, **changes: Any) -> Model:
-    space = model.space
-    parts = {name: getattr(space, name) for name in ("given", "typical", "from_data", "widths", "fixed")} | changes
-    return replace(model, space=Space(space.slots, priors=space.own_priors, device=space.device, **parts))
+    return replace(model, space=model.space.changed(**changes))
