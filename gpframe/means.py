@@ -7,19 +7,20 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.errors import unknown
+from gpframe.errors import FactorizationError, PluginError
 from gpframe.parameters.component import Component
 
-KINDS = ("zero", "constant", "linear")
-# Directions of X with less than this share of the largest variance are collinear, and get no slope.
+# Combinations of columns with less than this share of the largest variance are collinear, and get no coefficient.
 _COLLINEAR = 1e-10
+# A column that varies by less than this has all but underflowed, and its inverse would overflow.
+_VANISHED = 1e-280
 
 
 class Mean(Component, ABC):
@@ -32,7 +33,23 @@ class Mean(Component, ABC):
 
     @abstractmethod
     def basis(self, X: Tensor) -> Tensor:
-        """The columns whose weighted sum is the mean, shaped (..., columns) for X shaped (..., inputs)."""
+        """The columns whose weighted sum is the mean, with a row for each row of X. Their scale is immaterial."""
+
+    def evaluate(self, X: Tensor) -> Tensor:
+        """:meth:`basis` on the columns that it sees, for rows with any leading axes."""
+        rows = self.select(X if X.ndim == 2 else X.reshape(-1, X.shape[-1]))
+        found = self.basis(rows)
+        if not (isinstance(found, Tensor) and found.ndim == 2 and len(found) == len(rows)):
+            raise PluginError(
+                f"{type(self).__name__}.basis must return a tensor with a row for each row of X, but for the shape "
+                f"{tuple(rows.shape)} it gave {getattr(found, 'shape', found)!r:.80}. Write X[..., :1] to keep an axis"
+            )
+        return found.to(X.dtype).reshape(*X.shape[:-1], found.shape[1])
+
+    def _as_part(self) -> Self:
+        twin = self._shallow()
+        vars(twin)["basis"] = self.evaluate
+        return twin
 
 
 class ConstantMean(Mean):
@@ -68,12 +85,6 @@ class LinearMean(Mean):
 
     def basis(self, X: Tensor) -> Tensor:
         return X
-
-
-def read_kind(kind: object) -> str:
-    if not isinstance(kind, str) or kind.lower() not in KINDS:
-        raise unknown("mean", kind, KINDS)
-    return kind.lower()
 
 
 class Regression:
@@ -116,6 +127,11 @@ class Regression:
         with torch.inference_mode(False):
             return torch.nn.functional.pad(self.mean.coefficients[:, None], (self.mean.size, 0)) - self.transform[:-1]
 
+    @property
+    def coefficients(self) -> Tensor:
+        """The posterior mean of β."""
+        return self._from_basis[:, -1]
+
     def predict(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
         """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀ[U α]."""
         mixed = torch.addmm(explained, basis, self._from_basis)
@@ -124,33 +140,42 @@ class Regression:
 
 @dataclass(frozen=True)
 class MeanBasis:
-    """A basis that is orthonormal on the training rows, and a prior on its coefficients.
+    """A mean function's basis, made orthonormal on the training rows, and a prior on its coefficients.
 
     The prior is flat, at the height of a normal of this ``variance``, or else is that normal itself.
+
+    Attributes:
+        function: The mean function, bound to its hyperparameters.
+        centre: The average row of X if there is an intercept, and otherwise zero.
+        level: The same for the function's columns.
+        directions: The matrix that makes those columns orthonormal, once their level is removed.
     """
 
+    function: Mean
     intercept: bool
     centre: Tensor
+    level: Tensor
     directions: Tensor
     coefficients: Tensor
     variance: float = 1.0
     flat: bool = True
 
     @classmethod
-    def of(cls, kind: str, X: Tensor, intercept: bool = True) -> "MeanBasis":
-        intercept = intercept and kind != "zero"
-        X = X.detach()
-        centre, directions = X.new_zeros(X.shape[1]), X.new_zeros(X.shape[1], 0)
-        if intercept:
-            centre = X[0] + (X - X[0]).mean(0)  # Exactly the value of a constant column.
-        if kind == "linear":
-            moments = (X - centre).mT @ (X - centre) / len(X)
-            scale = moments.diagonal().sqrt()
-            scale = torch.where(scale > 0, scale, 1.0)
-            variances, axes = torch.linalg.eigh(moments / scale / scale[:, None])
+    def of(cls, function: Mean, X: Tensor, intercept: bool = True) -> "MeanBasis":
+        intercept, X = intercept and function.intercept, X.detach()
+        columns = function.evaluate(X)
+        # Measured from the first row, the average of a constant column is exact.
+        centre, level = (M[0] + (M - M[0]).mean(0) if intercept else M.new_zeros(M.shape[1]) for M in (X, columns))
+        directions = X.new_zeros(0, 0)
+        if len(level):
+            if not (scale := (columns - level).abs().amax(0)).isfinite().all():
+                raise FactorizationError(f"The basis of the {function.name()} mean is not finite on these rows")
+            scale = torch.where(scale > _VANISHED, scale, math.inf)
+            scaled = (columns - level) / scale
+            variances, axes = torch.linalg.eigh(scaled.mT @ scaled / len(X))
             kept = variances > _COLLINEAR * variances[-1]
             directions = axes[:, kept] / variances[kept].sqrt() / scale[:, None]
-        return cls(intercept, centre, directions, X.new_zeros(intercept + directions.shape[1]))
+        return cls(function, intercept, centre, level, directions, X.new_zeros(intercept + directions.shape[1]))
 
     @property
     def size(self) -> int:
@@ -158,7 +183,9 @@ class MeanBasis:
 
     def basis(self, X: Tensor) -> Tensor:
         ones = X.new_ones(*X.shape[:-1], int(self.intercept))
-        return torch.cat([ones, (X - self.centre) @ self.directions], -1) if self.directions.numel() else ones
+        if not self.directions.numel():
+            return ones
+        return torch.cat([ones, (self.function.evaluate(X) - self.level) @ self.directions], -1)
 
     def offset(self, X: Tensor) -> Tensor:
         return self.basis(X) @ self.coefficients

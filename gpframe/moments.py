@@ -24,6 +24,11 @@ class Moments:
     def std(self) -> Tensor:
         return self.variance.clamp_min(1e-300).sqrt()  # At zero itself the root has no derivative.
 
+    def to(self, device: torch.device) -> "Moments":
+        if self.mean.device == device:
+            return self
+        return Moments(self.mean.to(device), None if self.spread is None else self.spread.to(device))
+
     def plus_variance(self, variance: Tensor | float) -> "Moments":
         """With independent noise of this variance added to each row."""
         if self.variance.ndim > self.mean.ndim:
@@ -40,7 +45,7 @@ def mix(parts: Iterator[Moments]) -> Moments:
         mean = mean + gap / count
         if spread is not None:
             between = torch.outer(gap, gap) if spread.ndim > mean.ndim else gap * gap
-            spread = spread + (part.variance - spread) / count + between * ((count - 1) / count**2)
+            spread = (spread + between / count) * ((count - 1) / count) + part.variance / count
     return Moments(mean, spread)
 
 

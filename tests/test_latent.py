@@ -101,7 +101,7 @@ def test_student_t_agrees_with_mcmc(rng):
 
 @given(st.floats(-20, 20), st.floats(0.01, 400))
 def test_the_averaged_logistic_slope_matches_quadrature(f, variance):
-    points = [torch.tensor([value]).double() for value in (1.0, f, 0.0, variance)]
+    points = [torch.tensor([value]).double() for value in (1.0, f, variance)]
     std = variance**0.5
     expected = integrate.quad(lambda z: special.expit(-f - std * z) * stats.norm.pdf(z), -9, 9, limit=200)[0]
     assert float(Logistic().expansion(*points).slope) == pytest.approx(expected, abs=1e-4)

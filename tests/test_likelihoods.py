@@ -13,16 +13,16 @@ from gpframe.solvers.base import Need
 X, Y = table(80, 2)
 RNG = np.random.default_rng(0)
 OBSERVED = {
-    Logistic(): (Y + 0.5 * RNG.normal(size=80) > 0).astype(float),
+    (BINARY := Logistic()): (Y + 0.5 * RNG.normal(size=80) > 0).astype(float),
     Logistic(3): np.digitize(Y, [-0.4, 0.4]).astype(float),
-    gp.Poisson(): RNG.poisson(np.exp(1 + Y)).astype(float),
+    (COUNTS := gp.Poisson()): RNG.poisson(np.exp(1 + Y)).astype(float),
     gp.StudentT(): Y + 3 * (np.arange(80) % 16 == 0),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
 
 
 def test_the_evidence_and_its_gradient_agree_with_scikit_learn():
-    y = OBSERVED[Logistic()]
+    y = OBSERVED[BINARY]
     peer = GaussianProcessClassifier(sk.RBF([1.5, 0.8]) * 3.0, optimizer=None).fit(X, y)
     value, gradient = peer.log_marginal_likelihood(peer.kernel_.theta, eval_gradient=True)
     ours = gp.GPClassifier(gp.RBF([1.5, 0.8], 3.0), mean="zero", inference=None).fit(X, y)
@@ -61,7 +61,7 @@ def test_counts_are_predicted_on_their_own_scale(level, rng):
 
 @pytest.mark.parametrize("name", ["poisson", "student_t"])
 def test_moments_and_intervals_match_simulated_observations(name, rng):
-    model = gp.GPRegressor(likelihood=name, inference=METHODS[2]).fit(X[:30], OBSERVED[gp.Poisson()][:30] * 5)
+    model = gp.GPRegressor(likelihood=name, inference=METHODS[2]).fit(X[:30], OBSERVED[COUNTS][:30] * 5)
     f = model.sample(X[40:43], 60_000)
     noise = rng.choice(model.samples_["noise_var"][0], (60_000, 1)) if name == "student_t" else None
     y = rng.poisson(np.exp(f)) if noise is None else f + noise**0.5 * stats.t.rvs(4, size=f.shape, random_state=rng)

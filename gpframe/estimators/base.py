@@ -25,6 +25,7 @@ from gpframe.inference.learn import learn
 from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.means import Mean
 from gpframe.model.joint import Model
 from gpframe.plugins.expressions import resolve
 from gpframe.posterior import importance
@@ -43,7 +44,7 @@ class GPEstimator(Estimator):
     inference: str | Inference | None
     priors: Mapping[str, torch.distributions.Distribution] | None
     fixed: Iterable[str]
-    mean: str
+    mean: str | Mean
     device: str | torch.device
     dtype: str | torch.dtype
     random_state: int | np.random.Generator | None
@@ -97,11 +98,8 @@ class GPEstimator(Estimator):
         return self._fit.result.x if before == now else None
 
     def _adopt(self, fit: Fitted) -> Self:
-        self.kernel_, self.hyperparameters_, self.samples_ = (
-            fit.kernel(),
-            fit.hyperparameters(),
-            fit.samples(),
-        )
+        self.kernel_, self.mean_, self.likelihood_ = fit.components()
+        self.hyperparameters_, self.samples_ = fit.hyperparameters(), fit.samples()
         self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
         self._record_columns(fit.model.data.layout)
         return self
@@ -116,6 +114,7 @@ class GPEstimator(Estimator):
         model = self._fitted.model
         rows = model.data.layout.read(X, "X", type(self).__name__)
         model.kernel.check(rows)
+        model.mean_function.check(rows)
         return rows
 
     @torch.inference_mode(False)

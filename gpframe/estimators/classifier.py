@@ -16,6 +16,7 @@ from gpframe.estimators.datasets import read_data, warn_of_column_y
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.logistic import Logistic
+from gpframe.means import Mean
 from gpframe.posterior import probabilities
 from gpframe.solvers.base import Solver
 
@@ -45,7 +46,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         inference: str | Inference | None = "map",
         priors: Mapping[str, torch.distributions.Distribution] | None = None,
         fixed: Iterable[str] = (),
-        mean: str = "constant",
+        mean: str | Mean = "constant",
         device: str | torch.device = "cpu",
         dtype: str | torch.dtype = "float64",
         random_state: int | np.random.Generator | None = 0,

@@ -24,14 +24,14 @@ class Estimator(BaseEstimator):
     """A kernel's own ``get_params`` is a list of logs, so scikit-learn cannot descend into it unaided."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments. With ``deep``, also those of a kernel, solver or method among them."""
+        """The constructor's arguments. With ``deep``, also those of any component, solver or method."""
         own = super().get_params(deep=False)
         if not deep:
             return own
         return own | {f"{name}__{key}": item for name, value in own.items() for key, item in _arguments(value).items()}
 
     def set_params(self, **params: Any) -> Self:
-        """Set arguments, or nested ones such as ``kernel__length_scale``. A kernel is replaced, never changed."""
+        """Set arguments, or nested ones such as ``kernel__length_scale``. A component is replaced, never changed."""
         super().set_params(**{name: value for name, value in params.items() if "__" not in name})
         nested: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, value in params.items():
@@ -58,7 +58,7 @@ class Estimator(BaseEstimator):
             raise unknown(f"{name} parameter", key, current)
         # The very values that get_params handed out change nothing, so a default does not become the user's choice.
         if changes := {key: value for key, value in changes.items() if value is not current[key]}:
-            part = _rebuilt(part, changes) if isinstance(part, Kernel) else type(part)(**current | changes)
+            part = _rebuilt(part, changes) if isinstance(part, Component) else type(part)(**current | changes)
         super().set_params(**spent, **{name: part})
 
     def _record_columns(self, layout: Layout) -> None:
@@ -69,7 +69,7 @@ class Estimator(BaseEstimator):
 
 
 def _arguments(part: Any) -> dict[str, Any]:
-    if isinstance(part, Kernel):
+    if isinstance(part, Component):
         return {name: _keywords(node)[keyword] for name, (node, keyword) in _places(part).items()}
     if isinstance(part, Solver):
         return part.options()
@@ -79,32 +79,32 @@ def _arguments(part: Any) -> dict[str, Any]:
 
 
 def _keywords(node: Component) -> dict[str, Any]:
-    """What one part of a kernel would be built with."""
-    found = {name: getattr(node, name) for name in node.hypers} | dict(node.settings) | {"columns": node.columns}
-    return found | ({"ard": node.ard} if "ard" in node.keywords() else {})
+    """What one part of a component would be built with."""
+    found = {name: getattr(node, name) for name in node.hypers} | dict(node.settings)
+    return found | {name: getattr(node, name) for name in ("columns", "ard") if name in node.keywords()}
 
 
-def _places(kernel: Component) -> dict[str, tuple[Component, str]]:
+def _places(root: Component) -> dict[str, tuple[Component, str]]:
     """The part and the keyword behind each name. Names are spelt as in ``hyperparameters_``."""
     return {
         f"{label}.{keyword}" if label else keyword: (node, keyword)
-        for node, label in naming.labels(kernel).items()
+        for node, label in naming.labels(root).items()
         for keyword in (node.hypers if node.parts else _keywords(node))
     }
 
 
-def _rebuilt(kernel: Kernel, changes: Mapping[str, Any]) -> Kernel:
+def _rebuilt(root: Component, changes: Mapping[str, Any]) -> Component:
     """Through the constructors, which check the new values."""
-    places = _places(kernel)
+    places = _places(root)
 
-    def build(node: Kernel) -> Kernel:
+    def build(node: Component) -> Component:
         kept = {name: value for name, value in _keywords(node).items() if name in node.given or name not in node.hypers}
         new = {places[name][1]: value for name, value in changes.items() if places[name][0] is node}
         if not (new or node.parts):
             return node.copy()
-        built = type(node)(*map(build, node.parts), **kept | new, label=node.label)
+        built = type(node)(*map(build, node.parts), **kept | new | ({"label": node.label} if node.label else {}))
         if built.ard and not new.get("ard", True):
             raise InputError(f"{node.name()} has a value for each column, so ard=False needs a single one as well")
         return built
 
-    return build(kernel)
+    return build(root)

@@ -19,6 +19,7 @@ from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.means import Mean
 from gpframe.plugins.expressions import resolve
 from gpframe.posterior import components, loo
 from gpframe.solvers.base import Solver, Uncertainty
@@ -36,9 +37,10 @@ class GPRegressor(RegressorMixin, GPEstimator):
             given hyperparameters and only conditions.
         priors: Distributions by name, on a hyperparameter (``"length_scale"``) or its log (``"log_length_scale"``).
         fixed: Names of hyperparameters to keep as given.
-        mean: ``"constant"``, ``"zero"`` or ``"linear"``. Its uncertainty is part of the prediction.
+        mean: ``"constant"``, ``"zero"``, ``"linear"``, a plugin's name or a :class:`Mean`. Its coefficients are
+            integrated out, so their uncertainty is part of the prediction.
         noise_var: A starting value, learnt unless it is fixed.
-        likelihood: ``"gaussian"``, ``"student_t"`` or ``"poisson"``, or a likelihood object.
+        likelihood: ``"gaussian"``, ``"student_t"``, ``"poisson"``, a plugin's name or a :class:`Likelihood`.
         device: ``"cpu"`` or ``"cuda"``.
         dtype: ``"float64"`` or ``"float32"``, for the large matrices.
         random_state: Seeds every random choice. None gives fresh ones.
@@ -50,6 +52,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
         hyperparameters_: Values by name: the mode, or the posterior median.
         samples_: Posterior draws by name, shaped (chain, draw, ...), or None.
         kernel_: A copy of the kernel, at ``hyperparameters_``.
+        mean_: The same for the mean function.
+        likelihood_: The same for the likelihood.
         solver_: The solver that ran. It compares equal to its name.
         elbo_: The evidence lower bound that SVI reached, or None.
 
@@ -72,7 +76,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         inference: str | Inference | None = "map",
         priors: Mapping[str, torch.distributions.Distribution] | None = None,
         fixed: Iterable[str] = (),
-        mean: str = "constant",
+        mean: str | Mean = "constant",
         noise_var: float | None = None,
         likelihood: str | Likelihood = "gaussian",
         device: str | torch.device = "cpu",

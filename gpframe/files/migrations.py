@@ -17,6 +17,8 @@ def _from_format_1(header: Header) -> Header:
         "arguments": ["dict", arguments],
         "likelihood": _by_registry_name(header["likelihood"]),
         "solver": _by_registry_name(header["solver"]),
+        "mean_function": ["mean", dict(header["mean"][1])["kind"]],
+        "mean": ["dict", [pair for pair in header["mean"][1] if pair[0] != "kind"]],
     }
 
 

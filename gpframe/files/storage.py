@@ -1,5 +1,6 @@
 """What a model file holds. docs/files.rst describes the format."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from gpframe.files import codec, container
 from gpframe.inference.base import Result
 from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
+from gpframe.parameters.component import Component
 from gpframe.parameters.naming import joint_slots
 from gpframe.parameters.priors import read_priors
 from gpframe.parameters.space import Space
@@ -70,17 +72,15 @@ def _facts(fit: Fitted) -> dict[str, Any]:
     return {
         "kernel": model.kernel,
         "kernel_scales": model.kernel.real_scales(),
+        "mean_function": model.mean_function,
+        "mean_function_scales": model.mean_function.real_scales(),
         "likelihood": model.likelihood,
+        "likelihood_scales": model.likelihood.real_scales(),
         "solver": model.solver,
         "method": fit.method,
         "columns": model.data.layout.columns,
         "streamed_rows": model.data.stream and model.data.stream.total,
-        "mean": {
-            "kind": model.mean_kind,
-            "intercept": mean.intercept,
-            "variance": mean.variance,
-            "flat": mean.flat,
-        },
+        "mean": {"intercept": mean.intercept, "variance": mean.variance, "flat": mean.flat},
         "priors": {"log_" * (not prior.natural) + name: prior.base for name, prior in space.own_priors.items()},
         "widths": space.widths,
         "fixed": sorted(space.fixed),
@@ -91,21 +91,28 @@ def _facts(fit: Fitted) -> dict[str, Any]:
     }
 
 
-def _probe(model: Model) -> Tensor:
-    """A few covariances, which show if a plugin's formula has changed since the file was written."""
-    return model.problem.bound_kernel().matrix(model.data.X[:4], model.data.X[-4:])
+def _probes(model: Model) -> dict[str, tuple[Component, Tensor]]:
+    """A few values of each formula, which show if a plugin has changed since the file was written."""
+    X, y = model.data.X, model.likelihood.outputs(model.data.y[:4])[0]
+    likelihood = model.likelihood.bind(X.new_tensor(model.likelihood.get_params()))
+    return {
+        "probe": (model.kernel, model.problem.bound_kernel().matrix(X[:4], X[-4:])),
+        "mean_probe": (model.mean_function, model.mean.function.evaluate(X[:: math.ceil(len(X) / 8)])),
+        "likelihood_probe": (likelihood, likelihood.log_prob(y, X.new_tensor([[-0.5], [1.0]])).nan_to_num(0, 0, 0)),
+    }
 
 
 def _tensors(fit: Fitted) -> dict[str, Tensor]:
     model, members = fit.model, fit.ensemble.members
     found: dict[str, Any] = {
         "anchor": model.anchor,
-        "probe": _probe(model),
+        "mean_anchor": model.mean.function.bound_params(),
+        **{name: values for name, (_, values) in _probes(model).items()},
         "members": np.array([m.x for m in members]),
     }
     for prefix, owner, names in [
         ("data", model.data, ("X", "y", "y_var", "kept_as")),
-        ("mean", model.mean, ("centre", "directions", "coefficients")),
+        ("mean", model.mean, ("centre", "level", "directions", "coefficients")),
         ("space", model.space, ("given", "typical")),
         ("result", fit.result, ("x", "draws", "diverging", "modes", "energy")),
     ]:
@@ -130,16 +137,22 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
     def arrays(prefix: str) -> dict[str, Any]:
         return {name: tensor.cpu().numpy() for name, tensor in group(prefix).items()}
 
-    layout, likelihood, mean = Layout(header["columns"]), header["likelihood"], dict(header["mean"])
+    layout = Layout(header["columns"])
     stream = header["streamed_rows"] and Stream((), header["streamed_rows"], device)
-    kernel = header["kernel"].resolved(layout).standardized(header.get("kernel_scales", {}))
-    slots = joint_slots([kernel, likelihood])
+    kernel, function, likelihood = components = [
+        header[name].resolved(layout).standardized(header.get(f"{name}_scales", {}))
+        for name in ("kernel", "mean_function", "likelihood")
+    ]
+    slots = joint_slots(components)
+    # Format 1 has no mean with hyperparameters, and its only columns are those of X.
+    bound = function.bind(tensors.get("mean_anchor", tensors["anchor"][:0]))
+    mean = MeanBasis(bound, **header["mean"], **{"level": tensors["mean/centre"]} | group("mean/"))
     priors = read_priors({name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device)
     model = Model(
         kernel,
+        function,
         likelihood,
-        mean.pop("kind"),
-        MeanBasis(**mean, **group("mean/")),
+        mean,
         Data(**group("data/"), layout=layout, stream=stream),
         Space(
             slots,
@@ -156,16 +169,19 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         header["seed"],
         group("plan/") or None,
     )
-    if (_probe(model) - tensors["probe"]).abs().max() > 1e-6 * tensors["probe"].abs().max():
-        raise InputError(
-            f"{kernel.name()} no longer gives the values that it did. Install the plugin version that saved it"
-        )
+    for name, (component, now) in _probes(model).items():
+        before = tensors.get(name, now)
+        if now.shape != before.shape or (now.numel() and not (now - before).abs().max() <= 1e-6 * before.abs().max()):
+            raise InputError(
+                f"{component.name()} no longer gives the values that it did. Install the plugin version that saved it"
+            )
     members: list[Member] = []
     for index, x in enumerate(tensors["members"].cpu().numpy()):
         pseudo = tensors.get(f"pseudo/{index}")
         targets = [model.targets(x)] if pseudo is None else [Targets(y, known) for y, known in pseudo]
+        plan = model.with_mean_at(x).plan
         posteriors = [
-            model.plan.restore(model.kernel_logs(x), one, group(f"posterior/{index}/{output}/"))
+            plan.restore(model.kernel_logs(x), one, group(f"posterior/{index}/{output}/"))
             for output, one in enumerate(targets if not members or members[-1].posteriors else ())
         ]
         members.append(Ensemble.member(model, index, x, targets, posteriors))

@@ -17,7 +17,8 @@ from gpframe.fitting.networks import network_weights, with_trained_networks
 from gpframe.fitting.search import ModeFinder
 from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
-from gpframe.model.joint import TYPICAL_NOISE, Model
+from gpframe.model.defaults import TYPICAL_NOISE
+from gpframe.model.joint import Model
 
 # A trial fit uses at most this many rows.
 _TRIAL_ROWS = 250

@@ -73,7 +73,6 @@ class Trials:
         self._learns_noise = any(slot.name == "noise_var" for slot in free)
         amplitudes = scales.amplitude_entries(model.kernel, free)
         self._variances = [*amplitudes, -1] if amplitudes and self._learns_noise and not model.data.y_var.any() else []
-        self._residual = model.data.y - model.mean.offset(model.data.X)
         self._box = self.space.box()
         self._scored: dict[bytes, Trial] = {}
         self._periods: dict[str, list[float]] = {}
@@ -93,7 +92,7 @@ class Trials:
         if not (self._variances and isinstance(point, GaussianPoint)) or (alpha := point.alpha()) is None:
             return trial
         # The profile likelihood: with q = yᵀK⁻¹y and n degrees of freedom, the best multiple of K is q/n.
-        q, n = float(alpha @ self._residual), len(alpha) - self.model.mean.size
+        q, n = float(alpha @ point.local.residual), len(alpha) - self.model.mean.size
         if not (q > 0 and n > 0):
             return trial
         scaled = logs.copy()
@@ -171,9 +170,7 @@ class Trials:
 
     def signal(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """All the rows of the slot's columns, and y less its mean function."""
-        data = self.whole.data
-        residual = self.whole.likelihood.proxy(data.y) - self.whole.mean.offset(data.X)
-        return _columns(self.whole, slot).cpu().numpy().copy(), residual.cpu().numpy()
+        return _columns(self.whole, slot).cpu().numpy().copy(), self.whole.residual.cpu().numpy().copy()
 
     def _periodogram_periods(self, slot: Slot) -> list[float]:
         (X, y), found = self.signal(slot), []
@@ -213,4 +210,4 @@ class Trials:
 
 
 def _columns(model: Model, slot: Slot) -> torch.Tensor:
-    return next(X for node, X in model.kernel.visit(model.data.X) if node is slot.owner)
+    return next(X for part in model.components for node, X in part.visit(model.data.X) if node is slot.owner)

@@ -42,7 +42,8 @@ class Tuned:
         return self.model.noise_var(self.best.x)
 
     def evaluation(self) -> Evaluation:
-        return self.model.plan.at(self.model.kernel_logs(self.best.x), self.model.targets(self.best.x))
+        model = self.model.with_mean_at(self.best.x)
+        return model.plan.at(model.kernel_logs(self.best.x), model.targets(self.best.x))
 
 
 class ModelTuner:

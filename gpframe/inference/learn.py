@@ -73,7 +73,8 @@ def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> L
     if not model.likelihood.conjugate or "noise_var" in {*space.fixed, *space.own_priors} or model.data.y_var.any():
         return learnt
     tick(f"{model.solver} on {model.data.rows:,} rows")
-    if (factors := model.plan.calibration(model.kernel_logs(result.x), model.targets(result.x), tuned_here)) is None:
+    plan = model.with_mean_at(result.x).plan
+    if (factors := plan.calibration(model.kernel_logs(result.x), model.targets(result.x), tuned_here)) is None:
         return learnt
     amplitudes = [] if factors.signal == 1 else scales.amplitude_entries(model.kernel, space.free_slots)
     if amplitudes is None:

@@ -83,6 +83,11 @@ class Likelihood(Component, ABC):
         last = next(reversed(self.hypers.values()), None)
         return last is not None and (last.name, last.unit) == ("noise_var", "noise") and not self.parts
 
+    def is_discrete(self, like: Tensor) -> bool:
+        if "_discrete" not in vars(self):  # Bound copies inherit the answer.
+            self._discrete: bool = distributions.support(self.at(like.new_zeros(1))).is_discrete
+        return self._discrete
+
     # Fitting.
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
@@ -151,8 +156,9 @@ class Likelihood(Component, ABC):
                 f"{name}.distribution must return a torch distribution of one number for each entry of f. "
                 f"For f of shape {tuple(f.shape)} it returned {found!r:.120}"
             )
-        f = torch.cat([f.flatten(), y[:1] + 0.1])[:, None].repeat(1, len(y := y[:20]))
-        if not self.expansion(y, f).curvature.any():
+        self.check_targets(y := y[:1])
+        y = self.outputs(y)[0]
+        if not self._like(f).expansion(y, torch.cat([f.flatten(), y + 0.1])).curvature.any():
             raise PluginError(
                 f"The log density of {name} has no curvature in f, which the fit needs. Keep f a tensor, and round "
                 "off any corner. For a robust fit, use likelihood='student_t' in place of a Laplace distribution"

@@ -46,7 +46,9 @@ def likeliest(likelihood: Likelihood, y: Tensor) -> Tensor:
     plausible, finite = heights >= heights.amax(0) - _PLAUSIBLE, heights.isfinite()
     (first, last), (first_finite, last_finite) = _ends(plausible), _ends(finite)
     # A plausible range that runs into overflow or off the scan has no end on that side.
-    open_below, open_above = ((own == end) & (first < last) for own, end in ((first, first_finite), (last, last_finite)))
+    open_below, open_above = (
+        (own == end) & (first < last) for own, end in ((first, first_finite), (last, last_finite))
+    )
     edge = torch.where(open_below, f[last, columns], f[first, columns]).masked_fill(open_below & open_above, 0)
     steps = torch.linspace(0, 1, 17, dtype=y.dtype, device=y.device)[:, None]
     for _ in range(_ZOOMS):

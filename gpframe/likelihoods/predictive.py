@@ -106,7 +106,7 @@ def _quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[
         def each(y: Tensor) -> Tensor:
             return torch.stack([cdf(y[:, None]) for cdf in functions], 2)
 
-        discrete = distributions.support(members[0].at(f[:, 0])).is_discrete
+        discrete = members[0].is_discrete(f)
         y = _bisect(lambda y: (weights * each(y)).sum((1, 2)) < wanted, wanted.expand(-1, std.shape[1]), discrete)
     if discrete or not (latent.mean.requires_grad or std.requires_grad):
         return y

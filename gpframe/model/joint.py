@@ -2,37 +2,30 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe import means
 from gpframe.data.dataset import Data
 from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
-from gpframe.likelihoods.logistic import Logistic
-from gpframe.means import MeanBasis
-from gpframe.model import scales
+from gpframe.means import Mean, MeanBasis
+from gpframe.model import defaults, mean_fit, scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
-from gpframe.parameters.component import DECLARE_WEIGHTS
-from gpframe.parameters.hyperparameters import Hyper
-from gpframe.parameters.naming import Slot, joint_slots
-from gpframe.parameters.priors import DEFAULT_WIDTHS, read_priors
-from gpframe.parameters.space import Space, read_fixed
+from gpframe.parameters.component import DECLARE_WEIGHTS, Component
+from gpframe.parameters.space import Space
+from gpframe.plugins.expressions import resolve
 from gpframe.solvers.base import Need, Plan, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 
-# The default prior's median noise, as a share of y's variance.
-TYPICAL_NOISE = 0.03
-# Separable classes or all-zero counts would send a flat prior's coefficients to infinity. So for other
-# likelihoods than the Gaussian it is normal, with this many times the signal's variance.
-_WIDE_MEAN = 25.0
+C = TypeVar("C", bound=Component)
+
 # Single precision holds variances between the squares of these, with room for their inverses.
 _FLOAT32_SPREADS = (1e-12, 1e12)
 
@@ -42,14 +35,16 @@ class Model:
     """Everything that defines the posterior, and the solver that evaluates it.
 
     Attributes:
+        likelihood: The likelihood as it was given. :meth:`likelihood_at` binds it.
+        mean: The mean function where the fit starts. :meth:`with_mean_at` moves it.
         chosen: The hyperparameters that the user gave values.
         anchor: The kernel's logs at which the solver is prepared.
         state: An earlier plan's choices, to be kept.
     """
 
     kernel: Kernel
+    mean_function: Mean
     likelihood: Likelihood
-    mean_kind: str
     mean: MeanBasis
     data: Data
     space: Space
@@ -68,7 +63,7 @@ class Model:
         solver: Solver,
         *,
         likelihood: Likelihood | None = None,
-        mean: str = "constant",
+        mean: str | Mean = "constant",
         priors: Any = None,
         fixed: Any = (),
         noise_var: float | None = None,
@@ -76,43 +71,25 @@ class Model:
         dtype: torch.dtype = torch.float64,
         seed: int = 0,
     ) -> "Model":
-        kind, likelihood = means.read_kind(mean), likelihood or Gaussian()
-        kernel = kernel.resolved(data.layout)
-        kernel.check(data.X)
-        kernel = scales.standardized(kernel, data.X)
-        _require_no_other_weights(kernel, data.X)
-        likelihood.check_targets(data.y)
-        _check_combination(likelihood, data, noise_var)
-        slots = joint_slots([kernel, likelihood])
-        own = read_priors(priors, slots, data.X.device)
-        fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
-        fitted = _fit_mean(kernel, likelihood, kind, data)
-        variance = fitted.variance if fitted.flat else fitted.variance / _WIDE_MEAN
+        kernel = _prepared(kernel, data)
+        function, likelihood = _prepared(resolve("mean", mean), data), _prepared(likelihood or Gaussian(), data)
+        _require_no_other_weights(kernel, lambda bound: bound(data.X[:1], data.X[:1]), data.X)
+        _require_no_other_weights(function, lambda bound: bound.evaluate(data.X[:1]), data.X)
         if not likelihood.conjugate:
             dtype = torch.float64  # Its rows' precisions span more than single precision can.
-        if dtype == torch.float32 and not _FLOAT32_SPREADS[0] < math.sqrt(variance) < _FLOAT32_SPREADS[1]:
-            raise InputError(f"y's spread, {math.sqrt(variance):.2g}, is out of float32's reach; use dtype='float64'")
-
-        noise = math.log(TYPICAL_NOISE * min(variance, float(likelihood.proxy(data.y).var(correction=0)) or variance))
-        given = np.array(kernel.get_params())
-        if likelihood.has_noise:
-            given = np.append(given, _given_noise(noise_var, noise, "noise_var" in fixed, learn, data, likelihood))
-        held = {slot.name: given[slot.span] for slot in slots if slot.name in fixed}
-        pinned = {name: prior.mode_near() for name, prior in own.items()} | held
-        typical = from_data = given
-        if learn:
-            centred = Problem.centred(kernel, data.X, fitted).kernel
-            logs = scales.typical_logs(centred, data.X, variance, pinned)
-            typical = np.append(logs, pinned.get("noise_var", noise))[: len(given)]
-            logs = scales.typical_logs(centred, data.X, variance, held) if own else logs
-            from_data = np.append(logs, held.get("noise_var", noise))[: len(given)]
-        widths = {slot.name: _widths(slot, likelihood) for slot in slots}
-        space = Space(slots, given, typical, widths, own, fixed, data.X.device, from_data)
-        chosen = frozenset(
-            s.name for s in slots if s.hyper.name in s.owner.given or (s.name == "noise_var" and noise_var is not None)
+            likelihood.check_formula(data.y)
+            _require_no_other_weights(likelihood, lambda bound: bound.log_prob(data.y[:1] * 0, data.y[:1] * 0), data.X)
+        _check_observations(likelihood, data, noise_var)
+        found = defaults.read(kernel, function, likelihood, data, priors, fixed, noise_var, learn)
+        if (
+            dtype == torch.float32
+            and not _FLOAT32_SPREADS[0] < (spread := found.mean.variance**0.5) < _FLOAT32_SPREADS[1]
+        ):
+            raise InputError(f"y's spread, {spread:.2g}, is out of float32's reach; use dtype='float64'")
+        anchor = found.space.typical[: kernel.num_params()]
+        model = cls(
+            kernel, function, likelihood, found.mean, data, found.space, solver, anchor, found.chosen, dtype, seed
         )
-        anchor = typical[: len(given) - likelihood.has_noise]
-        model = cls(kernel, likelihood, kind, fitted, data, space, solver, anchor, chosen, dtype, seed)
         if (choice := solver.choose(model.problem, None)) is not solver:
             model = model._with_solver(choice)
         choice.check(model.problem)
@@ -139,7 +116,51 @@ class Model:
     @property
     def signal_variance(self) -> float:
         """The variance of the latent function that the data suggest."""
-        return self.mean.variance if self.mean.flat else self.mean.variance / _WIDE_MEAN
+        return mean_fit.signal_variance(self.mean)
+
+    @property
+    def components(self) -> tuple[Kernel, Mean, Likelihood]:
+        """In the order of the flat vector."""
+        return self.kernel, self.mean_function, self.likelihood
+
+    @functools.cached_property
+    def mean_span(self) -> slice:
+        return slice(len(self.anchor), len(self.anchor) + self.mean_function.num_params())
+
+    @property
+    def likelihood_span(self) -> slice:
+        return slice(self.mean_span.stop, None)
+
+    @functools.cached_property
+    def learns_mean(self) -> bool:
+        return any(slot.owner.kind == "mean" for slot in self.space.free_slots)
+
+    @functools.cached_property
+    def guess(self) -> Tensor:
+        """A crude guess at the latent function in each row."""
+        return self.likelihood.proxy(self.data.y)
+
+    @functools.cached_property
+    def residual(self) -> Tensor:
+        """That guess less the mean function's least-squares fit."""
+        return self.guess - self.mean.offset(self.data.X)
+
+    def with_mean_at(self, x: np.ndarray) -> "Model":
+        """With the mean function's hyperparameters taken from x, and with the same plan's choices."""
+        if not self.learns_mean:
+            return self
+        with torch.inference_mode(False):
+            params = self.data.X.new_tensor(self.space.full(x)[self.mean_span])
+            mean = mean_fit.moved(self.mean, params, self.data.X, self.guess)
+        return replace(self, mean=mean, state=self.plan.state() or None)
+
+    def likelihood_at(self, x: np.ndarray) -> Likelihood:
+        with torch.inference_mode(False):
+            return self.likelihood.bind(self.data.y.new_tensor(self.space.full(x)[self.likelihood_span]))
+
+    def _mean_on(self, data: Data) -> MeanBasis:
+        guess = self.likelihood.proxy(data.y)
+        return mean_fit.fit(self.mean.function, data.X, guess, self.mean.intercept, self.likelihood)
 
     def fresh(self) -> "Model":
         """A copy with the same plan's choices, whose evaluations leave this model's caches and warm starts alone."""
@@ -153,7 +174,7 @@ class Model:
         """The same priors on some of the rows, solved exactly or else by a solver prepared at x."""
         data = self.data.take(rows)
         anchor = self.anchor if x is None else self.kernel_part(x)
-        mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
+        mean = self._mean_on(data)
         return replace(self, data=data, mean=mean, solver=solver or Exact(), anchor=anchor, state=None)
 
     def settled(self, x: np.ndarray) -> "Model":
@@ -170,17 +191,16 @@ class Model:
         if self.likelihood.conjugate:
             return self.noise_var(x) + float(self.data.y_var.median())
         y = self.likelihood.outputs(self.data.y)[0]
-        local = self.likelihood.expansion(y, self.likelihood.proxy(y), y.new_tensor(self.noise_var(x)))
-        return 1 / float(local.precision.mean())
+        return 1 / float(self.likelihood_at(x).expansion(y, self.guess).precision.mean())
 
     def joined(self, more: Data) -> "Model":
         self.kernel.check(more.X)
-        self.likelihood.check_targets(more.y)
-        _check_combination(self.likelihood, more, None)
+        self.mean_function.check(more.X)
+        _check_observations(self.likelihood, more, None)
         data, mean = self.data.joined(more), self.mean
-        complete = self.mean_kind != "linear" or mean.directions.shape[1] == len(mean.centre)
+        complete = mean.directions.shape[1] == mean.function.evaluate(more.X[:1]).shape[1]
         if not (data.stream or (self.plan.keeps_mean and complete)):  # Their sums are in the old basis.
-            mean = _fit_mean(self.kernel, self.likelihood, self.mean_kind, data)
+            mean = self._mean_on(data)
         return replace(self, data=data, mean=mean, state=None)
 
     def noise_var(self, x: np.ndarray) -> float:
@@ -193,8 +213,8 @@ class Model:
         return Targets(self.data.y, self.data.y_var, self.noise_var(x))
 
     @functools.cached_property
-    def latest_targets(self) -> dict[tuple[Plan, int], Targets]:
-        """Laplace's pseudo-observations by plan and latent function, from which the next search for a mode starts."""
+    def latest_targets(self) -> dict[tuple[int, int], Targets]:
+        """Laplace's pseudo-observations by group of rows and latent function. The next search starts from them."""
         return {}
 
     @functools.cached_property
@@ -207,28 +227,20 @@ class Model:
         return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
 
 
-def _require_no_other_weights(kernel: Kernel, X: Tensor) -> None:
+def _prepared(component: C, data: Data) -> C:
+    component = component.resolved(data.layout)
+    component.check(data.X)
+    return scales.standardized(component, data.X)
+
+
+def _require_no_other_weights(component: C, formula: Callable[[C], Tensor], like: Tensor) -> None:
     with torch.enable_grad():
-        if kernel.bind(X.new_tensor(kernel.get_params()))(X[:1], X[:1]).requires_grad:
-            raise PluginError(f"The formula of {kernel.name()} uses trainable torch weights. {DECLARE_WEIGHTS}")
+        if formula(component.bind(like.new_tensor(component.get_params()))).requires_grad:
+            raise PluginError(f"The formula of {component.name()} uses trainable torch weights. {DECLARE_WEIGHTS}")
 
 
-def _widths(slot: Slot, likelihood: Likelihood) -> tuple[float, float]:
-    usual = DEFAULT_WIDTHS[slot.hyper.unit]
-    if isinstance(likelihood, Logistic) and slot.hyper.per_column and slot.size > 2:
-        # A label says too little to set many length scales apart, so they move mostly together.
-        return max(2 / math.sqrt(slot.size), 0.35), usual
-    return usual, 0.0
-
-
-def _fit_mean(kernel: Kernel, likelihood: Likelihood, kind: str, data: Data) -> MeanBasis:
-    intercept, proxy = all(node.settings.intercept for node in kernel.walk()), likelihood.proxy(data.y)
-    mean = MeanBasis.of(kind, data.X, intercept).fitted(data.X, proxy)
-    variance = max(scales.signal_variance(data.X, proxy, mean), likelihood.least_variance)
-    return replace(mean, variance=variance * (1 if likelihood.conjugate else _WIDE_MEAN), flat=likelihood.conjugate)
-
-
-def _check_combination(likelihood: Likelihood, data: Data, noise_var: float | None) -> None:
+def _check_observations(likelihood: Likelihood, data: Data, noise_var: float | None) -> None:
+    likelihood.check_targets(data.y)
     if likelihood.conjugate:
         return
     subject = f"The {likelihood.name()} likelihood"
@@ -238,18 +250,3 @@ def _check_combination(likelihood: Likelihood, data: Data, noise_var: float | No
         raise InputError(f"{subject} takes no y_var. Known noise needs likelihood='gaussian'")
     if noise_var is not None and not likelihood.has_noise:
         raise InputError(f"{subject} has no noise_var")
-
-
-def _given_noise(
-    noise_var: float | None, typical: float, fixed: bool, learn: bool, data: Data, likelihood: Likelihood
-) -> float:
-    if noise_var is None:
-        if fixed and data.y_var.any():
-            return -math.inf
-        if fixed and learn:
-            raise InputError("noise_var is fixed but has no value; pass noise_var=..., or y_var to fit")
-        return typical
-    if np.ndim(noise_var):
-        raise InputError("noise_var must be one number; pass each row's own noise to fit as y_var")
-    exact_zero = noise_var == 0 and fixed and likelihood.conjugate
-    return -math.inf if exact_zero else math.log(Hyper().checked(noise_var, "noise_var"))

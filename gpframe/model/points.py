@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,18 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.likelihoods.base import Likelihood
+from gpframe.model import mean_fit
 from gpframe.model.latent import laplace, variational
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Targets
+from gpframe.solvers.base import Need, Posterior, Targets
 from gpframe.solvers.factorization import Factorization
 
 if TYPE_CHECKING:
     from gpframe.model.joint import Model
 
 
+# A likelihood's noise stays above this share of the mean's prior variance, and so clear of the solvers' own floor.
+_LEAST_NOISE = 1e-10
+
+
 @dataclass(frozen=True)
 class Slope:
-    """The log joint's gradient, and perhaps a positive estimate of minus its Hessian."""
+    """A gradient, and perhaps a positive estimate of minus the Hessian."""
 
     gradient: np.ndarray
     information: np.ndarray | None = None
@@ -30,7 +37,13 @@ class Slope:
 
 
 class Point:
-    """The log joint at one point. Ask for its slope or its posteriors, not both."""
+    """The log joint at one point. Ask for its slope or its posteriors, not both.
+
+    Attributes:
+        local: The model with its mean function at this point.
+    """
+
+    local: Model
 
     def __init__(self, model: Model, x: np.ndarray, log_likelihood: float) -> None:
         self.model, self.x = model, x
@@ -45,28 +58,29 @@ class Point:
         """Leave it with the model, which will be conditioned here."""
         self.model.spare_points[self.x.tobytes()] = self
 
-    def _derivatives(self, rough: bool) -> list[Gradient]:
+    def _likelihood_slope(self, rough: bool) -> Slope:
+        """Of the log marginal likelihood, in the whole flat vector."""
         raise NotImplementedError
 
     def posteriors(self) -> list[Posterior]:
         raise NotImplementedError
 
     def slope(self, rough: bool = False) -> Slope:
-        space, parts = self.model.space, self._derivatives(rough)
-        gradient = np.add.reduce([[*part.kernel.tolist(), part.noise.sum().item()] for part in parts])
-        chain = np.ones(len(gradient))
-        chain[-1] = self.model.noise_var(self.x)
-        information = None
-        if curvatures := [part.information.cpu().numpy() for part in parts if part.information is not None]:
-            information = (sum(curvatures) * chain * chain[:, None])[space.free[:, None], space.free]
-            information += space.prior_precision(self.x)
-        return Slope((gradient * chain)[space.free] + space.prior_gradient(self.x), information, parts[0].rough)
+        """Of the log joint, in the free values."""
+        space, found = self.model.space, self._likelihood_slope(rough)
+        if (information := found.information) is not None:
+            information = information[space.free[:, None], space.free] + space.prior_precision(self.x)
+        return Slope(found.gradient[space.free] + space.prior_gradient(self.x), information, found.rough)
+
+    def _mean_gradient(self, rows: Tensor, by_basis: Tensor, by_offset: Tensor) -> np.ndarray:
+        model = self.model
+        return mean_fit.gradient(self.local.mean, model.data.X, model.guess, rows, by_basis, by_offset).cpu().numpy()
 
 
 class GaussianPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
-        self._targets = model.targets(x)
-        self._evaluation = model.plan.at(model.kernel_logs(x), self._targets, need)
+        self.local, self._targets, self._need = model.with_mean_at(x), model.targets(x), need
+        self._evaluation = self.local.plan.at(model.kernel_logs(x), self._targets, need)
         self.log_marginal_likelihood = self._evaluation.value
         super().__init__(model, x, self._evaluation.value)
 
@@ -74,8 +88,26 @@ class GaussianPoint(Point):
     def targets(self) -> Sequence[Targets]:
         return [self._targets]
 
-    def _derivatives(self, rough: bool) -> list[Gradient]:
-        return [self._evaluation.rough_gradient() if rough else self._evaluation.gradient()]
+    def _likelihood_slope(self, rough: bool) -> Slope:
+        model, evaluation, size = self.model, self._evaluation, len(self.model.space.given)
+        of_mean = None  # Without solves, the curvature of a learnt mean is left to the optimiser.
+        if model.learns_mean and self._need is Need.CURVATURE and isinstance(evaluation, Factorization):
+            of_mean = mean_fit.information(evaluation).cpu().numpy()  # Before the gradient overwrites the factor.
+        found = evaluation.rough_gradient() if rough else evaluation.gradient()
+        # The solver's derivatives are in the kernel's values and in the noise variance, whose log is the last value.
+        known, chain = np.append(np.arange(len(model.anchor)), size - 1), np.ones(size)
+        gradient, information, chain[-1] = np.zeros(size), None, self._targets.noise_var
+        gradient[known] = [*found.kernel.tolist(), found.noise.sum().item()]
+        if model.learns_mean:
+            by_basis = evaluation.basis_gradient(found).double()
+            gradient[model.mean_span] = self._mean_gradient(model.data.X, by_basis, torch.zeros_like(model.data.y))
+        if found.information is not None and (of_mean is not None or not model.learns_mean):
+            information = np.zeros((size, size))
+            information[known[:, None], known] = found.information.cpu().numpy()
+            information *= chain * chain[:, None]
+            if model.learns_mean:
+                information[model.mean_span, model.mean_span] = of_mean
+        return Slope(gradient * chain, information, found.rough)
 
     def alpha(self) -> Tensor | None:
         """K⁻¹ times y less its fitted mean, if the solver can say. It is each row's residual over its noise."""
@@ -92,42 +124,73 @@ class LatentPoint(Point):
     """
 
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
-        self.model, self._logs = model, model.kernel_logs(x)
-        self._noise, self._found, total = model.data.y.new_tensor(model.noise_var(x)), [], 0.0
-        for ascent, value in self._modes(need, *model.plan.groups()[0]):
+        self.model, self.local, self._logs = model, model.with_mean_at(x), model.kernel_logs(x)
+        self._params = model.data.y.new_tensor(model.space.full(x)[model.likelihood_span])
+        self._slopes, total = list[Slope](), 0.0
+        for ascent, value in self._modes(need, 0):
             total += value
             if need is not Need.VALUE:
-                self._found.append(laplace.derivatives(ascent, self._noise))
+                self._slopes.append(self._slope_at_mode(ascent))
         super().__init__(model, x, total)
 
-    def _modes(self, need: Need, plan: Plan, rows: Tensor) -> Iterator[tuple[Ascent, float]]:
+    def _bound(self, params: Tensor) -> Likelihood:
+        if self.model.likelihood.has_noise:
+            floor = params.new_tensor(2 * math.log(_LEAST_NOISE * self.model.mean.variance))
+            params = torch.cat([params[:-1], torch.logaddexp(2 * params[-1:], floor) / 2])
+        return self.model.likelihood.bind(params)
+
+    def _modes(self, need: Need, group: int) -> Iterator[tuple[Ascent, float]]:
         """Each latent function at its mode on one group of rows, and its evidence there."""
-        model, likelihood = self.model, self.model.likelihood
+        model, likelihood, (plan, rows) = self.model, self._bound(self._params), self.local.plan.groups()[group]
         outputs = likelihood.outputs(model.data.y[rows])
         for index, y in enumerate(outputs):
-            if (start := model.latest_targets.get((plan, index))) is None:
+            if (start := model.latest_targets.get((group, index))) is None:
                 known = torch.full_like(y, model.signal_variance / 4)
-                start = Targets(likelihood.proxy(y) if len(outputs) == 1 else 4 * y - 2, known)
-            ascent = Ascent(plan, likelihood, self._logs, y, self._noise, start)
+                start = Targets(model.guess[rows] if len(outputs) == 1 else 4 * y - 2, known)
+            ascent = Ascent(plan, likelihood, self._logs, y, start)
             value = laplace.evidence(ascent, need)
-            model.latest_targets[plan, index] = ascent.targets
+            model.latest_targets[group, index] = ascent.targets
             yield ascent, value
-        if plan is not model.plan:
+        if plan is not self.local.plan:
             plan.clear_cache()
+
+    def _slope_at_mode(self, ascent: Ascent) -> Slope:
+        model, size = self.model, len(self.model.space.given)
+        gradient, information = np.zeros(size), np.zeros((size, size))
+        moving = laplace.Sensitivity(ascent, self._bound, self._params)
+        gradient[model.likelihood_span] = moving.likelihood_gradient().cpu().numpy()
+        if model.learns_mean:
+            gradient[model.mean_span] = self._mean_gradient(ascent.plan.problem.X, *moving.mean_gradients())
+            information[model.mean_span, model.mean_span] = mean_fit.information(ascent.gaussian).cpu().numpy()
+        found, kernel = ascent.gaussian.shifted_gradient(moving.u), slice(len(model.anchor))
+        gradient[kernel] = found.kernel.cpu().numpy()
+        if found.information is None:
+            return Slope(gradient)
+        information[kernel, kernel] = found.information[kernel, kernel].cpu().numpy()
+        information[model.likelihood_span, model.likelihood_span] = moving.likelihood_information()
+        return Slope(gradient, information)
+
+    @property
+    def _groups(self) -> range:
+        return range(len(self.local.plan.groups()))
 
     @property
     def log_marginal_likelihood(self) -> float:
         """Of all the rows, where the value may be that of the rows to tune on."""
-        return sum(value for group in self.model.plan.groups() for _, value in self._modes(Need.VALUE, *group))
+        return sum(value for group in self._groups for _, value in self._modes(Need.VALUE, group))
 
-    def _derivatives(self, rough: bool) -> list[Gradient]:
-        return self._found or LatentPoint(self.model, self.x, Need.GRADIENT)._found
+    def _likelihood_slope(self, rough: bool) -> Slope:
+        parts = self._slopes or LatentPoint(self.model, self.x, Need.GRADIENT)._slopes
+        curvatures = [part.information for part in parts if part.information is not None]
+        return Slope(
+            np.add.reduce([part.gradient for part in parts]), np.add.reduce(curvatures) if curvatures else None
+        )
 
     @functools.cached_property
     def targets(self) -> Sequence[Targets]:
-        groups = self.model.plan.groups()
-        found = [[variational.refine(ascent) for ascent, _ in self._modes(Need.CURVATURE, *group)] for group in groups]
-        return [variational.Sites.joined([*parts], [rows for _, rows in groups]) for parts in zip(*found, strict=True)]
+        found = [[variational.refine(ascent) for ascent, _ in self._modes(Need.CURVATURE, g)] for g in self._groups]
+        rows = [rows for _, rows in self.local.plan.groups()]
+        return [variational.Sites.joined([*parts], rows) for parts in zip(*found, strict=True)]
 
     def posteriors(self) -> list[Posterior]:
-        return [self.model.plan.at(self._logs, targets, Need.VALUE).posterior() for targets in self.targets]
+        return [self.local.plan.at(self._logs, targets).posterior() for targets in self.targets]

@@ -1,5 +1,6 @@
 """Predictions averaged over settings of the hyperparameters. A MAP fit is an ensemble of one."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from gpframe.data.dataset import Data
 from gpframe.devices import without_autocast
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
+from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
 from gpframe.moments import Moments, mix, normal_quantile
 from gpframe.solvers.base import Plan, Posterior, Targets, Uncertainty
@@ -45,8 +47,7 @@ def latent_moments(posterior: Posterior, X: Tensor, spread: Uncertainty, part: C
     """In chunks, and on X's device whichever the model is on."""
     device = posterior.problem.X.device
     if X.device != device:
-        found = latent_moments(posterior, X.to(device), spread, part)
-        return Moments(found.mean.to(X.device), None if found.spread is None else found.spread.to(X.device))
+        return latent_moments(posterior, X.to(device), spread, part).to(X.device)
     if spread is Uncertainty.COVARIANCE:
         size = 8 * len(X) * (5 * len(X) + 2 * posterior.row_cost())
         devices.require_memory(size, device, f"The covariance of {len(X):,} rows", "Ask for fewer rows at once")
@@ -108,38 +109,44 @@ class Ensemble:
         if member.posteriors:
             return member
         with torch.inference_mode(False):
-            logs, plan = self.model.kernel_logs(member.x), self.model.plan
+            logs, plan = self.model.kernel_logs(member.x), self.model.with_mean_at(member.x).plan
             return replace(member, posteriors=[plan.at(logs, t).posterior() for t in member.targets])
 
+    @functools.cached_property
+    def likelihoods(self) -> list[Likelihood]:
+        """The likelihood at each member's hyperparameters."""
+        return [self.model.likelihood_at(member.x) for member in self.members]
+
     def moments(self, X: Tensor, spread: Uncertainty, latent: bool, y_var: Tensor | None = None) -> Moments:
-        likelihood = self.model.likelihood
         # Where the link bends, even the mean of an observation depends on the latent variance.
-        needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and not (latent or likelihood.has_noise) else spread
+        bends = not (latent or self.model.likelihood.additive)
+        needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and bends else spread
+        if latent or needed is Uncertainty.NONE:
+            return mix(latent_moments(member.posteriors[0], X, needed) for member in self)
+        rows = X.to(self.model.space.device)
+        known = self.model.data.usual_y_var if y_var is None else y_var.to(rows.device)
 
-        def predict(member: Member) -> Moments:
-            found = latent_moments(member.posteriors[0], X, needed)
-            if latent or needed is Uncertainty.NONE:
-                return found
-            noise = X.new_full((), self.model.noise_var(member.x))
-            return likelihood.observe(found, noise + (self.model.data.usual_y_var if y_var is None else y_var))
+        def predict(member: Member, likelihood: Likelihood) -> Moments:
+            found = latent_moments(member.posteriors[0], rows, needed)
+            return likelihood.observe(found.plus_variance(known) if y_var is not None or known else found)
 
-        return mix(map(predict, self))
+        return mix(map(predict, self, self.likelihoods)).to(X.device)
 
     def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor | None = None) -> Tensor:
         """The mixture's quantiles, one row for each level."""
-        found, likelihood = X.new_empty(len(levels), len(X)), self.model.likelihood
-        noise = X.new_tensor([self.model.noise_var(member.x) for member in self.members])[:, None]
+        found, X = X.new_empty(len(levels), len(X)), X.to(self.model.space.device)
         # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
-        known = self.model.data.y_var_levels().to(X.device)[:, None] if y_var is None else y_var[None]
-        noise, known = noise.repeat(len(known), 1), known.expand(-1, len(X))
-        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // max(len(noise), 1 if likelihood.conjugate else 1024)):
-            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self] * len(
-                known
-            )
-            total = noise + known[:, rows].repeat_interleave(len(self), 0)
+        known = self.model.data.y_var_levels()[:, None] if y_var is None else y_var.to(X.device)[None]
+        known, likelihoods = known.expand(-1, len(X)), self.likelihoods * len(known)
+        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // len(likelihoods)):
+            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self]
             both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
-            for index, level in enumerate(levels):
-                found[index, rows] = normal_quantile(both, level) if latent else likelihood.quantile(both, total, level)
+            if latent:
+                ends = torch.stack([normal_quantile(both, level) for level in levels])
+            else:
+                noisy = Moments(both.mean.repeat(len(known), 1), (both.variance + known[:, None, rows]).flatten(0, 1))
+                ends = self.model.likelihood.quantiles(likelihoods, noisy, levels)
+            found[:, rows] = ends.to(found.device)
         return found
 
     def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -154,7 +161,7 @@ class Ensemble:
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
         """The same hyperparameters, conditioned on further rows too."""
         model, plan = self.model.joined(more), self.model.plan
-        members = self._extended_members(model, more) if model.likelihood.conjugate else None
+        members = self._extended_members(model, more) if model.likelihood.conjugate and not model.learns_mean else None
         if members is None and model.data.stream:  # The old rows are gone, so their basis has to grow.
             members = self._extended_members(model, more, plan := plan.widened(model.problem, more.X))
         if members is None:

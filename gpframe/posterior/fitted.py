@@ -1,6 +1,8 @@
 """The state of a fitted model, which an estimator swaps in whole or not at all."""
 
 import functools
+import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,6 @@ from gpframe.devices import without_autocast
 from gpframe.fitting.climb import Tick
 from gpframe.inference.base import Inference, Result
 from gpframe.inference.learn import Learnt
-from gpframe.kernels.base import Kernel
 from gpframe.model.joint import Model
 from gpframe.model.points import LatentPoint
 from gpframe.posterior.ensemble import Ensemble, member_count
@@ -50,10 +51,16 @@ class Fitted:
         )
         return posteriors[0].log_marginal_likelihood()
 
-    def kernel(self) -> Kernel:
-        kernel = self.model.kernel.copy()
-        kernel.set_params(self.model.kernel_part(self.result.x))
-        return kernel.standardized({})
+    def components(self) -> list[Any]:
+        """Copies of the kernel, the mean function and the likelihood at the learnt values."""
+        # A constructor takes no noise of exactly zero, so that becomes the least positive number.
+        params = np.nan_to_num(self.model.space.full(self.result.x), neginf=math.log(sys.float_info.min))
+        found = [component.copy() for component in self.model.components]
+        for component, own in zip(
+            found, np.split(params, [self.model.mean_span.start, self.model.mean_span.stop]), strict=True
+        ):
+            component.set_params(own)
+        return [component.standardized({}) for component in found]
 
     def hyperparameters(self) -> dict[str, Any]:
         return self.model.space.named(self.model.space.full(self.result.x))

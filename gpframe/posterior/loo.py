@@ -11,6 +11,7 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
+from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
 from gpframe.moments import Moments
 from gpframe.posterior.fitted import Fitted
@@ -39,35 +40,38 @@ class LeaveOneOut:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The latent function and the noise at each row, given the other rows, and the row's log density."""
+    """Each row given the other rows.
 
+    Attributes:
+        likelihood: The likelihood, at the average hyperparameters if there are several draws.
+        latent: The latent function, with any known noise added.
+    """
+
+    likelihood: Likelihood
     latent: Moments
-    noise: Tensor
     log_density: Tensor
 
-    def quantile(self, model: Model, level: float) -> Tensor:
-        pieces = []
-        for rows in linalg.spans(len(self.noise), _ROWS_AT_ONCE):
-            chunk = Moments(self.latent.mean[None, rows], self.latent.variance[None, rows])
-            pieces.append(model.likelihood.quantile(chunk, self.noise[None, rows], level))
-        return torch.cat(pieces)
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        alone = Moments(self.latent.mean[None], self.latent.variance[None])
+        return self.likelihood.quantiles([self.likelihood], alone, levels)
 
 
 @without_autocast
 def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior]) -> HeldOut:
-    noise = model.data.y_var + model.noise_var(x)
-    density = torch.zeros_like(noise)
-    for posterior, y in zip(posteriors, model.likelihood.outputs(model.data.y), strict=True):
+    likelihood, density = model.likelihood_at(x), torch.zeros_like(model.data.y)
+    for posterior, y in zip(posteriors, likelihood.outputs(model.data.y), strict=True):
         found = posterior.leave_one_out()
-        latent = Moments(found.mean, found.variance.clamp_min(0))
+        latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.y_var)
         for rows in linalg.spans(len(y), _ROWS_AT_ONCE):
-            chunk = Moments(latent.mean[rows], latent.variance[rows])
-            density[rows] += model.likelihood.log_predictive(y[rows], chunk, noise[rows])
-    return HeldOut(latent, noise, density)
+            density[rows] += likelihood.log_predictive(y[rows], Moments(latent.mean[rows], latent.variance[rows]))
+    return HeldOut(likelihood, latent, density)
 
 
-def held_out(fit: Fitted) -> HeldOut:
-    """Posterior draws have seen the row that is left out. Weighting by one over its density undoes that."""
+def held_out(fit: Fitted) -> tuple[HeldOut, Moments]:
+    """Averaged over the draws, and with the moments of each observation.
+
+    Posterior draws have seen the row that is left out. Weighting by one over its density undoes that.
+    """
     if len(fit.model.data) <= fit.model.mean.size:
         raise InputError("Leaving a row out needs more rows than the mean function has coefficients")
     parts = [at_one_setting(fit.model, member.x, member.posteriors) for member in fit.ensemble]
@@ -75,22 +79,20 @@ def held_out(fit: Fitted) -> HeldOut:
     weights = (-density).softmax(0).clamp_max(1 / math.sqrt(len(parts)))  # Ionides' truncation.
     weights = weights / weights.sum(0)
 
-    def average(values: Sequence[Tensor]) -> Tensor:
-        return (weights * torch.stack(list(values))).sum(0)
+    def mixed(each: Sequence[Moments]) -> Moments:
+        means, variances = torch.stack([one.mean for one in each]), torch.stack([one.variance for one in each])
+        mean = (weights * means).sum(0)
+        return Moments(mean, (weights * (variances + (means - mean) ** 2)).sum(0))
 
-    mean = average([part.latent.mean for part in parts])
-    variance = average([part.latent.variance + (part.latent.mean - mean) ** 2 for part in parts])
-    return HeldOut(
-        Moments(mean, variance),
-        average([part.noise for part in parts]),
-        (weights.log() + density).logsumexp(0),
-    )
+    likelihood = fit.model.likelihood_at(np.mean([member.x for member in fit.ensemble.members], 0))
+    found = HeldOut(likelihood, mixed([part.latent for part in parts]), (weights.log() + density).logsumexp(0))
+    return found, mixed([part.likelihood.observe(part.latent) for part in parts])
 
 
 def regression(fit: Fitted, level: float) -> LeaveOneOut:
-    model, found, y = fit.model, held_out(fit), fit.model.data.y
-    observed = model.likelihood.observe(found.latent, found.noise)
-    inside = (found.quantile(model, (1 - level) / 2) <= y) & (y <= found.quantile(model, (1 + level) / 2))
+    model, (found, observed), y = fit.model, held_out(fit), fit.model.data.y
+    low, high = found.quantiles([(1 - level) / 2, (1 + level) / 2])
+    inside = (low <= y) & (y <= high)
     scores = (y - observed.mean).square().mean().sqrt(), -found.log_density.mean(), inside.double().mean()
     rows = slice(None) if model.data.kept_as is None else model.data.kept_as
     mean, std, density = (values[rows].cpu().numpy() for values in (observed.mean, observed.std, found.log_density))

@@ -44,7 +44,7 @@ def _scores(likelihood: Likelihood, latents: Iterable[Moments]) -> Tensor:
         one, pieces = latent.mean.new_ones(()), []
         for rows in linalg.spans(len(latent.mean), _QUADRATURE_ROWS):
             chunk = Moments(latent.mean[rows], latent.variance[rows])
-            pieces.append(likelihood.log_predictive(one, chunk, one) - likelihood.log_predictive(0 * one, chunk, one))
+            pieces.append(likelihood.log_predictive(one, chunk) - likelihood.log_predictive(0 * one, chunk))
         columns.append(torch.cat(pieces))
     return torch.stack(columns if len(columns) > 1 else [torch.zeros_like(columns[0]), *columns], 1)
 
@@ -53,7 +53,7 @@ def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
     total = X.new_zeros(())
     for member in fit.ensemble:
         latents = (latent_moments(posterior, X, Uncertainty.VARIANCE) for posterior in member.posteriors)
-        total = total + (sharpness * _scores(fit.model.likelihood, latents)).softmax(1)
+        total = total + (sharpness * _scores(fit.ensemble.likelihoods[0], latents)).softmax(1)
     return total / len(fit.ensemble)
 
 
@@ -64,7 +64,10 @@ def calibrate(fit: Fitted) -> float:
         return 1.0
     step = math.ceil(len(model.data) / _CALIBRATION_ROWS)
     cavities = [[sites.cavity for sites in member.targets if isinstance(sites, Sites)] for member in members]
-    found = [_scores(model.likelihood, (Moments(c.mean[::step], c.variance[::step]) for c in one)) for one in cavities]
+    found = [
+        _scores(fit.ensemble.likelihoods[0], (Moments(c.mean[::step], c.variance[::step]) for c in one))
+        for one in cavities
+    ]
     scores, labels = torch.stack(found).mean(0), model.data.y.long()[::step]
     logs = np.linspace(-1.5, 2.5, 81)
     losses = [float(torch.nn.functional.cross_entropy(scores * math.exp(log), labels, reduction="sum")) for log in logs]
@@ -72,7 +75,9 @@ def calibrate(fit: Fitted) -> float:
 
 
 def leave_one_out(fit: Fitted, sharpness: float) -> LeaveOneOutClasses:
-    found = [_scores(fit.model.likelihood, (p.leave_one_out() for p in member.posteriors)) for member in fit.ensemble]
+    found = [
+        _scores(fit.ensemble.likelihoods[0], (p.leave_one_out() for p in member.posteriors)) for member in fit.ensemble
+    ]
     logs, labels = (sharpness * torch.stack(found).mean(0)).log_softmax(1), fit.model.data.y.long()
     accuracy = float((logs.argmax(1) == labels).double().mean())
     return LeaveOneOutClasses(accuracy, float(torch.nn.functional.nll_loss(logs, labels)), logs.exp().cpu().numpy())

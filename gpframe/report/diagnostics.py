@@ -65,6 +65,6 @@ def _evidence_over_noise(fit: Fitted) -> float:
     model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
     if not model.likelihood.conjugate or model.data.y_var.any() or model.data.stream or not q < n <= _EVIDENCE_ROWS:
         return math.inf
-    variance = float((model.data.y - model.mean.offset(model.data.X)).square().sum()) / (n - q)
+    variance = float(model.with_mean_at(fit.result.x).residual.square().sum()) / (n - q)
     white = -0.5 * (n - q) * (math.log(2 * math.pi * max(variance, 1e-300)) + 1)
     return fit.log_marginal_likelihood - white + 0.5 * q * math.log(2 * math.pi * n * model.mean.variance)

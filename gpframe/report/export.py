@@ -49,12 +49,13 @@ def _replicates(fit: Fitted, count: int) -> np.ndarray:
     """New observations at the training rows, from the same mixture as the predictions."""
     model, rng = fit.model, np.random.default_rng(fit.model.seed)
     owners, found = rng.permutation(count) % len(fit.ensemble), np.empty((count, len(model.data)))
-    for index, member in enumerate(fit.ensemble):
-        own, noise = owners == index, model.data.y_var + model.noise_var(member.x)
+    for index, (member, likelihood) in enumerate(zip(fit.ensemble, fit.ensemble.likelihoods, strict=True)):
+        own = owners == index
         functions = [Ensemble(model, [replace(member, posteriors=[one])]) for one in member.posteriors]
         for rows in linalg.spans(len(model.data), _JOINT_ROWS):
             f = torch.stack([function.sample(model.data.X[rows], int(own.sum()), rng) for function in functions])
-            found[own, rows] = model.likelihood.draw(f.cpu().numpy(), noise[rows].cpu().numpy(), rng)
+            f = f + model.data.y_var[rows].sqrt() * f.new_tensor(rng.standard_normal(f.shape))
+            found[own, rows] = likelihood.draw(f, int(rng.integers(2**31))).cpu().numpy()
     return found
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gpframe.data.inputs import as_vector
 from gpframe.errors import InputError, require_extra, unknown
-from gpframe.likelihoods.logistic import Logistic
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.report.summary import entry_names
@@ -46,7 +45,7 @@ class _Request:
 
     @property
     def classifies(self) -> bool:
-        return isinstance(self.fit.model.likelihood, Logistic)
+        return hasattr(self.estimator, "classes_")
 
 
 def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None) -> Any:
@@ -188,8 +187,7 @@ def _calibration(request: _Request) -> Any:
         if X is not None and held_out:
             ends = fit.ensemble.quantiles(X, levels, False)
         else:
-            left_out = loo.held_out(fit)
-            ends = torch.stack([left_out.quantile(fit.model, level) for level in levels]).cpu()
+            ends = loo.held_out(fit)[0].quantiles(levels).cpu()
         observed = ((ends[:10] <= y) & (y <= ends[10:])).double().mean(1).numpy()
     figure, axes = request.pyplot.subplots(figsize=(4.4, 4.4))
     chance = 1.96 * np.sqrt(stated * (1 - stated) / counts)

@@ -28,8 +28,8 @@ def summarize(title: str, fit: Fitted) -> Summary:
         method = f"{fit.method.name} ({'converged' if fit.result.converged else 'not converged'})"
     facts = [
         ["Kernel", model.kernel.name()],
-        ["Mean", model.mean_kind],
-        ["Likelihood", model.likelihood.name().lower()],
+        ["Mean", model.mean_function.name()],
+        ["Likelihood", model.likelihood.name()],
         [
             "Solver",
             f"{_solver_text(model.solver)}, {str(model.dtype).removeprefix('torch.')} on {space.device}",

@@ -27,7 +27,7 @@ from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import DEFAULT_WIDTHS, Prior, default_prior, read_priors
 from gpframe.parameters.space import read_fixed
-from gpframe.plugins.expressions import as_kernel
+from gpframe.plugins.expressions import as_kernel, resolve
 from gpframe.solvers import exact
 from gpframe.solvers.base import Need, Problem, Targets
 
@@ -84,7 +84,9 @@ def sample_kernel(
                 "Default priors take their scale from X and y, so those must be data, not learnt. "
                 f"Pass fixed stand-ins here, or give priors for {[slot.name for slot in defaults]}"
             )
-        variance = scales.signal_variance(matrix, targets, MeanBasis.of("constant", matrix).fitted(matrix, targets))
+        variance = scales.signal_variance(
+            matrix, targets, MeanBasis.of(means.ConstantMean(), matrix).fitted(matrix, targets)
+        )
         typical = scales.typical_logs(
             kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed}
         )
@@ -148,7 +150,7 @@ class Marginal(dist.TorchDistribution):
         self.kernel, self.logs, n = kernel.kernel, kernel.logs, len(self.X)
         self.kernel.check(self.X)
         self._drawable = isinstance(mean, MeanBasis) or mean == "zero"
-        self._mean = mean if isinstance(mean, MeanBasis) else MeanBasis.of(means.read_kind(mean), self.X)
+        self._mean = mean if isinstance(mean, MeanBasis) else MeanBasis.of(resolve("mean", mean), self.X)
         if self.X.requires_grad and self._mean.directions.numel():
             raise InputError("mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc")
         if not isinstance(y_var, Tensor):

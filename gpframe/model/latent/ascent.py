@@ -15,8 +15,8 @@ from gpframe.solvers.factorization import Factorization
 
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
-# The likelihood's noise stays above this share of that variance, and so clear of the solvers' own floor.
-_LEAST_NOISE = 1e-10
+# A step may lose this many nats a row, since a density's constants, such as a gamma's, round by about that much.
+_SLACK = 1e-10
 # A step is halved at most this many times.
 _MOST_HALVINGS = 60
 
@@ -30,16 +30,13 @@ class Ascent:
         local: The likelihood's expansion at f.
     """
 
-    def __init__(
-        self, plan: Plan, likelihood: Likelihood, logs: Tensor, y: Tensor, noise: Tensor, targets: Targets
-    ) -> None:
+    def __init__(self, plan: Plan, likelihood: Likelihood, logs: Tensor, y: Tensor, targets: Targets) -> None:
         self.plan, self.likelihood, self.logs, self.y = plan, likelihood, logs, y
         mean = plan.problem.mean
-        self.noise = torch.hypot(noise, noise.new_tensor(_LEAST_NOISE * mean.variance))
         self.least_precision = _LEAST_PRECISION / mean.variance
         self._offset = mean.offset(plan.problem.X)
         # Large counts make the objective a small difference of terms of about this size.
-        self._magnitude = 0.0 if likelihood.has_noise else float(y @ likelihood.proxy(y).abs())
+        self._magnitude = float(y.abs() @ y.abs().log1p()) if likelihood.is_discrete(y) else 0.0
         self.factorize(targets)
         self.a = self.gaussian.alpha
         self.f = targets.y - targets.known * self.a
@@ -58,7 +55,7 @@ class Ascent:
         self.gaussian, self.targets = evaluation, targets
 
     def _at(self, f: Tensor, a: Tensor) -> tuple[Expansion, float]:
-        local = self.likelihood.expansion(self.y, f, self.noise, self.variance)
+        local = self.likelihood.expansion(self.y, f, self.variance)
         return local, float(local.log_prob.sum() - 0.5 * a @ (f - self._offset))
 
     def solve(self, force: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +97,7 @@ class Ascent:
         for halvings in range(_MOST_HALVINGS):
             f, a = self.f.add(df, alpha=0.5**halvings), self.a.add(da, alpha=0.5**halvings)
             local, height = self._at(f, a)
-            if height - self._height > 0.2 * promised / 2**halvings - rounding:
+            if height - self._height > 0.2 * promised / 2**halvings - rounding - _SLACK * len(f):
                 self.f, self.a, self.local, self._height = f, a, local, height
                 return True
         return False

@@ -5,14 +5,17 @@ The mode is still the true one, and its movement with the hyperparameters is fou
 """
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import linalg
 from gpframe.errors import FactorizationError
+from gpframe.likelihoods.base import Likelihood
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Gradient, Need, Targets
+from gpframe.solvers.base import Need, Targets
 
 # The mode is found when a Newton step promises less than this many nats a row. The log determinant
 # moves with the root of that.
@@ -41,21 +44,47 @@ def evidence(ascent: Ascent, need: Need) -> float:
     raise FactorizationError("The latent function's mode was not found at these hyperparameters")
 
 
-def derivatives(ascent: Ascent, given_noise: Tensor) -> Gradient:
-    """At the mode. ``noise`` is here a single number: the derivative in the likelihood's own noise variance."""
-    variances = ascent.gaussian.variances()
-    f, noise = ascent.f.detach().requires_grad_(), ascent.noise.detach().requires_grad_()
-    with torch.enable_grad():
-        local = ascent.likelihood.expansion(ascent.y, f, noise)
-    # The log determinant depends on the mode, which itself moves with the hyperparameters.
-    by_mode, by_noise = linalg.pullback(local.precision, -0.5 * variances, [f, noise])
-    x, u = ascent.solve_with(by_mode, local.curvature.detach(), 1e-12)
-    found, floor_derivative = ascent.gaussian.shifted_gradient(u), given_noise / ascent.noise
-    if (information := found.information) is not None:
-        information[-1], information[:, -1] = 0, 0  # The pseudo-observations' noise is not the likelihood's.
-    if ascent.likelihood.has_noise:
-        by_noise = by_noise + linalg.pullback(local.slope, x, [noise])[0]
-        by_noise = by_noise + linalg.pullback(local.log_prob, torch.ones_like(x), [noise])[0]
-        if information is not None:
-            information[-1, -1] = 0.3 * len(x) * (floor_derivative / ascent.noise) ** 2  # About a normal's.
-    return Gradient(found.kernel, (by_noise * floor_derivative)[None], found.U, information)
+class Sensitivity:
+    """How the evidence at a mode depends on the likelihood and on the mean function.
+
+    Its log determinant depends on the mode, which itself moves with the hyperparameters. ``bind`` gives the likelihood
+    at its flat ``params``.
+
+    Attributes:
+        u: That part of the gradient, in the prior mean at each row. In K it is uαᵀ.
+    """
+
+    def __init__(self, ascent: Ascent, bind: Callable[[Tensor], Likelihood], params: Tensor) -> None:
+        self.ascent, self._weights = ascent, -0.5 * ascent.gaussian.variances()
+        f, self._params = ascent.f.detach().requires_grad_(), params.detach().requires_grad_()
+        with torch.enable_grad():
+            self._local = (bind(self._params) if len(params) else ascent.likelihood).expansion(ascent.y, f)
+        (by_mode,) = linalg.pullback(self._local.precision, self._weights, [f])
+        self._x, self.u = ascent.solve_with(by_mode, self._local.curvature.detach(), 1e-12)
+
+    def likelihood_gradient(self) -> Tensor:
+        if not len(self._params):
+            return self._params.detach()
+        with torch.enable_grad():
+            rows = self._local.log_prob + self._weights * self._local.precision + self._x * self._local.slope
+        return linalg.pullback(rows, torch.ones_like(rows), [self._params])[0]
+
+    def likelihood_information(self) -> np.ndarray:
+        """Minus the log likelihood's Hessian in its own parameters with f held still, made positive."""
+        if not (count := len(self._params)):
+            return np.zeros((0, 0))
+        with torch.enable_grad():
+            total = self._local.log_prob.sum()
+            (slope,) = torch.autograd.grad(total, self._params, create_graph=True, materialize_grads=True)
+        rows = [linalg.pullback(slope, slope.new_tensor(one), [self._params])[0].tolist() for one in np.eye(count)]
+        sizes, axes = np.linalg.eigh(np.nan_to_num(rows))
+        return axes * np.abs(sizes) @ axes.T
+
+    def mean_gradients(self) -> tuple[Tensor, Tensor]:
+        """In the basis H and in the prior mean. The coefficients' prior adds its variance times HHᵀ to K."""
+        gaussian, mean = self.ascent.gaussian, self.ascent.plan.problem.mean
+        H, alpha = mean.basis(gaussian.problem.X), gaussian.alpha
+        by_basis = torch.outer(alpha + self.u, alpha @ H) + torch.outer(alpha, self.u @ H)
+        for index, column in enumerate(H.mT):
+            by_basis[:, index] -= gaussian.precision_times(column)
+        return mean.variance * by_basis, alpha + self.u

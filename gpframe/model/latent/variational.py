@@ -47,7 +47,7 @@ class Sites(Targets):
 
 def refine(ascent: Ascent) -> Sites:
     """From Laplace's mode to the pseudo-observations whose posterior is the variational one."""
-    safe, rate = ascent.likelihood.safe_variance, torch.full_like(ascent.f, _FIRST_RATE)
+    safe, rate = ascent.likelihood.safe_variance(ascent.y), torch.full_like(ascent.f, _FIRST_RATE)
     used, last_move = torch.zeros_like(rate), torch.zeros_like(rate)
     for _ in range(_MOST_ROUNDS):
         variance, precision = ascent.gaussian.variances().clamp_min(0), 1 / ascent.targets.known
