@@ -86,7 +86,9 @@ def moments_of(distribution: Distribution, like: Tensor) -> tuple[Tensor, Tensor
     except NotImplementedError:
         return Table(distribution, like).moments()
     if (undefined := mean.isnan()).any():
-        mean, variance = torch.where(undefined, Table(distribution, like).median(), mean), variance.nan_to_num(math.inf)
+        if support(distribution).is_discrete:  # torch gives a categorical distribution no moments.
+            return Table(distribution, like).moments()
+        mean = torch.where(undefined, Table(distribution, like).median(), mean)
         variance = variance.masked_fill(undefined, math.inf)
     return mean.expand_as(like), variance.expand_as(like)
 
