@@ -1,5 +1,11 @@
-"""The conformance kit for plugins."""
+"""The conformance kit for kernels, likelihoods, means and solvers.
 
-from gpframe.testing.kernels import CHECKS, check_kernel, kernel_tests
+In a plugin's tests::
 
-__all__ = ["CHECKS", "check_kernel", "kernel_tests"]
+    test_conformance = gpframe.testing.plugin_tests(MyKernel(ard=True), MyLikelihood, MySolver)
+"""
+
+from gpframe.testing.kernels import CHECKS
+from gpframe.testing.runner import check, check_kernel, kernel_tests, plugin_tests
+
+__all__ = ["CHECKS", "check", "check_kernel", "kernel_tests", "plugin_tests"]
