@@ -69,7 +69,9 @@ def accepts(kernel: Kernel, X: Tensor) -> bool:
 def rows(kernel: Kernel, count: int, spread: float) -> Tensor:
     """Rows that a resolved kernel accepts, or a ValueError."""
     d = kernel.input_layout.count
-    X = _example_rows(kernel, torch.from_numpy(spread * np.random.default_rng(d).normal(size=(count, d))))
+    draws = torch.from_numpy(spread * np.random.default_rng(d).normal(size=(count, d)))
+    if not accepts(kernel, X := _example_rows(kernel, draws)):
+        X = _example_rows(kernel, draws.abs() + 0.1 * spread)  # As for a log that lies behind a projection.
     X[1] = X[0]
     kernel.check(X)
     return X

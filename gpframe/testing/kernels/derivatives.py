@@ -13,11 +13,15 @@ from gpframe.testing.kernels.cases import Case, accepts
 
 # The step of a finite difference in an unconstrained hyperparameter.
 _STEP = 1e-6
+# A kernel that varies very sharply is tried again with this one.
+_SHORT_STEP = 1e-8
 # An array with more entries than this is moved in as many random directions, and not entry by entry.
 _MOST_DIRECTIONS = 6
 
 
-def differences(function: Callable[[Kernel], Tensor], kernel: Kernel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def differences(
+    function: Callable[[Kernel], Tensor], kernel: Kernel, step: float = _STEP
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Directions in a bound kernel's parameters, the function's central difference along each, and its error.
 
     The error is the gap between the forward and the backward difference. It is large at a kink, as in a ReLU.
@@ -29,10 +33,10 @@ def differences(function: Callable[[Kernel], Tensor], kernel: Kernel) -> Iterato
         for within in np.eye(slot.size) if few else rng.normal(size=(_MOST_DIRECTIONS, slot.size)) / slot.size**0.5:
             direction = torch.zeros_like(params)
             direction[slot.span] = params.new_tensor(within)
-            above, below = params + _STEP * direction, params - _STEP * direction
+            above, below = params + step * direction, params - step * direction
             up, down = function(kernel.bind(above)), function(kernel.bind(below))
             # This is the direction after rounding, which matters for a value as large as a timestamp.
-            yield (above - below) / (2 * _STEP), (up - down) / (2 * _STEP), (up + down - 2 * value).abs() / _STEP
+            yield (above - below) / (2 * step), (up - down) / (2 * step), (up + down - 2 * value).abs() / step
 
 
 def gradient_agrees(function: Callable[[Kernel], Tensor], kernel: Kernel) -> bool:
@@ -41,20 +45,27 @@ def gradient_agrees(function: Callable[[Kernel], Tensor], kernel: Kernel) -> boo
     value = function(kernel.bind(params))
     weights = value.new_tensor(np.random.default_rng(0).normal(size=tuple(value.shape)))
     (gradient,) = torch.autograd.grad((weights * value).sum() + 0 * params.sum(), params)
-    return all(
-        (gradient @ direction - (weights * slope).sum()).abs()
-        <= (weights.abs() * (1e-4 * slope.abs() + error + 1e-7 * value.abs().max())).sum()
-        for direction, slope, error in differences(function, kernel)
+    return any(
+        all(
+            (gradient @ direction - (weights * slope).sum()).abs()
+            <= (weights.abs() * (1e-4 * slope.abs() + error + 1e-7 * value.abs().max())).sum()
+            for direction, slope, error in differences(function, kernel, step)
+        )
+        for step in (_STEP, _SHORT_STEP)
     )
 
 
 def gradients(case: Case) -> None:
     few = case.X[:5]
+    continuous = not any(node.category_codes for node in case.kernel.walk())  # Codes have no derivative.
     for kernel in case.variants[:2]:
         X, params = few.clone().requires_grad_(), kernel.bound_params().clone().requires_grad_()
         total = kernel.bind(params)(X, X).sum() + 0 * (params.sum() + X.sum())
         require(
-            all(gradient.isfinite().all() for gradient in torch.autograd.grad(total, [params, X])),
+            all(
+                gradient.isfinite().all()
+                for gradient in torch.autograd.grad(total, [params, X] if continuous else [params])
+            ),
             "its gradient is NaN or infinite at repeated rows (zero distance). Subclass gp.Radial, or mask the root",
         )
         require(
