@@ -27,7 +27,7 @@ class Description:
         formula: The first paragraph of the class's docstring.
         facts: Whatever else applies to it, such as its parts or a solver's options, by heading.
         hyperparameters: One row for each, under :data:`HEADINGS`.
-        schema: The JSON Schema of its settings. A solver has none.
+        schema: The JSON Schema of its settings, if it has any.
     """
 
     cls: Any
@@ -59,7 +59,10 @@ def _describe(entry: Entry, packages: Mapping[str, list[str]]) -> Description:
         features = "features" + " (if it takes the parts)" * bool(cls.part_names)
         facts["Solvers"] = f"all, including {features}" if cls.has_features() else "all but features"
     rows = [(name, _default(hyper), _constraint(hyper), _unit(hyper)) for name, hyper in cls.hypers.items()]
-    return Description(cls, name_of(cls), provider, formula, facts, rows, cls.Settings.model_json_schema())
+    schema = cls.Settings.model_json_schema()
+    if not issubclass(cls, Kernel):  # Every component accepts this setting, but only a kernel's has an effect.
+        schema["properties"].pop("intercept", None)
+    return Description(cls, name_of(cls), provider, formula, facts, rows, schema if schema["properties"] else None)
 
 
 def _solver_facts(cls: type[Solver]) -> dict[str, str]:

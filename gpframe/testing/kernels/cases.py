@@ -70,21 +70,21 @@ def rows(kernel: Kernel, count: int, spread: float) -> Tensor:
     """Rows that a resolved kernel accepts, or a ValueError."""
     d = kernel.input_layout.count
     draws = torch.from_numpy(spread * np.random.default_rng(d).normal(size=(count, d)))
-    if not accepts(kernel, X := _example_rows(kernel, draws)):
-        X = _example_rows(kernel, draws.abs() + 0.1 * spread)  # As for a log that lies behind a projection.
+    if not accepts(kernel, X := example_rows(kernel, draws)):
+        X = example_rows(kernel, draws.abs() + 0.1 * spread)  # As for a log that lies behind a projection.
     X[1] = X[0]
     kernel.check(X)
     return X
 
 
-def _example_rows(kernel: Kernel, X: Tensor) -> Tensor:
+def example_rows(kernel: Kernel, X: Tensor) -> Tensor:
     """Let the kernel and its parts each shape the columns that they see."""
     columns = kernel.select(torch.arange(X.shape[1]))
     seen = X[:, columns]
     # Behind a warp that changes the number of columns, the parts can say nothing about these rows.
     for part in kernel.parts:
         if part.input_layout.count == len(columns):
-            seen = _example_rows(part, seen)
+            seen = example_rows(part, seen)
     return X.index_copy(1, columns, kernel.example_inputs(seen).to(X))
 
 

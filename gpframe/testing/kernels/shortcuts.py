@@ -10,6 +10,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import Wave
+from gpframe.kernels.warp import InputWarp
 from gpframe.solvers.fourier import Fourier, feature_counts
 from gpframe.testing.assertions import close, require
 from gpframe.testing.kernels.cases import ROWS, Case, rows
@@ -71,15 +72,20 @@ def _derivatives_agree(kernel: Kernel, X1: Tensor, X2: Tensor, where: str) -> No
         return
     directions, slopes, errors = map(torch.stack, zip(*differences(lambda k: k(X1, X2), kernel), strict=True))
     tangents = torch.cat([tangent.apply(v) for tangent in linear.tangents()], 1)
-    # Tangents only steer the optimiser and may be rough. The gradient decides where it stops.
+    message = f"the derivatives that a fit uses differ from its formula's {advice}"
+    require(tangents.shape[1] == kernel.num_params(), message)
+    # Tangents only steer Newton's method, and may be rough. A network's weights are trained without it, and have none.
+    steered = torch.ones(len(directions), dtype=torch.bool)
+    for slot in kernel.slots():
+        if isinstance(slot.owner, InputWarp) and slot.owner.weight_count:
+            steered &= ~directions[:, slot.span].any(1)
     for found, expected, error, share in [
-        (tangents.mT, (slopes @ v)[..., 0], (errors @ v.abs())[..., 0], 0.1),
-        (linear.pull(W), (slopes * W).sum((1, 2)), (errors * W.abs()).sum((1, 2)), 1e-3),
+        (directions[steered] @ tangents.mT, slopes[steered] @ v[:, 0], errors[steered] @ v[:, 0].abs(), 0.1),
+        (directions @ linear.pull(W), (slopes * W).sum((1, 2)), (errors * W.abs()).sum((1, 2)), 1e-3),
     ]:
         # The last term allows for rounding, where the derivatives are nearly zero.
-        allowed = share * expected.abs().max() + error + 1e-6 * K.norm()
-        agrees = len(found) == kernel.num_params() and ((directions @ found - expected).abs() <= allowed).all()
-        require(agrees, f"the derivatives that a fit uses differ from its formula's {advice}")
+        allowed = share * expected.abs().max() + error + 1e-6 * K.norm() if len(found) else 0
+        require(((found - expected).abs() <= allowed).all(), message)
 
 
 def _coordinates_agree(kernel: Kernel, X: Tensor, where: str) -> None:
