@@ -249,6 +249,20 @@ def test_kernels_are_listed_described_and_checked(run):
     assert run("check MiniARD")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("kernels scale", ["Parts", "base", "positive"]),
+        ("likelihoods", ["gaussian", "student_t", "poisson"]),
+        ("likelihoods StudentT", ["noise_var", "df"]),
+        ("means", ["constant", "linear", "zero"]),
+        ("solvers sparse", ["num_inducing=512", "lower bound"]),
+    ],
+)
+def test_every_kind_is_listed_and_described(run, command, words):
+    assert [word for word in words if word not in run(command)[1]] == []
+
+
 def test_help_does_not_import_torch():
     code = "import sys, contextlib, gpframe.cli.main as m\nwith contextlib.suppress(SystemExit): m.main(['--help'])\n"
     output = run_python(code + "print('torch' in sys.modules)")

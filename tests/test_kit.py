@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 from support import Gneiting, Quadratic
+from torch.distributions import constraints
 
 import gpframe as gp
 from gpframe.plugins.builtin import gpframe_kernels
 
 test_built_ins = gp.testing.kernel_tests(
-    *gpframe_kernels(),
+    *(kernel for kernel in gpframe_kernels() if not kernel.part_names),
     gp.Matern(0.5, ard=True),
     gp.Matern(0.8),
     2 * gp.RBF() * gp.Periodic() + gp.Linear(),
@@ -192,3 +193,102 @@ def test_a_masked_root_that_hides_the_second_derivative_is_pointed_out():
 
     with pytest.warns(gp.GPFrameWarning, match="autograd gives -?0 for"):
         gp.testing.check_kernel(Masked, ["second derivative"])
+
+
+class Damped(gp.Kernel):
+    base = gp.Part()
+    rate = gp.Hyper(1.0)
+
+    def covariance(self, X1, X2):
+        return (-self.rate * X1[..., :1]).exp() * self.base.covariance(X1, X2) * (-self.rate * X2[..., :1].mT).exp()
+
+
+class ShiftedLog(gp.InputWarp):
+    shift = gp.Hyper(0.0, constraint=constraints.real)
+
+    def transform(self, X):
+        return (X + self.shift).log()
+
+
+class Rectified(gp.InputWarp):
+    weights = gp.Hyper(np.random.default_rng(0).normal(size=(70, 3)) / 8, constraint=constraints.real)
+
+    def transform(self, X):
+        return (X @ self.weights).relu()
+
+
+class LowRank(gp.Kernel):
+    factor = gp.Hyper([[1.0, 0.0], [-2.0, 1.0], [0.5, 3.0]], constraint=constraints.real)
+
+    def covariance(self, X1, X2):
+        return X1 @ self.factor @ self.factor.mT @ X2.mT
+
+
+class Autoregressive(gp.Kernel):
+    category_codes = True
+    rho = gp.Hyper(-0.5, constraint=constraints.interval(-1, 1))
+
+    def covariance(self, X1, X2):
+        return self.rho ** (X1[..., :1] - X2[..., :1].mT).abs()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Damped(gp.RBF(), 100.0),
+        Damped(ShiftedLog(gp.RBF(), columns=[1])),
+        Rectified(gp.RBF()),
+        LowRank(),
+        Autoregressive(),
+        gp.RBF(columns=["a"]) * gp.Periodic(0.01, 0.01, columns=["b", "a"]),
+    ],
+    ids=lambda kernel: kernel.name(),
+)
+def test_a_correct_kernel_passes_with_any_parts_constraints_and_columns(kernel):
+    gp.testing.check(kernel)
+
+
+def test_a_spectrum_with_heavy_tails_passes():
+    gp.testing.check(gp.Laplace(0.01), ["spectrum"])
+
+
+class Subtracting(gp.Kernel):
+    a, b = gp.Part(), gp.Part()
+
+    def covariance(self, X1, X2):
+        return self.a.covariance(X1, X2) - self.b.covariance(X1, X2)
+
+
+class Centring(gp.InputWarp):
+    def transform(self, X):
+        return X / X.std(-2, keepdim=True)
+
+
+class Detached(Rectified):
+    def transform(self, X):
+        return X @ torch.cat([self.weights[:-1], self.weights[-1:].detach()])
+
+
+class FarAndDetached(gp.Kernel):
+    """At its own location its fault has no effect on the test rows."""
+
+    location = gp.Hyper(1990.0, "location")
+
+    def covariance(self, X1, X2):
+        a, b = (1 + torch.sigmoid(X[..., :1] - self.location.detach()) for X in (X1, X2))
+        return a * b.mT
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (Subtracting, "not positive semi-definite"),
+        (Damped(Indefinite()), "not positive semi-definite"),
+        (Centring, "depends on which other rows"),
+        (Detached, "gradient disagrees"),
+        (FarAndDetached, "gradient disagrees"),
+    ],
+)
+def test_a_faulty_wrapper_or_signed_hyperparameter_is_rejected(kernel, message):
+    with pytest.raises(AssertionError, match=message):
+        gp.testing.check(kernel)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import sys
 import textwrap
 
@@ -6,9 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Gneiting, wave
+from support import ROOT, Gneiting, run_python, wave
 
 import gpframe as gp
+from gpframe.cli.main import main
+from gpframe.plugins.expressions import resolve
 from gpframe.plugins.registry import Registry, registry
 
 PLUGIN = """
@@ -22,6 +25,25 @@ PLUGIN = """
     def gpframe_kernels():
         return [{name}]
 """
+
+# One name for all four kinds, since each kind has names of its own.
+EVERY_KIND = """
+    import gpframe as gp
+
+    def named(base, **body):
+        return [type("Own_Name", (base,), {"__module__": __name__, **body})]
+
+    KERNELS = named(gp.Cauchy)
+    LIKELIHOODS = named(gp.StudentT)
+    MEANS = named(gp.Mean, basis=lambda self, X: X.sin())
+    SOLVERS = named(gp.Sparse)
+
+    gpframe_kernels = gp.hookimpl(lambda: KERNELS)
+    gpframe_likelihoods = gp.hookimpl(lambda: LIKELIHOODS)
+    gpframe_means = gp.hookimpl(lambda: MEANS)
+    gpframe_solvers = gp.hookimpl(lambda: SOLVERS)
+"""
+KINDS = ["kernel", "likelihood", "mean", "solver"]
 
 
 @pytest.fixture
@@ -119,6 +141,7 @@ def test_a_notebook_kernel_registers_and_can_be_defined_again(install):
         ("import gpframe as gp\n@gp.hookimpl\ndef gpframe_kernels(): 1 / 0", "ZeroDivisionError"),
         ("def gpframe_kernels(): return []", "offers no kernel"),
         (PLUGIN.format(name="rbf", power=1), "built-in"),
+        (PLUGIN.format(name="Odd", power=1).replace("kernels", "means"), "belongs in gpframe_kernels"),
     ],
 )
 def test_a_broken_plugin_is_named_and_stops_no_other(install, source, cause):
@@ -147,3 +170,123 @@ def test_a_variable_limits_which_plugins_load(install, monkeypatch, listed, load
     install("second", PLUGIN.format(name="Other", power=2))
     monkeypatch.setenv("GPFRAME_PLUGINS", listed)
     assert {"Heavy", "Other", "RBF"} & set(gp.list_kernels()) == {*loaded, "RBF"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("likelihood", "student_t", gp.StudentT()),
+        ("likelihood", "StudentT(df=3)", gp.StudentT(3)),
+        ("mean", "LINEAR", gp.LinearMean()),
+        ("mean", "gp.ZeroMean()", gp.ZeroMean()),
+        ("solver", "sparse(num_inducing=64)", gp.Sparse(64)),
+        ("solver", "Neighbors(10, num_predict=None)", gp.Neighbors(10)),
+    ],
+)
+def test_a_built_in_of_any_kind_is_built_without_loading_a_plugin(install, kind, text, expected):
+    install("first", PLUGIN.format(name="Heavy", power=1))
+    assert repr(resolve(kind, text)) == repr(expected)
+    assert "first" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"solver": "spars"}, "Unknown solver 'spars'. Did you mean 'sparse'"),
+        ({"solver": "sparse(points=3)"}, "points"),
+        ({"solver": "sparse + exact"}, "Cannot use"),
+        ({"solver": gp.Sparse}, r"Write Sparse\(\)"),
+        ({"likelihood": "RBF"}, "Unknown likelihood 'RBF'.*poisson"),
+        ({"likelihood": "student_t(df=-1)"}, "invalid df=-1"),
+        ({"likelihood": "logistic"}, "GPClassifier"),
+        ({"mean": gp.RBF()}, "mean must be a gpframe mean"),
+    ],
+    ids=str,
+)
+def test_a_bad_choice_of_any_kind_is_explained(options, message):
+    with pytest.raises(gp.InputError, match=message):
+        gp.GPRegressor(**options).fit(*wave(20))
+
+
+def test_columns_in_the_settings_are_not_chosen_twice():
+    kernel = gp.get_kernel("Scale(RBF)", {"columns": [1]})
+    assert kernel.compute([[0.0, 0.0]], [[9.0, 1.0]]) == pytest.approx(np.exp(-0.5))
+
+
+def test_a_plugin_of_every_kind_works_through_the_command_line_and_the_file(install, tmp_path, capsys):
+    install("mixed", EVERY_KIND)
+    x, y = wave(40)
+    np.savetxt(data := tmp_path / "d.csv", np.column_stack([x, y]), delimiter=",", header="x,y", comments="")
+    choices = ["--kernel=ownname", "--likelihood=OwnName(df=5)", "--mean=own_name", "--solver=OWNNAME(20)"]
+    assert main(["fit", str(data), "--target=y", f"--out={tmp_path / 'm.gpf'}", *choices]) == 0
+    loaded = gp.load(tmp_path / "m.gpf")
+    assert (type(loaded.solver_), loaded.solver_.num_inducing) == (sys.modules["mixed"].SOLVERS[0], 20)
+    np.testing.assert_allclose(loaded.predict(x), np.sin(2 * x[:, 0]), atol=0.25)
+    for kind in KINDS:
+        capsys.readouterr()
+        assert main([f"{kind}s"]) == 0
+        assert re.search("(?i)own_name +mixed", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_missing_or_contested_name_in_a_file_is_explained(install, kind, tmp_path, monkeypatch):
+    install("mixed", EVERY_KIND)
+    gp.GPRegressor(**{kind: "OwnName"}, inference=None).fit(*wave(20)).save(path := tmp_path / "m.gpf")
+    install("rival", EVERY_KIND)
+    monkeypatch.setattr(registry, "__dict__", vars(Registry()))
+    with pytest.raises(gp.ModelFileError, match=f"m.gpf.*More than one plugin offers the {kind}"):
+        gp.load(path)
+    monkeypatch.setattr(registry, "__dict__", vars(Registry()))
+    monkeypatch.setenv("GPFRAME_PLUGINS", "")
+    with pytest.raises(gp.ModelFileError, match=f"(?i)m.gpf.*Unknown {kind} 'own_name'.*Install the plugin"):
+        gp.load(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "base"), list(zip(KINDS, [gp.RBF, gp.StudentT, gp.LinearMean, gp.Sparse], strict=True))
+)
+def test_a_class_with_a_built_ins_name_is_neither_registered_nor_saved(kind, base, tmp_path):
+    twin = type(base.__name__, (base,), {"__module__": __name__})
+    with pytest.raises(gp.PluginError, match=f"name of a built-in {kind}"):
+        gp.register(twin)
+    with pytest.raises(gp.ModelFileError, match=f"another {kind}'s name"):
+        gp.GPRegressor(**{kind: twin()}, inference=None).fit(*wave(20)).save(tmp_path / "m.gpf")
+
+
+def from_the_manual(name):
+    blocks = re.findall(r"(?s)testcode::\n\n(.*?)\n(?=\n\S)", (ROOT / "docs/plugins.rst").read_text("utf-8"))
+    return textwrap.dedent(next(block for block in blocks if f"class {name}(" in block)) + "\n"
+
+
+FIT_AND_SAVE = """
+import os, sys, numpy as np
+os.chdir(sys.argv[1])
+rng = np.random.default_rng(0)
+t, X = rng.uniform(-10, 2, (150, 1)), rng.normal(size=(150, 2))
+for name, expression, rows, truth in [
+    ("Change", "Change(RBF, RBF)", t, np.where(t < -3, np.sin(t / 2), 1 + np.sin(5 * t))[:, 0]),
+    ("Projection", "Projection(RBF, [[1], [-0.1]])", X, np.sin(X @ [1, -1.5])),
+]:
+    gp.testing.check(name)
+    model = gp.GPRegressor(kernel_choice=expression).fit(rows[:120], truth[:120] + rng.normal(0, 0.05, 120))
+    model.save(name)
+    np.savez(name, rows=rows[120:], truth=truth[120:], predicted=model.predict(rows[120:], True))
+"""
+RELOAD = """
+import os, sys, numpy as np
+os.chdir(sys.argv[1])
+for name in ("Change", "Projection"):
+    np.save(name, gp.load(name).predict(np.load(f"{name}.npz")["rows"], True))
+print(gp.load("Change").kernel_.location)
+"""
+
+
+def test_the_manuals_plugins_pass_the_kit_fit_predict_and_reload_in_a_new_process(tmp_path):
+    assert all(from_the_manual(name).count("\n") <= 15 for name in ("Change", "Projection", "Network"))
+    plugins = from_the_manual("Change") + from_the_manual("Projection")
+    run_python(plugins + FIT_AND_SAVE, tmp_path)
+    assert float(run_python(plugins + RELOAD, tmp_path)) == pytest.approx(-3, abs=0.2)
+    for name in ("Change", "Projection"):
+        before = np.load(tmp_path / f"{name}.npz")
+        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), before["predicted"])
+        assert np.median(np.abs(before["predicted"][0] - before["truth"])) < 0.05

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
 from support import METHODS, SOLVERS, Gneiting, run_python, table
+from torch.distributions import constraints
 
 import gpframe as gp
 from gpframe.data import dataset as data
-from gpframe.files import container
+from gpframe.files import codec, container, migrations
 from gpframe.plugins.registry import registry
 
 STORED = Path(__file__).parent / "stored"
@@ -109,6 +110,39 @@ def test_format_1_files_keep_opening(name):
     model, rows = gp.load(STORED / f"format-1-{name}.gpf"), pd.DataFrame(expected["rows"])
     found = model.predict_proba(rows) if name == "classifier" else model.predict(rows, return_std=True)
     np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["features", "classifier"])
+def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
+    rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])
+    (old := gp.load(STORED / f"format-1-{name}.gpf")).save(tmp_path / "new.gpf")
+    assert b'"gpframe_format":"2"' in (tmp_path / "new.gpf").read_bytes()
+    new = gp.load(tmp_path / "new.gpf")
+    np.testing.assert_array_equal(new.predict(rows), old.predict(rows))
+    assert (new.summary(), new.solver) == (old.summary(), old.solver)
+
+
+def test_a_likelihood_among_format_1s_arguments_is_migrated():
+    header = container.read(STORED / "format-1-exact.gpf")[0]
+    header["arguments"] = ["dict", [["likelihood", ["StudentT", ["dict", [["df", 7.5]]]]]]]
+    found = codec.decode(migrations.upgraded(header, 1)["arguments"])["likelihood"]
+    assert (type(found), found.df) == (gp.StudentT, 7.5)
+
+
+def test_more_weights_than_a_typed_expression_holds_survive_saving(tmp_path):
+    class Wide(gp.InputWarp):
+        weights = gp.Hyper(np.ones((2, 1)), constraint=constraints.real)
+
+        def transform(self, X):
+            return (X @ self.weights).tanh().unflatten(-1, (2, -1)).mean(-1)
+
+    kernel = Wide(gp.RBF(), np.random.default_rng(0).normal(size=(2, 3000)))
+    assert len(repr(kernel)) > 100_000
+    (model := gp.GPRegressor(kernel, inference=None).fit(X[:20], Y[:20])).save(tmp_path / "model.gpf")
+    with registry.knowing([Wide]):
+        loaded = gp.load(tmp_path / "model.gpf")
+    np.testing.assert_array_equal(loaded.kernel.weights, kernel.weights)
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
 
 
 @given(st.floats(0, 1, exclude_max=True), st.integers(1, 255), st.sampled_from(["flip", "cut", "insert"]))

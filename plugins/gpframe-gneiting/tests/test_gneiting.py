@@ -4,7 +4,7 @@ from gpframe_gneiting import Gneiting, PoweredExponential
 
 import gpframe as gp
 
-test_conformance = gp.testing.kernel_tests(Gneiting(), Gneiting(power=0.6, ard=True), PoweredExponential(power=2))
+test_conformance = gp.testing.kernel_tests(Gneiting(), Gneiting(power=0.05, ard=True), PoweredExponential(power=2))
 
 
 def test_values_follow_the_formulas():
