@@ -8,7 +8,9 @@ import numpy as np
 
 from gpframe.errors import InputError, InputTypeError
 from gpframe.kernels.base import Kernel
-from gpframe.plugins.expressions import as_kernel, get_kernel
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.logistic import Logistic
+from gpframe.plugins.expressions import as_kernel, get_kernel, resolve
 
 
 def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
@@ -20,6 +22,13 @@ def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
             raise InputTypeError(f"kernel_settings must be a dict; got {settings!r:.80}")
         return get_kernel("Matern", {"ard": True, **(settings or {})})
     return as_kernel(given, settings)
+
+
+def read_likelihood(given: Any) -> Likelihood:
+    """A regressor's likelihood."""
+    if isinstance(likelihood := resolve("likelihood", given), Logistic):
+        raise InputError("The logistic likelihood is the classifier's. Use gp.GPClassifier, or --likelihood classes")
+    return likelihood
 
 
 def read_generator(random_state: Any) -> np.random.Generator:

@@ -19,7 +19,6 @@ from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
-from gpframe.plugins.expressions import resolve
 from gpframe.posterior import components, loo
 from gpframe.solvers.base import Solver, Uncertainty
 
@@ -94,7 +93,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
             y: One value for each row.
             y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
         """
-        likelihood = resolve("likelihood", self.likelihood)
+        likelihood = options.read_likelihood(self.likelihood)
         data = read_data(X, y, y_var, self._solver(), devices.as_device(self.device), self.distributed)
         return self._adopt(self._learn(data, likelihood, self.noise_var))
 
