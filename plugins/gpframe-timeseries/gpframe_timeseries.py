@@ -71,8 +71,8 @@ class SpectralMixture(_OneColumn):
 class ChangePoint(_OneColumn):
     """k = Σᵢ sᵢ(x) sᵢ(x') σᵢ² exp(-τ²/2ℓᵢ²): one RBF before a point in time, and another after it.
 
-    s₂ is the logistic function of (x - start - delay) / width, and s₁ = 1 - s₂. A hyperparameter is
-    positive, so the change is learnt as a delay after the setting ``start``.
+    s₂ is the logistic function of (x - start - delay) / width, and s₁ = 1 - s₂. The change is learnt as a
+    positive delay after the setting ``start``.
     """
 
     length_scale = gp.Hyper([1.0, 1.0], "length")
