@@ -72,11 +72,7 @@ def _solver_facts(cls: type[Solver]) -> dict[str, str]:
         for name in cls._option_names()
     }
     options = [name if value is inspect.Parameter.empty else f"{name}={value!r}" for name, value in defaults.items()]
-    return {
-        "Options": ", ".join(options) or "none",
-        "Marginal likelihood": cls.quality,
-        "Streams rows from disk": "yes" if cls.streams else "no",
-    }
+    return {"Options": ", ".join(options) or "none", "Marginal likelihood": cls.quality}
 
 
 def _default(hyper: Hyper) -> str:
