@@ -25,6 +25,8 @@ _SECANTS = 2
 ROUGH_GAIN = 0.5
 # A climb is given up if this many more steps, each as good as its last or its next, would not beat its rival.
 _PATIENCE = 10
+# No curvature exceeds this in a step's own units, which leaves half of float64's digits for the smallest.
+_STIFFEST = 1e8
 # Levenberg's dampings, from none to enough for the stiffest problem.
 _DAMPINGS = np.append(0, np.geomspace(1e-3, 1e21, 120))[:, None]
 
@@ -112,7 +114,7 @@ def maximize(
         last = remaining < tolerance and (not slope.rough or tolerance >= ROUGH_GAIN)
         rough = rough and (remaining > ROUGH_GAIN or tolerance >= ROUGH_GAIN)
         need = Need.VALUE if last else Need.GRADIENT if count % refresh else Need.CURVATURE
-        step = steps[np.argmax(sizes <= radius)]
+        step, failed = steps[np.argmax(sizes <= radius)], False
         while point is None:
             trial = np.clip(x + step, low, high)
             s = trial - x
@@ -124,8 +126,10 @@ def maximize(
                 rough, radius = rough and gain > 0, min(max(radius, 2 * size), _WIDEST)
             elif gain <= 0:
                 point, radius = None, min(size, radius) / 4
-                # Backtrack along the step. More damping would stall every other log before it shortened the stiffest.
-                step = s / 4 if g @ s > 0 else steps[np.argmax(sizes <= radius)]
+                # Damping shortens the flattest directions first. If that fails too, a stiff one may be overshooting,
+                # so backtrack along the whole step.
+                step = s / 4 if failed and g @ s > 0 else steps[np.argmax(sizes <= radius)]
+                failed = True
                 jagged = jagged or (size < _TINY and abs(gain) > 3 * promised)
                 if last or radius < _NARROWEST or 0 <= promised < 0.01 * tolerance:
                     # What is left to gain is lost in rounding.
@@ -154,6 +158,8 @@ def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
 
 def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Levenberg's steps, one a row, from Newton's own down to a vanishing one."""
+    # Smaller units for the stiffest logs, such as a noise-free period, or eigh would lose the others in rounding.
+    units = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
     B, g = B * units * units[:, None], g * units
     curvatures, axes = np.linalg.eigh(B[moving][:, moving])
     steps = np.zeros((len(_DAMPINGS), len(g)))

@@ -12,10 +12,10 @@ from gpframe.parameters.component import Component
 from gpframe.plugins.expressions import resolve
 from gpframe.plugins.hookspecs import KINDS
 from gpframe.plugins.registry import NotRegisteredError, kind_of, registry
-from gpframe.testing import kernels
+from gpframe.testing import kernels, solvers
 
-#: Each kind's checks, by name. A check takes an instance and raises AssertionError if it is faulty.
-_CHECKS: dict[str, Mapping[str, Callable[[Any], None]]] = {"kernel": kernels.CHECKS}
+#: Each kind's checks, by name. A check takes an instance and any options, and raises AssertionError at a fault.
+_CHECKS: dict[str, Mapping[str, Callable[..., None]]] = {"kernel": kernels.CHECKS, "solver": solvers.CHECKS}
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,23 @@ class Subject:
     built: Any
 
     @property
-    def checks(self) -> Mapping[str, Callable[[Any], None]]:
+    def checks(self) -> Mapping[str, Callable[..., None]]:
         return _CHECKS[self.kind]
 
     @property
     def title(self) -> str:
-        return self.built.name() if isinstance(self.built, Component) else type(self.built).__name__
+        return self.built.name() if isinstance(self.built, Component) else repr(self.built)
 
     @torch.inference_mode(False)
-    def run(self, names: Iterable[str]) -> None:
+    def run(self, names: Iterable[str], **options: Any) -> None:
+        nodes = self.built.walk() if isinstance(self.built, Component) else [self.built]
+        classes = [type(node) for node in nodes]
         for name in names:
             if name not in self.checks:
                 raise unknown(f"{self.kind} check", name, self.checks)
             try:
-                self.checks[name](self.built)
+                with registry.knowing(classes):  # So that it can be saved and loaded without being registered.
+                    self.checks[name](self.built, **options)
             except AssertionError as error:
                 raise AssertionError(f"{self.title}: {error}") from None
             except Exception as error:
@@ -70,19 +73,20 @@ def _from_text(text: str, kinds: list[str]) -> Any:
     raise NotRegisteredError(". ".join(errors))
 
 
-def check(plugin: Any, checks: Iterable[str] | None = None, *, kind: str | None = None) -> None:
+def check(plugin: Any, checks: Iterable[str] | None = None, *, kind: str | None = None, **options: Any) -> None:
     """Raise AssertionError, with the reason, if a kernel, likelihood, mean or solver fails a check.
 
     Args:
         plugin: An instance, a class, a registered name or an expression.
         checks: The names of the checks to run. The default is all of its kind.
         kind: ``"kernel"``, ``"likelihood"``, ``"mean"`` or ``"solver"``. A name is otherwise looked up in that order.
+        options: What the checks of that kind take, such as those of :func:`check_solver`.
     """
     subject = read_subject(plugin, kind)
-    subject.run(subject.checks if checks is None else [checks] if isinstance(checks, str) else checks)
+    subject.run(subject.checks if checks is None else [checks] if isinstance(checks, str) else checks, **options)
 
 
-def plugin_tests(*plugins: Any, kind: str | None = None) -> Callable[..., None]:
+def plugin_tests(*plugins: Any, kind: str | None = None, **options: Any) -> Callable[..., None]:
     """A pytest test with one case for each plugin and check. Assign it to a name that starts with ``test_``."""
     import pytest
 
@@ -92,7 +96,7 @@ def plugin_tests(*plugins: Any, kind: str | None = None) -> Callable[..., None]:
         ("subject", "name"), [pytest.param(s, name, id=f"{s.title}-{name}") for s in subjects for name in s.checks]
     )
     def test(subject: Subject, name: str) -> None:
-        subject.run([name])
+        subject.run([name], **options)
 
     return test
 
@@ -105,3 +109,22 @@ def check_kernel(kernel: Any, checks: Iterable[str] | None = None) -> None:
 def kernel_tests(*kernels: Any) -> Callable[..., None]:
     """:func:`plugin_tests`, for kernels."""
     return plugin_tests(*kernels, kind="kernel")
+
+
+def check_solver(solver: Any, checks: Iterable[str] | None = None, **options: Any) -> None:
+    """:func:`check`, for a solver. These are its options.
+
+    Args:
+        kernel: The kernel to check with. The default is a sum of two Matérns.
+        columns: How many columns the rows have. The default is 1.
+        tolerance: The relative error allowed against the exact solver. The default is 1e-6 if the solver's
+            ``quality`` is ``"exact"``, and otherwise 0.05.
+        gradient_tolerance: The relative error allowed against finite differences of the solver's own value. The
+            default is 1e-4.
+    """
+    check(solver, checks, kind="solver", **options)
+
+
+def solver_tests(*solvers: Any, **options: Any) -> Callable[..., None]:
+    """:func:`plugin_tests`, for solvers."""
+    return plugin_tests(*solvers, kind="solver", **options)

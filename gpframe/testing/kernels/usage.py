@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from gpframe.plugins.expressions import parse
-from gpframe.plugins.registry import registry
 from gpframe.testing.assertions import close, require
 from gpframe.testing.kernels.cases import ROWS, Case
 
@@ -60,7 +59,7 @@ def saving(case: Case) -> None:
 
     kernel, y = case.kernel.copy(), np.sin(np.arange(ROWS))
     kernel.set_params(case.variants[1].bound_params())
-    with registry.knowing(type(node) for node in kernel.walk()), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         require(
             close(parse("kernel", repr(kernel)).compute(case.X), kernel.compute(case.X)),
             "its repr does not rebuild it",
