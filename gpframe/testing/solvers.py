@@ -1,13 +1,8 @@
-"""Check a solver against the exact one, and its gradient against finite differences.
-
-In a plugin's tests::
-
-    test_conformance = gpframe.testing.solver_tests(MySolver(), MySolver(option=2))
-"""
+"""Check a solver against the exact one, and its gradient against finite differences."""
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -168,60 +163,29 @@ def _learning(case: _Case) -> None:
         case.compare(f"its prediction after a {likelihood} fit", found, expected, tolerance)
 
 
-CHECKS: dict[str, Callable[[_Case], None]] = {
-    "value": _value,
-    "gradient": _gradient,
-    "predictions": _predictions,
-    "components": _components,
-    "leave-one-out": _leave_one_out,
-    "update": _update,
-    "saving": _saving,
-    "learning": _learning,
-}
-
-
-@torch.inference_mode(False)
-def check_solver(
-    solver: Solver | type[Solver] | str,
-    checks: Iterable[str] = tuple(CHECKS),
+def _on_cases(
+    check: Callable[[_Case], None],
+    solver: Solver,
     *,
     kernel: Kernel | None = None,
     columns: int = 1,
     tolerance: float | None = None,
     gradient_tolerance: float = 1e-4,
 ) -> None:
-    """Raise AssertionError, with the reason, if the solver fails any of the checks.
-
-    Args:
-        kernel: The kernel to check with. The default is a sum of two Matérns.
-        columns: How many columns the rows have.
-        tolerance: The relative error allowed against the exact solver. The default is 1e-6 if the solver's
-            ``quality`` is ``"exact"``, and otherwise 0.05.
-        gradient_tolerance: The relative error allowed against finite differences of the solver's own value.
-    """
-    built = solver() if isinstance(solver, type) else GPRegressor(solver=solver)._solver()
+    """``check_solver`` describes the options."""
     kernel = kernel or Matern(2.5, 1.0, 0.7) + Matern(1.5, 3.0, 0.3)
-    tolerance = tolerance or (_EXACT_TOLERANCE if built.quality == "exact" else _APPROXIMATE_TOLERANCE)
-    cases = [
-        _Case(built, kernel, columns, mean, tolerance, gradient_tolerance) for mean in ("zero", "constant", "linear")
-    ]
-    for name in checks:
-        try:
-            for case in cases:
-                CHECKS[name](case)
-        except AssertionError as error:
-            raise AssertionError(f"{built!r}: {error}") from None
-        except Exception as error:
-            raise AssertionError(f"{built!r}: the {name} check raised {type(error).__name__}: {error}") from error
+    tolerance = tolerance or (_EXACT_TOLERANCE if solver.quality == "exact" else _APPROXIMATE_TOLERANCE)
+    for mean in ("zero", "constant", "linear"):
+        check(_Case(solver, kernel, columns, mean, tolerance, gradient_tolerance))
 
 
-def solver_tests(*solvers: Solver | type[Solver] | str, **options: Any) -> Callable[..., None]:
-    """A pytest test with one case for each solver and check. Assign it to a name that starts with ``test_``."""
-    import pytest
-
-    @pytest.mark.parametrize("check", CHECKS)
-    @pytest.mark.parametrize("solver", solvers, ids=str)
-    def test(solver: Solver, check: str) -> None:
-        check_solver(solver, [check], **options)
-
-    return test
+CHECKS: dict[str, Callable[..., None]] = {
+    "value": functools.partial(_on_cases, _value),
+    "gradient": functools.partial(_on_cases, _gradient),
+    "predictions": functools.partial(_on_cases, _predictions),
+    "components": functools.partial(_on_cases, _components),
+    "leave-one-out": functools.partial(_on_cases, _leave_one_out),
+    "update": functools.partial(_on_cases, _update),
+    "saving": functools.partial(_on_cases, _saving),
+    "learning": functools.partial(_on_cases, _learning),
+}
