@@ -37,10 +37,14 @@ from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
-from .likelihoods.base import Gaussian as Gaussian
 from .likelihoods.base import Likelihood as Likelihood
-from .likelihoods.base import Poisson as Poisson
-from .likelihoods.base import StudentT as StudentT
+from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.poisson import Poisson as Poisson
+from .likelihoods.student_t import StudentT as StudentT
+from .means import ConstantMean as ConstantMean
+from .means import LinearMean as LinearMean
+from .means import Mean as Mean
+from .means import ZeroMean as ZeroMean
 from .moments import Moments as Moments
 from .parameters.component import Component as Component
 from .parameters.hyperparameters import Hyper as Hyper
@@ -49,6 +53,9 @@ from .parameters.hyperparameters import Settings as Settings
 from .plugins.expressions import get_kernel as get_kernel
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.registry import list_kernels as list_kernels
+from .plugins.registry import list_likelihoods as list_likelihoods
+from .plugins.registry import list_means as list_means
+from .plugins.registry import list_solvers as list_solvers
 from .plugins.registry import register as register
 from .scripting.marginal import Marginal as Marginal
 from .scripting.marginal import SampledKernel as SampledKernel
