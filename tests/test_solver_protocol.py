@@ -103,7 +103,7 @@ class Unsolving(gp.Evaluation):
     ("evaluation", "likelihood", "message"),
     [
         (Detached, "gaussian", "trial solver cannot give a gradient.*Detached has no gradient method"),
-        (Unsolving, "student_t", "trial solver cannot fit the StudentT likelihood.*solve method"),
+        (Unsolving, "student_t", "trial solver cannot fit the student_t likelihood.*solve method"),
     ],
 )
 def test_a_missing_method_is_named_with_its_solver(evaluation, likelihood, message):
