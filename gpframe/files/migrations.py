@@ -11,7 +11,7 @@ _SOLVERS_1 = ("Auto", "Exact", "Features", "Sparse", "Neighbors")
 
 
 def _from_format_1(header: Header) -> Header:
-    """Format 1 wrote a likelihood or a solver as ``[class name, fields]``. Format 2 writes its kind and its name."""
+    """Format 1 wrote a likelihood or a solver as ``[class name, fields]``, and the mean as a word under ``kind``."""
     arguments = [[name, _by_registry_name(value)] for name, value in header["arguments"][1]]
     return header | {
         "arguments": ["dict", arguments],

@@ -59,9 +59,8 @@ def read(path: str | os.PathLike, device: Any) -> Stored:
         fit = _restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
         return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
     except GPFrameError as error:
-        advice = ". Install the plugin that provides it, or gp.register its class" * isinstance(
-            error, NotRegisteredError
-        )
+        missing = isinstance(error, NotRegisteredError)
+        advice = ". Install the plugin that provides it, or gp.register its class" * missing
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: {error}{advice}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it is damaged ({error!r})") from error

@@ -118,7 +118,7 @@ def check_solver(solver: Any, checks: Iterable[str] | None = None, **options: An
         kernel: The kernel to check with. The default is a sum of two Matérns.
         columns: How many columns the rows have. The default is 1.
         tolerance: The relative error allowed against the exact solver. The default is 1e-6 if the solver's
-            ``quality`` is ``"exact"``, and otherwise 0.05.
+            ``quality`` is ``"exact"``, and otherwise 0.08.
         gradient_tolerance: The relative error allowed against finite differences of the solver's own value. The
             default is 1e-4.
     """
