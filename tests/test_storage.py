@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import safetensors
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -123,7 +124,8 @@ def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
 
 
 def test_a_likelihood_among_format_1s_arguments_is_migrated():
-    header = container.read(STORED / "format-1-exact.gpf")[0]
+    with safetensors.safe_open(STORED / "format-1-exact.gpf", "pt") as file:
+        header = json.loads(file.metadata()["header"])
     header["arguments"] = ["dict", [["likelihood", ["StudentT", ["dict", [["df", 7.5]]]]]]]
     found = codec.decode(migrations.upgraded(header, 1)["arguments"])["likelihood"]
     assert (type(found), found.df) == (gp.StudentT, 7.5)
