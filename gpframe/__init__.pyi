@@ -57,10 +57,14 @@ from .plugins.registry import list_likelihoods as list_likelihoods
 from .plugins.registry import list_means as list_means
 from .plugins.registry import list_solvers as list_solvers
 from .plugins.registry import register as register
+from .scripting.conditional import Conditional as Conditional
+from .scripting.draws import predict_from_draws as predict_from_draws
+from .scripting.latent import condition_latent as condition_latent
+from .scripting.latent import sample_latent as sample_latent
 from .scripting.marginal import Marginal as Marginal
-from .scripting.marginal import SampledKernel as SampledKernel
-from .scripting.marginal import pyro_model as pyro_model
-from .scripting.marginal import sample_kernel as sample_kernel
+from .scripting.model import pyro_model as pyro_model
+from .scripting.sites import SampledKernel as SampledKernel
+from .scripting.sites import sample_kernel as sample_kernel
 from .solvers.base import Evaluation as Evaluation
 from .solvers.base import Gradient as Gradient
 from .solvers.base import Need as Need

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpframe.data.codes import Coding
 from gpframe.data.layout import Layout
 from gpframe.errors import InputError, InputTypeError, PluginError
-from gpframe.parameters import naming
+from gpframe.parameters import naming, tensors
 from gpframe.parameters.declaration import Declared
 
 #: Far more parts than a useful model has, and few enough to walk by recursion.
@@ -132,13 +132,10 @@ class Component(Declared):
     def flat_params(self, device: torch.device | None = None) -> Tensor:
         """:meth:`get_params` as a tensor, which is differentiable in any tensors that the constructors were given."""
         flat = torch.tensor(self.get_params(), dtype=torch.float64, device=device or "cpu")
-        for slot in self.slots() if self.has_tensors() else ():
-            if (tensor := slot.owner._tensors.get(slot.hyper.name)) is not None:
-                flat[slot.span] = slot.hyper.unconstrain(tensor.to(flat)).flatten()
-        return flat
+        return tensors.flat_params(flat, self.slots()) if self.has_tensors() else flat
 
     def has_tensors(self) -> bool:
-        """Whether any hyperparameter was given as a tensor with a gradient."""
+        """Whether any hyperparameter was given as a tensor with a gradient, or with the axes of Pyro's plates."""
         return any(node._tensors for node in self.walk())
 
     def slots(self) -> list[naming.Slot]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from gpframe.errors import InputError, InputTypeError, PluginError, unknown
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.hyperparameters import Hyper, Part, Value
+from gpframe.parameters.tensors import GivenTensor
 
 # Keywords that need no declaration, and their defaults.
 _OPTIONS = {"ard": False, "columns": None, "label": None}
@@ -46,10 +47,16 @@ class Declared:
         self._adopt({name: given.pop(name, None) for name in self.part_names})
         self.columns = _column_list(given.pop("columns", None))
         self.label = _label_text(given.pop("label", None))
-        ard = given.pop("ard", False)
+        ard = given.pop("ard") if (says_ard := "ard" in given) else False
         if not isinstance(ard, bool | np.bool_):
             raise InputError(f"{owner}: ard must be True or False, got {ard!r:.80}")
         values = {name: given.pop(name) for name in self.hypers if name in given}
+        tensors = {
+            name: GivenTensor.read(value, self.hypers[name], bool(ard) if says_ard else None, owner)
+            for name, value in values.items()
+            if isinstance(value, Tensor)
+        }
+        values |= {name: tensor.first() for name, tensor in tensors.items()}
         self.settings: Any = self.Settings.parse(given, owner)
         #: The hyperparameters that the user chose. The others' defaults say nothing about the data.
         self.given = frozenset(values)
@@ -57,8 +64,8 @@ class Declared:
             name: _hyper_value(owner, hyper, values.get(name, hyper.default), self.vector_size(hyper))
             for name, hyper in self.hypers.items()
         }
-        #: The values that were given as tensors with a gradient, as in a Pyro model.
-        self._tensors = {name: v for name, v in values.items() if isinstance(v, Tensor) and v.requires_grad}
+        #: The values that were given as tensors with a gradient or with batch axes, as in a Pyro model.
+        self._tensors = {name: tensor for name, tensor in tensors.items() if tensor.matters()}
         self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
         if self.ard and self.columns:
             self._spread(self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns))

@@ -64,7 +64,8 @@ class Hyper:
     def __get__(self, component: Any, owner: type | None = None) -> Any:
         if component is None:
             return self
-        return component._tensors[self.name] if self.name in component._tensors else component._values[self.name]
+        given = component._tensors.get(self.name)
+        return component._values[self.name] if given is None else given.value
 
     def __set__(self, component: Any, value: Any) -> None:
         raise AttributeError(f"{self.name} is read-only; give it to the constructor or use set_params")

@@ -1,0 +1,126 @@
+"""One Gaussian process of a Pyro model, and its log density as a function that autograd can follow."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.ops.integrator import register_exception_handler
+from torch import Tensor
+
+from gpframe.errors import FactorizationError, InputError
+from gpframe.kernels.base import Kernel
+from gpframe.means import MeanBasis
+from gpframe.model import scales
+from gpframe.parameters.tensors import HyperOverflowError
+from gpframe.scripting import anchors
+from gpframe.solvers import exact
+from gpframe.solvers.base import Need, Posterior, Problem, Solver, Targets
+
+# Pyro's samplers then count these as divergences, and go on.
+register_exception_handler("gpframe", lambda error: isinstance(error, FactorizationError | HyperOverflowError), False)
+
+
+@dataclass(frozen=True)
+class Process:
+    """What all the members of a batch share. Each has its own flat parameters, noise and y."""
+
+    kernel: Kernel
+    X: Tensor
+    mean: MeanBasis
+    solver: Solver
+    #: What an approximate solver has chosen. An exact one's value is the same whatever it chooses.
+    choice: anchors.Choice | None
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Tensor, mean: MeanBasis, solver: Solver, anchor: Kernel | None) -> "Process":
+        if solver.quality != "exact":
+            problem = Problem.centred(kernel, X.detach(), mean)
+            solver = solver.choose(problem, None)
+        if solver.quality == "exact":
+            return cls(kernel, X, mean, solver, None)
+        choice = anchors.choice_for(solver, problem, anchor)
+        return cls(kernel, X, mean, choice.solver, choice)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.solver.quality == "exact"
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(f"The {self.solver.name} solver cannot give {what}. Use solver='exact'")
+
+    def problem(self, y: Tensor | None = None) -> Problem:
+        """With y, a flat prior on the mean is moved to the least-squares fit, which saves digits."""
+        mean = self.mean.fitted(self.X, y) if y is not None and self.mean.flat else self.mean
+        if y is not None and mean.flat and not self.is_exact:
+            # A low-rank solver measures its rounding against this variance.
+            mean = replace(mean, variance=scales.signal_variance(self.X.detach(), y.detach(), mean))
+        return Problem.centred(self.kernel, self.X, mean)
+
+    def dense_problem(self, y: Tensor | None = None) -> Problem:
+        """The same, for formulas that hold the whole covariance matrix."""
+        exact.Exact().check(problem := self.problem(y))
+        return problem
+
+    def log_density(self, params: Tensor, noise: Tensor, y: Tensor) -> Tensor:
+        return _LogDensity.apply(params, noise, y, self.X, self)
+
+    def posterior(self, params: Tensor, noise: Tensor, y: Tensor) -> Posterior:
+        """The function given y, without a graph. A prediction's own neighbours are chosen at these values."""
+        problem = replace(self.problem(y), X=self.X.detach())
+        plan = self.choice.plan(problem, params) if self.choice else self.solver.plan(problem)
+        return plan.at(params, Targets(y.detach(), noise.detach())).posterior()
+
+
+def batch_shape(*tensors: Tensor, start: Sequence[int] = ()) -> tuple[int, ...]:
+    """All the axes but the last, broadcast."""
+    return np.broadcast_shapes(tuple(map(int, start)), *(tuple(map(int, t.shape[:-1])) for t in tensors))
+
+
+def each_member(job: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Run a job on each member of a batch of vectors, and stack the results."""
+    if not (batch := batch_shape(*tensors)):
+        return job(*tensors)
+    members = [tensor.expand(*batch, -1) for tensor in tensors]
+    results = torch.stack([job(*(t[index] for t in members)) for index in itertools.product(*map(range, batch))])
+    return results.reshape(batch + results.shape[1:])
+
+
+class _LogDensity(torch.autograd.Function):
+    """The solver's value, with the solver's own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, params: Tensor, noise: Tensor, y: Tensor, X: Tensor, process: Process) -> Tensor:
+        ctx.save_for_backward(params, noise, y, X)
+        ctx.process = process
+        problem = replace(process.problem(y), X=X.detach().requires_grad_(X.requires_grad and process.is_exact))
+        plan = process.choice.plan(problem) if process.choice else process.solver.plan(problem)
+        need = Need.GRADIENT if any(ctx.needs_input_grad) else Need.VALUE
+        evaluation = plan.at(params, Targets(y.detach(), noise.detach()), need)
+        ctx.gradient = functools.cache(evaluation.gradient)
+        # The variance also sets the height of the flat prior, which must not follow y.
+        height = 0.5 * problem.mean.size * math.log(problem.mean.variance / process.mean.variance)
+        return y.new_tensor(evaluation.value + height)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        process = ctx.process
+        if torch.is_grad_enabled():
+            # A second derivative is on its way. The solver's gradient has no graph, and would pass for a constant.
+            if not process.is_exact:
+                raise process.refusal("second derivatives, which AutoLaplaceApproximation needs")
+            # Aliases keep an input that was computed from another from being counted twice.
+            inputs = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors]
+            params, noise, y, X = inputs
+            value = exact.log_density(replace(process.dense_problem(y), X=X), params, y, noise)
+            parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
+        else:
+            found = ctx.gradient()
+            if found.X is None and ctx.needs_input_grad[3]:
+                raise process.refusal("the gradient in X, which is needed because X has requires_grad=True")
+            parts = found.kernel, found.noise, found.y, found.X
+        return *(None if part is None else grad * part for part in parts), None
