@@ -24,6 +24,8 @@ LENGTH_STEP = math.log(3)
 NOISE_STEP = math.log(12)
 # A grid of length scales is spread out rather than given more points than this, so that its cost is bounded.
 _MOST_LENGTHS = 7
+# Signed hyperparameters have no scale to lay a grid on, so they get this many random trials.
+_RANDOM_TRIALS = 64
 #: Two periods whose logs are this close are taken to be the same period.
 SAME_PERIOD = 0.02
 # A period about as long as the data can pass for a trend, and the periodogram does not show it. These are the numbers
@@ -60,6 +62,7 @@ class Trials:
         self.periods = [slot for slot in free if slot.hyper.unit == "period" and not slot.shape]
         self.lengths = [slot for slot in free if slot.hyper.unit == "length"]
         self.locations = [slot for slot in free if slot.hyper.unit == "location" and not slot.hyper.per_column]
+        self.signed = [slot for slot in free if slot.hyper.unit is None and slot.hyper.is_real]
         #: Length scales that are pure numbers, as the periodic kernel's is.
         self.relative_lengths = [
             slot for slot in free if slot.hyper.unit is None and slot.hyper.per_column and slot.hyper.is_positive
@@ -125,6 +128,20 @@ class Trials:
         places = np.quantile(self.columns(slot)[:, 0].cpu().numpy(), levels)
         return [changed(logs, slot.span, np.ravel(slot.hyper.unconstrain(place))) for place in places]
 
+    def random_trials(self, logs: np.ndarray, slots: list[Slot]) -> list[Trial]:
+        """Normal draws of signed hyperparameters, such as a projection's direction, at long and short length scales."""
+        rng, found = np.random.default_rng(self.model.seed), []
+        for index in range(_RANDOM_TRIALS):
+            point = self.noisier(logs, 1)
+            for slot in slots:
+                point = changed(
+                    point, slot.span, self.space.typical[slot.span] * (index % 2) + rng.normal(size=slot.size)
+                )
+            for slot in self.lengths:
+                point = changed(point, slot.span, point[slot.span] - LENGTH_STEP * rng.uniform(0, 2))
+            found.append(self.score(point))
+        return found
+
     def period_trials(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """One period at each value that the periodogram suggests, and the other logs as they are."""
         if slot.name not in self._periods:
@@ -133,13 +150,20 @@ class Trials:
 
     def long_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """The local maxima among periods so long that the kernel hardly repeats within the data."""
-        return self._peaks(logs, slot, _FEW_CYCLES)
+        grid = self._period_grid(logs, slot, _FEW_CYCLES)
+        # The kernel is then like an RBF whose length is the period times the relative length, so keep that product.
+        for point in grid:
+            for length in self.relative_lengths:
+                if length.owner is slot.owner:
+                    point[length.span] -= (point - logs)[slot.start]
+        return self._peaks(grid)
 
     def prior_period_peaks(self, logs: np.ndarray, slot: Slot) -> list[Trial]:
         """The local maxima among periods near the mode of the user's prior, if there is one."""
         if slot.name not in self.space.own_priors:
             return []
-        return self._peaks(logs, slot, self._span(slot) / math.exp(self.space.typical[slot.start]) + _AROUND_PRIOR)
+        cycles = self._span(slot) / math.exp(self.space.typical[slot.start])
+        return self._peaks(self._period_grid(logs, slot, cycles + _AROUND_PRIOR))
 
     def columns(self, slot: Slot) -> torch.Tensor:
         """The columns that the slot's kernel sees."""
@@ -162,11 +186,14 @@ class Trials:
             return [period for period in found if abs(period - self.space.given[slot.start]) < SAME_PERIOD] or found
         return found
 
-    def _peaks(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[Trial]:
-        """The local maxima of a scan over numbers of cycles across the data. A period that was given is not scanned."""
+    def _period_grid(self, logs: np.ndarray, slot: Slot, cycles: np.ndarray) -> list[np.ndarray]:
+        """One period at each of these numbers of cycles across the data. A period that was given is not scanned."""
         if slot.name in self.model.chosen or not (span := self._span(slot)):
             return []
-        scan = [self.score(changed(logs, slot.start, math.log(span / count))) for count in cycles if count > 0]
+        return [changed(logs, slot.start, math.log(span / count)) for count in cycles if count > 0]
+
+    def _peaks(self, grid: Iterable[np.ndarray]) -> list[Trial]:
+        scan = [self.score(point) for point in grid]
         values = np.pad([trial.value for trial in scan], 1, constant_values=-np.inf)
         return [trial for i, trial in enumerate(scan) if values[i] < trial.value >= values[i + 2]]
 
