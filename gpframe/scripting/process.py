@@ -12,6 +12,7 @@ import torch
 from pyro.ops.integrator import register_exception_handler
 from torch import Tensor
 
+from gpframe import devices
 from gpframe.errors import FactorizationError, InputError
 from gpframe.kernels.base import Kernel
 from gpframe.means import MeanBasis
@@ -20,6 +21,9 @@ from gpframe.parameters.tensors import HyperOverflowError
 from gpframe.scripting import anchors
 from gpframe.solvers import exact
 from gpframe.solvers.base import Need, Posterior, Problem, Solver, Targets
+
+# Autograd holds at least four float64 matrices for one factorisation.
+_DENSE_BYTES = 32.0
 
 # Pyro's samplers then count these as divergences, and go on.
 register_exception_handler("gpframe", lambda error: isinstance(error, FactorizationError | HyperOverflowError), False)
@@ -63,8 +67,10 @@ class Process:
 
     def dense_problem(self, y: Tensor | None = None) -> Problem:
         """The same, for formulas that hold the whole covariance matrix."""
-        exact.Exact().check(problem := self.problem(y))
-        return problem
+        job = f"The full covariance of {len(self.X):,} rows"
+        way_out = "Prior draws, latent values and second derivatives need it under any solver, so use fewer rows"
+        devices.require_memory(_DENSE_BYTES * len(self.X) ** 2, self.X.device, job, way_out)
+        return self.problem(y)
 
     def log_density(self, params: Tensor, noise: Tensor, y: Tensor) -> Tensor:
         return _LogDensity.apply(params, noise, y, self.X, self)
