@@ -1,24 +1,28 @@
 """The estimator's own model, as a plain Pyro model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from gpframe import devices
 from gpframe.data.dataset import Data
+from gpframe.errors import InputError
 from gpframe.fitting import checks
 from gpframe.kernels.base import Kernel
+from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import Prior
 from gpframe.parameters.space import Space
 from gpframe.plugins.expressions import as_kernel, resolve
+from gpframe.scripting.latent import latent_prior, sample_non_centred
 from gpframe.scripting.marginal import Marginal
+from gpframe.scripting.process import batch_shape, each_member
 from gpframe.scripting.sites import SampledKernel, sample_params
 from gpframe.solvers.base import Solver
 
@@ -30,6 +34,7 @@ def pyro_model(
     priors: Mapping[str, Distribution] | None = None,
     mean: str = "constant",
     *,
+    likelihood: str | Likelihood = "gaussian",
     solver: str | Solver = "exact",
     anchor: Kernel | None = None,
     y_var: Any = None,
@@ -39,29 +44,51 @@ def pyro_model(
 ) -> Callable[..., Tensor]:
     """The model that :class:`GPRegressor` fits, as a plain Pyro model that is called with no arguments.
 
-    Its hyperparameters' sites are named as in :func:`sample_kernel`, and its observed site is ``"y"``. If it is called
-    with new rows, it also draws the function's values there at the site ``"f_new"``, and observations at ``"y_new"``.
+    Its hyperparameters' sites are named as in :func:`sample_kernel`, and its observed site is ``"y"``. A likelihood
+    other than the Gaussian adds the sites of ``sample_latent("f", ...)``, and needs the exact solver. If the model is
+    called with new rows, it also draws the function's values there at ``"f_new"``, and observations at ``"y_new"``.
+
     ``solver`` and ``anchor`` are as for :class:`Marginal`, and the other arguments as for the estimator.
     """
-    data, solver = Data.read(X, y, y_var, devices.as_device(device)), resolve("solver", solver)
+    data = Data.read(X, y, y_var, devices.as_device(device))
+    solver, likelihood = resolve("solver", solver), resolve("likelihood", likelihood)
+    if not (likelihood.conjugate or solver.quality == "exact" or solver == "auto"):
+        raise InputError(
+            f"In a Pyro model, the {likelihood.name()} likelihood's latent values are sampled by the full covariance "
+            f"matrix, so the {solver} solver cannot be used. Use solver='exact', or fit with GPRegressor"
+        )
     options: dict[str, Any] = {"mean": mean, "priors": priors, "fixed": fixed, "noise_var": noise_var}
-    built = checks.checked(lambda rows: Model.build(as_kernel(kernel), rows, solver, **options), data)
+    built = checks.checked(
+        lambda rows: Model.build(as_kernel(kernel), rows, solver, likelihood=likelihood, **options), data
+    )
     space, data = built.space, built.data
     chosen = {slot.name: _prior(space, slot) for slot in space.free_slots}
-    given = data.y.new_tensor(space.given)
+    given, of_kernel, of_likelihood = data.y.new_tensor(space.given), _span(space, "kernel"), _span(space, "likelihood")
 
     def model(X_new: Any = None) -> Tensor:
         params = sample_params(space.slots, chosen, given, None)
-        sampled, noise = SampledKernel(built.kernel, params[..., :-1]), params[..., -1].exp()
-        marginal = Marginal(sampled, data.X, noise, y_var=data.y_var, mean=built.mean, solver=solver, anchor=anchor)
-        y = pyro.sample("y", marginal, obs=data.y)
+        sampled, own = SampledKernel(built.kernel, params[..., of_kernel]), params[..., of_likelihood]
+        if likelihood.conjugate:
+            noise = own[..., -1].exp()
+            prior = Marginal(sampled, data.X, noise, y_var=data.y_var, mean=built.mean, solver=solver, anchor=anchor)
+            y = known = pyro.sample("y", prior, obs=data.y)
+        else:
+            known = sample_non_centred("f", prior := latent_prior(sampled, data.X, built.mean))
+            y = pyro.sample("y", _Observations(built.likelihood, own, known), obs=data.y)
         if X_new is not None:
-            f = pyro.sample("f_new", marginal.condition(y).distribution(X_new))
-            std = (noise[..., None] + data.usual_y_var).sqrt()
-            pyro.sample("y_new", dist.Normal(f, std, validate_args=False).to_event(1))
+            f = pyro.sample("f_new", prior.condition(known).distribution(X_new))
+            if likelihood.conjugate:
+                own = (own.exp() + data.usual_y_var).log()
+            pyro.sample("y_new", _Observations(built.likelihood, own, f))
         return y
 
     return model
+
+
+def _span(space: Space, kind: str) -> slice:
+    """Where the hyperparameters of the kernel, the mean or the likelihood lie in the flat vector."""
+    slots = [slot for slot in space.slots if slot.owner.kind == kind]
+    return slice(slots[0].start, slots[-1].span.stop) if slots else slice(0)
 
 
 def _prior(space: Space, slot: Slot) -> Prior:
@@ -72,3 +99,24 @@ def _prior(space: Space, slot: Slot) -> Prior:
     centre = torch.tensor(space.typical[slot.span], device=space.device)
     covariance = own**2 * torch.diag(torch.ones_like(centre)) + shared**2
     return Prior(dist.MultivariateNormal(centre, covariance), False, slot)
+
+
+class _Observations(dist.TorchDistribution):
+    """A likelihood's distribution of a vector y, for a batch of hyperparameters and of latent values."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.dependent
+
+    def __init__(self, likelihood: Likelihood, params: Tensor, f: Tensor) -> None:
+        self.likelihood, self.params, self.f = likelihood, params, f
+        super().__init__(torch.Size(batch_shape(params, f)), f.shape[-1:], validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        def density(params: Tensor, y: Tensor, f: Tensor) -> Tensor:
+            return self.likelihood.bind(params).log_prob(y, f).sum()
+
+        return each_member(density, self.params, value, self.f)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        f = self.f.expand(self.shape(torch.Size(sample_shape)))
+        return each_member(lambda params, f: self.likelihood.bind(params).at(f).sample(), self.params, f)
