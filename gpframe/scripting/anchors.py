@@ -67,7 +67,7 @@ def choice_for(solver: Solver, problem: Problem, anchor: Kernel | None) -> Choic
     """The solver's choices for these rows, which are known by their contents, so X may change in place."""
     given = None if anchor is None else _read_anchor(anchor, problem.kernel)
     X = problem.X.detach()
-    rows = X.shape, X.device, hashlib.sha256(np.ascontiguousarray(X.numpy(force=True))).digest()
+    rows = X.shape, X.device, hashlib.sha256(X.numpy(force=True).tobytes()).digest()
     key = type(solver), repr(solver), _form(problem.kernel), rows, None if given is None else given.tobytes()
     with _lock:
         if key in _remembered:
@@ -83,7 +83,7 @@ def choice_for(solver: Solver, problem: Problem, anchor: Kernel | None) -> Choic
     return choice
 
 
-def _form(kernel: Kernel) -> Hashable:
+def _form(kernel: Kernel) -> tuple:
     """Everything about a resolved kernel but its hyperparameters' values."""
     nodes = tuple((type(node), repr(node.settings), node.columns, node.groups, node.layout) for node in kernel.walk())
     return nodes, tuple(slot.shape for slot in kernel.slots()), repr(kernel.real_scales())

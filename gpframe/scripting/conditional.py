@@ -99,13 +99,13 @@ class _Gradient(torch.autograd.Function):
         second_order = torch.is_grad_enabled()
         with torch.enable_grad():
             inputs = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in ctx.saved_tensors]
-            total = _stack(_dense_moments(ctx.process, *inputs, joint=ctx.joint))
+            total = _stack(_dense_moments(ctx.process, ctx.joint, *inputs))
             parts = torch.autograd.grad(total, inputs, grad, create_graph=second_order, allow_unused=True)
         return None, *parts, None, None
 
 
 def _dense_moments(
-    process: Process, params: Tensor, noise: Tensor, y: Tensor, X: Tensor, new: Tensor, joint: bool
+    process: Process, joint: bool, params: Tensor, noise: Tensor, y: Tensor, X: Tensor, new: Tensor
 ) -> Moments:
     """The same prediction by ordinary autograd. The symbols are Rasmussen and Williams' (section 2.7)."""
     problem = replace(process.dense_problem(y), X=X)
