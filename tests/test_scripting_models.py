@@ -215,3 +215,68 @@ def test_a_tensor_that_sample_kernel_would_drop_is_refused():
         gp.sample_kernel(gp.RBF(length), X, fixed=["length_scale"])["length_scale"], length
     )
     assert gradient.item() == pytest.approx(1)
+
+
+class Decay(gp.Mean):
+    rate = gp.Hyper(1.0)
+
+    def basis(self, X):
+        return (-self.rate * X[..., :1]).exp()
+
+
+class Gamma(gp.Likelihood):
+    concentration = gp.Hyper(2.0)
+
+    def distribution(self, f):
+        return dist.Gamma(self.concentration, self.concentration / f.exp())
+
+
+@pytest.mark.parametrize("solver", [gp.Exact(), gp.Neighbors(4), gp.Sparse(6), gp.Features(16)], ids=str)
+def test_a_plugin_mean_takes_tensors_and_has_true_gradients(solver):
+    def marginal(rate, length):
+        return gp.Marginal(gp.Matern(2.5, length), X, 0.1, mean=Decay(rate), solver=solver)
+
+    inputs = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in (0.7, 1.3)]
+    assert torch.autograd.gradcheck(lambda *v: marginal(*v).log_prob(Y), inputs)
+    if solver == "exact":
+        assert torch.autograd.gradgradcheck(lambda *v: marginal(*v).log_prob(Y), inputs)
+        assert torch.autograd.gradcheck(lambda *v: marginal(*v).condition(Y).predict(NEW), inputs)
+        centre, _ = kriging(gp.Matern(2.5, 1.3), X, Y, 0.1, NEW, lambda X: np.exp(X[:, :1] * [0, -0.7]))
+        np.testing.assert_allclose(marginal(*inputs).condition(Y).predict(NEW)[0].detach(), centre)
+
+
+def test_the_pyro_model_with_a_plugin_mean_is_the_log_joint():
+    with pyro.plate("particles", 2):
+        trace = poutine.trace(gp.pyro_model(gp.RBF(), X, Y, mean=Decay())).get_trace()
+    trace.compute_log_prob()
+    assert trace.stochastic_nodes == ["log_length_scale", "log_signal_var", "log_rate", "log_noise_var"]
+    points = np.array([trace.nodes[name]["value"] for name in trace.stochastic_nodes]).T
+    found = sum(trace.nodes[name]["log_prob"] for name in [*trace.stochastic_nodes, "y"])
+    np.testing.assert_allclose(found, [build(gp.RBF(), X, Y, mean=Decay()).at(x).value for x in points])
+
+
+def test_the_pyro_model_with_a_plugin_likelihood_has_the_regressors_posterior():
+    x = np.linspace(0, 4, 25)[:, None]
+    y = np.random.default_rng(0).gamma(30, np.exp(2 * np.exp(-x[:, 0]) + 0.3 * np.sin(3 * x[:, 0])) / 30)
+    options = {"mean": Decay(), "likelihood": Gamma()}
+    fitted = gp.GPRegressor(gp.RBF(), inference="map", **options).fit(x, y)
+    values = {f"log_{name}": torch.tensor(np.log(v)) for name, v in fitted.hyperparameters_.items()}
+    model = gp.pyro_model(gp.RBF(), x, y, **options)
+    assert set(poutine.trace(model).get_trace().stochastic_nodes) == {*values, "f_white"}
+
+    def log_joint(z):
+        return poutine.trace(poutine.condition(model, {**values, "f_white": z})).get_trace().log_prob_sum()
+
+    # The mode of the latent values is found by a stock optimiser.
+    optimizer = torch.optim.LBFGS(
+        [z := torch.zeros(25, dtype=torch.float64, requires_grad=True)], max_iter=100, line_search_fn="strong_wolfe"
+    )
+    optimizer.step(lambda: (optimizer.zero_grad(), (loss := -log_joint(z)).backward(), loss)[-1])
+    samples = {name: value.detach().expand(200, *value.shape) for name, value in {**values, "f_white": z}.items()}
+    mean, _ = gp.predict_from_draws(model, samples, x[::4] + 0.05, num_samples=1)
+    np.testing.assert_allclose(mean.exp(), fitted.predict(x[::4] + 0.05), rtol=0.03)
+    np.testing.assert_allclose(
+        Predictive(model, samples, parallel=True)(x[::4] + 0.05)["y_new"].mean(0), mean.exp(), rtol=0.06
+    )
+    with pytest.raises(gp.InputError, match="neighbors solver cannot be used"):
+        gp.pyro_model(gp.RBF(), x, y, likelihood=Gamma(), solver="neighbors")

@@ -68,7 +68,8 @@ def choice_for(solver: Solver, problem: Problem, anchor: Kernel | None) -> Choic
     given = None if anchor is None else _read_anchor(anchor, problem.kernel)
     X = problem.X.detach()
     rows = X.shape, X.device, hashlib.sha256(X.numpy(force=True).tobytes()).digest()
-    key = type(solver), repr(solver), _form(problem.kernel), rows, None if given is None else given.tobytes()
+    form = _form(problem.kernel), problem.mean.intercept, problem.mean.size
+    key = type(solver), repr(solver), form, rows, None if given is None else given.tobytes()
     with _lock:
         if key in _remembered:
             _remembered.move_to_end(key)

@@ -38,8 +38,12 @@ class Conditional:
     def distribution(self, X: Any) -> dist.MultivariateNormal:
         """The joint distribution of the values at X's rows, for ``pyro.sample``."""
         mean, covariance = self.predict(X := self._read(X), return_cov=True)
-        kernel = self._process.problem().kernel
-        prior = each_member(lambda params: kernel.bind(params).diag(X), self._tensors[0])
+
+        def variances(params: Tensor) -> Tensor:
+            problem, of_kernel = self._process.problem(params)
+            return problem.kernel.bind(of_kernel).diag(X)
+
+        prior = each_member(variances, self._tensors[0])
         jitter = JITTER * prior.maximum(covariance.diagonal(0, -2, -1)) + torch.finfo(mean.dtype).tiny
         factor = linalg.cholesky(covariance + torch.diag_embed(jitter)).tril()
         return dist.MultivariateNormal(mean, scale_tril=factor, validate_args=False)
@@ -108,7 +112,8 @@ def _dense_moments(
     process: Process, joint: bool, params: Tensor, noise: Tensor, y: Tensor, X: Tensor, new: Tensor
 ) -> Moments:
     """The same prediction by ordinary autograd. The symbols are Rasmussen and Williams' (section 2.7)."""
-    problem = replace(process.dense_problem(y), X=X)
+    problem, params = process.dense_problem(params, y)
+    problem = replace(problem, X=X)
     kernel, mean = problem.kernel.bind(params), problem.mean
     L = linalg.cholesky(exact.noisy_covariance(problem, params, noise))
     whitened = torch.linalg.solve_triangular(L, torch.cat([kernel.matrix(X, new), mean.columns(X, y)], 1), upper=False)

@@ -7,9 +7,9 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
-from gpframe.means import MeanBasis
 from gpframe.scripting.conditional import JITTER, Conditional
 from gpframe.scripting.marginal import Marginal
+from gpframe.scripting.means import SampledMean
 from gpframe.scripting.process import each_member
 from gpframe.scripting.sites import SampledKernel
 
@@ -32,7 +32,7 @@ def condition_latent(kernel: SampledKernel | Kernel | str, X: Any, f: Any) -> Co
     return latent_prior(kernel, X).condition(f)
 
 
-def latent_prior(kernel: SampledKernel | Kernel | str, X: Any, mean: str | MeanBasis = "zero") -> Marginal:
+def latent_prior(kernel: SampledKernel | Kernel | str, X: Any, mean: str | SampledMean = "zero") -> Marginal:
     """The distribution of the values, with jitter in place of noise."""
     sampled, X = SampledKernel.read(kernel, X)
     sampled.kernel.check(X)

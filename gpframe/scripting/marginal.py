@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from gpframe import linalg, means
+from gpframe import linalg
 from gpframe.data.inputs import as_variances, as_vector
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
-from gpframe.means import MeanBasis
-from gpframe.parameters.tensors import fits_plates
+from gpframe.means import Mean
+from gpframe.parameters.tensors import fits_plates, joined
 from gpframe.plugins.expressions import resolve
 from gpframe.scripting.conditional import Conditional
+from gpframe.scripting.means import SampledMean
 from gpframe.scripting.process import Process, batch_shape, each_member
 from gpframe.scripting.sites import SampledKernel
 from gpframe.solvers import exact
@@ -34,7 +35,8 @@ class Marginal(dist.TorchDistribution):
         noise_var: One variance for all rows. Its axes are batch axes.
         y_var: A further variance for each row, shaped (..., n).
         loc: Your own mean function's values, shaped (..., n) or (..., 1).
-        mean: ``"constant"`` or ``"linear"`` also integrates out such a term, under a flat prior.
+        mean: Any registered mean, such as ``"constant"``, whose coefficients are then integrated out under a flat
+            prior. Its arguments may be sampled tensors too.
         solver: Any registered solver, or its name.
         anchor: The same kernel with rough values as plain numbers. An approximate solver chooses its neighbours or
             inducing points once, at these values. By default it chooses them from X alone.
@@ -52,17 +54,19 @@ class Marginal(dist.TorchDistribution):
         *,
         y_var: Any = 0.0,
         loc: Any = 0.0,
-        mean: str | MeanBasis = "zero",
+        mean: str | Mean | SampledMean = "zero",
         solver: str | Solver = "exact",
         anchor: Kernel | None = None,
     ) -> None:
         sampled, self.X = SampledKernel.read(kernel, X)
         self.kernel, self.params, n = sampled.kernel, sampled.logs, len(self.X)
         self.kernel.check(self.X)
-        basis = mean if isinstance(mean, MeanBasis) else MeanBasis.of(means.read_kind(mean), self.X)
-        self._drawable = isinstance(mean, MeanBasis) or not basis.size
-        if self.X.requires_grad and basis.directions.numel():
-            raise InputError("mean='linear' needs a fixed X. Write the linear term yourself, and pass it as loc")
+        mean = SampledMean.read(mean, self.kernel.input_layout, self.X)
+        if mean.params.shape[-1]:
+            self.params = joined([self.params, mean.params])
+        if self.X.requires_grad and mean.start.directions.numel():
+            name = mean.start.function.name()
+            raise InputError(f"The {name} mean needs a fixed X. Write the term yourself, and pass it as loc")
         if not isinstance(y_var, Tensor):
             y_var = as_variances(y_var, "y_var", n)
         noise, known, self.loc = (self._tensor(t) for t in (noise_var, y_var, loc))
@@ -75,7 +79,7 @@ class Marginal(dist.TorchDistribution):
             raise InputError("noise_var and y_var must not be negative")
         if n > 1 and noise.shape == (n,) and self.params.ndim == 1 and not fits_plates(noise.shape):
             raise InputError("noise_var has a value for each row; pass such noise as y_var")
-        self._process = Process.of(self.kernel, self.X, basis, resolve("solver", solver), anchor)
+        self._process = Process.of(self.kernel, self.X, mean, resolve("solver", solver), anchor)
         batch = batch_shape(self.params, self.noise, self.loc)
         super().__init__(torch.Size(batch), torch.Size([n]), validate_args=False)
 
@@ -113,13 +117,14 @@ class Marginal(dist.TorchDistribution):
 
     def from_standard_normal(self, z: Tensor) -> Tensor:
         """The mean plus Lz, where L is the covariance's Cholesky factor."""
-        if not self._drawable:
+        if self._process.mean.guess is None and self._process.mean.start.size:
             raise InputError("A flat prior on the mean cannot be sampled. Use mean='zero', with your own loc")
-        problem = self._process.dense_problem()
-        H = problem.mean.basis(self.X)
 
-        def factor(params: Tensor, noise: Tensor) -> Tensor:
-            return linalg.cholesky(exact.noisy_covariance(problem, params, noise) + problem.mean.variance * H @ H.mT)
+        def mean_and_factor(params: Tensor, noise: Tensor) -> Tensor:
+            problem, of_kernel = self._process.dense_problem(params)
+            K, H = exact.noisy_covariance(problem, of_kernel, noise), problem.mean.basis(self.X)
+            L = linalg.cholesky(torch.addmm(K, H, H.mT, alpha=problem.mean.variance))
+            return torch.column_stack([H @ problem.mean.coefficients, L])
 
-        L = each_member(factor, self.params, self.noise)
-        return self.loc + H @ problem.mean.coefficients + torch.einsum("...ij,...j->...i", L, z.to(L))
+        both = each_member(mean_and_factor, self.params, self.noise)
+        return self.loc + both[..., 0] + torch.einsum("...ij,...j->...i", both[..., 1:], z.to(both))

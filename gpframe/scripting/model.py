@@ -15,6 +15,7 @@ from gpframe.errors import InputError
 from gpframe.fitting import checks
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.means import Mean
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import Prior
@@ -22,6 +23,7 @@ from gpframe.parameters.space import Space
 from gpframe.plugins.expressions import as_kernel, resolve
 from gpframe.scripting.latent import latent_prior, sample_non_centred
 from gpframe.scripting.marginal import Marginal
+from gpframe.scripting.means import SampledMean
 from gpframe.scripting.process import batch_shape, each_member
 from gpframe.scripting.sites import SampledKernel, sample_params
 from gpframe.solvers.base import Solver
@@ -32,7 +34,7 @@ def pyro_model(
     X: Any,
     y: Any,
     priors: Mapping[str, Distribution] | None = None,
-    mean: str = "constant",
+    mean: str | Mean = "constant",
     *,
     likelihood: str | Likelihood = "gaussian",
     solver: str | Solver = "exact",
@@ -63,17 +65,21 @@ def pyro_model(
     )
     space, data = built.space, built.data
     chosen = {slot.name: _prior(space, slot) for slot in space.free_slots}
-    given, of_kernel, of_likelihood = data.y.new_tensor(space.given), _span(space, "kernel"), _span(space, "likelihood")
+    given = data.y.new_tensor(space.given)
 
     def model(X_new: Any = None) -> Tensor:
         params = sample_params(space.slots, chosen, given, None)
-        sampled, own = SampledKernel(built.kernel, params[..., of_kernel]), params[..., of_likelihood]
+        sampled, own = (
+            SampledKernel(built.kernel, params[..., : built.mean_span.start]),
+            params[..., built.likelihood_span],
+        )
+        trend = SampledMean(built.mean, params[..., built.mean_span], built.guess)
         if likelihood.conjugate:
             noise = own[..., -1].exp()
-            prior = Marginal(sampled, data.X, noise, y_var=data.y_var, mean=built.mean, solver=solver, anchor=anchor)
+            prior = Marginal(sampled, data.X, noise, y_var=data.y_var, mean=trend, solver=solver, anchor=anchor)
             y = known = pyro.sample("y", prior, obs=data.y)
         else:
-            known = sample_non_centred("f", prior := latent_prior(sampled, data.X, built.mean))
+            known = sample_non_centred("f", prior := latent_prior(sampled, data.X, trend))
             y = pyro.sample("y", _Observations(built.likelihood, own, known), obs=data.y)
         if X_new is not None:
             f = pyro.sample("f_new", prior.condition(known).distribution(X_new))
@@ -83,12 +89,6 @@ def pyro_model(
         return y
 
     return model
-
-
-def _span(space: Space, kind: str) -> slice:
-    """Where the hyperparameters of the kernel, the mean or the likelihood lie in the flat vector."""
-    slots = [slot for slot in space.slots if slot.owner.kind == kind]
-    return slice(slots[0].start, slots[-1].span.stop) if slots else slice(0)
 
 
 def _prior(space: Space, slot: Slot) -> Prior:

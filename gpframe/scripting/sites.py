@@ -15,7 +15,7 @@ from gpframe.data.inputs import as_vector
 from gpframe.data.layout import Layout
 from gpframe.errors import InputError, unknown
 from gpframe.kernels.base import Kernel
-from gpframe.means import MeanBasis
+from gpframe.means import ConstantMean, MeanBasis
 from gpframe.model import scales
 from gpframe.parameters.component import Component
 from gpframe.parameters.naming import Slot
@@ -101,7 +101,7 @@ def sample_kernel(
                 "Default priors take their scale from X and y, so those must be data, not learnt. "
                 f"Pass fixed stand-ins here, or give priors for {[slot.name for slot in defaults]}"
             )
-        variance = scales.signal_variance(matrix, targets, MeanBasis.of("constant", matrix).fitted(matrix, targets))
+        variance = scales.signal_variance(matrix, targets, MeanBasis.of(ConstantMean(), matrix).fitted(matrix, targets))
         given = np.array(kernel.get_params())
         typical = scales.typical_logs(
             kernel, matrix, variance, {s.name: given[s.span] for s in slots if s.name in fixed}
