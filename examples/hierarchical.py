@@ -10,6 +10,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import SVI, Trace_ELBO, autoguide
+from scipy import stats
 
 import gpframe as gp
 
@@ -21,7 +22,8 @@ true_lengths = np.exp(rng.normal(0.3, 0.2, len(ROWS)))
 
 def simulate(rows: int, length: float) -> tuple:
     """A random function with a Matérn 5/2 covariance, as a sum of waves, and noisy measurements of it."""
-    frequencies, phases = rng.standard_t(5, 500) / length, rng.uniform(0, 2 * np.pi, 500)
+    frequencies = stats.t(5).ppf((np.arange(500) + rng.uniform(size=500)) / 500) / length
+    phases = rng.uniform(0, 2 * np.pi, 500)
 
     def function(times: np.ndarray) -> np.ndarray:
         return sum(np.cos(w * times + phase) for w, phase in zip(frequencies, phases, strict=True)) / np.sqrt(250)

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from gpframe.data.layout import Layout
-from gpframe.means import Mean, MeanBasis
+from gpframe.means import ConstantMean, Mean, MeanBasis, ZeroMean
 from gpframe.model import mean_fit
 from gpframe.plugins.expressions import resolve
 from gpframe.scripting.sites import given_params
+
+# On few rows, building these anew from their names would take a fifth of each step's time.
+_USUAL = {"zero": ZeroMean(), "constant": ConstantMean()}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class SampledMean:
     def read(cls, mean: "SampledMean | Mean | str", layout: Layout, X: Tensor) -> "SampledMean":
         if isinstance(mean, SampledMean):
             return mean
+        if isinstance(mean, str) and mean in _USUAL:
+            return cls(MeanBasis.of(_USUAL[mean], X), X.new_empty(0))
         function = resolve("mean", mean).resolved(layout)
         function.check(X)
         return cls(

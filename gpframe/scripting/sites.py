@@ -122,7 +122,9 @@ def sample_params(slots: Sequence[Slot], priors: Mapping[str, Prior], given: Ten
         if slot.hyper.is_positive:
             value = torch.as_tensor(pyro.sample(f"log_{name}", prior)).to(given)
         else:
-            value = slot.hyper.unconstrain(torch.as_tensor(pyro.sample(name, _InUserUnits(prior))).to(given))
+            value = slot.hyper.unconstrain(
+                torch.as_tensor(pyro.sample(name, _InUserUnits(prior, given.device))).to(given)
+            )
         batch = value.shape[: value.ndim - len(slot.shape)]
         if prefix is not None and slot.shape and prior.base.batch_shape == slot.shape == batch[-1:]:
             raise InputError(
@@ -138,7 +140,8 @@ class _InUserUnits(dist.TorchDistribution):
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, prior: Prior) -> None:
+    def __init__(self, prior: Prior, device: torch.device) -> None:
+        self.device = device
         self.prior, self.hyper, self.has_rsample = prior, prior.slot.hyper, prior.has_rsample
         super().__init__(prior.batch_shape, prior.event_shape, validate_args=False)
 
@@ -148,11 +151,11 @@ class _InUserUnits(dist.TorchDistribution):
         while isinstance(support, constraints.independent):
             support = support.base_constraint
         if support is constraints.real:
-            support = _ScaledReal(self.hyper.centre, self.hyper.scale)
+            support = _ScaledReal(self.hyper.centre, self.hyper.scale, self.device)
         return constraints.independent(support, len(self.event_shape)) if self.event_shape else support
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_InUserUnits":
-        return _InUserUnits(self.prior.expand(batch_shape))
+        return _InUserUnits(self.prior.expand(batch_shape), self.device)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.hyper.constrain(self.prior.sample(sample_shape))
@@ -172,8 +175,8 @@ class _ScaledReal(constraints.Constraint):
     They start near 0 and move by about 1, which would never reach a location among timestamps.
     """
 
-    def __init__(self, centre: Any, scale: Any) -> None:
-        self.centre, self.scale = (np.array(number, dtype=float) for number in (centre, scale))
+    def __init__(self, centre: Any, scale: Any, device: torch.device) -> None:
+        self.centre, self.scale = (torch.tensor(n, dtype=torch.float64, device=device) for n in (centre, scale))
 
     def check(self, value: Tensor) -> Tensor:
         return constraints.real.check(value)
@@ -182,5 +185,4 @@ class _ScaledReal(constraints.Constraint):
 @biject_to.register(_ScaledReal)
 @transform_to.register(_ScaledReal)
 def _to_user_units(support: _ScaledReal) -> Transform:
-    centre, scale = (torch.from_numpy(n) if n.ndim else float(n) for n in (support.centre, support.scale))
-    return AffineTransform(centre, scale)
+    return AffineTransform(support.centre, support.scale)
