@@ -1,6 +1,11 @@
-"""The conformance kit for plugins."""
+"""The conformance kit for kernels, likelihoods, means and solvers.
 
-from gpframe.testing.kernels import CHECKS, check_kernel, kernel_tests
-from gpframe.testing.solvers import check_solver, solver_tests
+In a plugin's tests::
 
-__all__ = ["CHECKS", "check_kernel", "check_solver", "kernel_tests", "solver_tests"]
+    test_conformance = gpframe.testing.plugin_tests(MyKernel(ard=True), MyLikelihood, MySolver)
+"""
+
+from gpframe.testing.kernels import CHECKS
+from gpframe.testing.runner import check, check_kernel, check_solver, kernel_tests, plugin_tests, solver_tests
+
+__all__ = ["CHECKS", "check", "check_kernel", "check_solver", "kernel_tests", "plugin_tests", "solver_tests"]
