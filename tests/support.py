@@ -1,7 +1,9 @@
 """Data, kernels and dense reference formulas that the tests share."""
 
+import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +132,26 @@ def run_python(code, *args, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def manual_plugin(page, name):
+    """The manual's code block that defines this class, and the class, which is left unregistered."""
+    blocks = re.findall(r"testcode::\n((?:\n|   .*\n)+)", (ROOT / "docs" / f"{page}.rst").read_text())
+    source, names = (
+        textwrap.dedent(next(block for block in blocks if f"class {name}(" in block)).strip(),
+        {"__name__": "manual"},
+    )
+    exec(source.replace("@gp.register\n", ""), names)
+    return source, names[name]
+
+
+def predicted_elsewhere(model, source, X, folder):
+    """Means and standard deviations from the model's file, in a new process that first runs this source."""
+    model.save(folder / "model.gpf")
+    np.save(folder / "X.npy", X)
+    code = "import numpy as np; np.save('found.npy', gp.load('model.gpf').predict(np.load('X.npy'), True))"
+    run_python(f"{source}\n{code}", cwd=folder)
+    return np.load(folder / "found.npy")
 
 
 def differences(function, x, step=1e-5):

@@ -22,11 +22,11 @@ DENSITIES = {
 OUTBREAK = np.arange(30.0)[:, None], np.r_[1, 10, 50, 100, 50, 10, 1, np.zeros(23)]
 
 
-def latent_draws(name, K, y, centre=0.0, chains=200, steps=150):
+def latent_draws(name, K, y, centre=0.0, chains=200, steps=150, guess=None):
     """Draws of f ~ N(centre, K) given y. The chains' own spread sets the mass matrix while they warm up."""
     rng, n = np.random.default_rng(0), len(y)
     root = np.linalg.cholesky(K + 1e-8 * np.eye(n))
-    guess, weight = (np.log(y + 0.1), y + 0.1) if name == "poisson" else (y, np.ones(n))
+    guess, weight = (np.log(y + 0.1), y + 0.1) if name == "poisson" else (y if guess is None else guess, np.ones(n))
     covariance = np.linalg.inv(np.eye(n) + root.T * weight @ root)
     mass = np.linalg.cholesky(covariance)
     z = covariance @ root.T @ (weight * (guess - centre)) + 0.3 * rng.normal(size=(chains, n)) @ mass.T

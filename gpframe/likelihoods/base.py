@@ -141,9 +141,9 @@ class Likelihood(Component, ABC):
         """The observations of each latent function. Only a classifier has more than one."""
         return [y]
 
-    def check_formula(self, y: Tensor) -> None:
+    def check_formula(self, like: Tensor) -> None:
         """Raise ``PluginError`` for a :meth:`distribution` that no fit could use."""
-        f, name = y.new_tensor([[-2.0, -0.3, 0.0], [0.4, 1.0, 3.0]]), type(self).__name__
+        f, name = like.new_tensor([[-2.0, -0.3, 0.0], [0.4, 1.0, 3.0]]), type(self).__name__
         try:
             with distributions.validation(True):
                 found = self._like(f).distribution(f)
@@ -156,9 +156,8 @@ class Likelihood(Component, ABC):
                 f"{name}.distribution must return a torch distribution of one number for each entry of f. "
                 f"For f of shape {tuple(f.shape)} it returned {found!r:.120}"
             )
-        self.check_targets(y := y[:1])
-        y = self.outputs(y)[0]
-        if not self._like(f).expansion(y, torch.cat([f.flatten(), y + 0.1])).curvature.any():
+        rows = f.flatten()
+        if not self._like(f).expansion(distributions.draw(self.at(rows), (), 0, f), rows).curvature.any():
             raise PluginError(
                 f"The log density of {name} has no curvature in f, which the fit needs. Keep f a tensor, and round "
                 "off any corner. For a robust fit, use likelihood='student_t' in place of a Laplace distribution"

@@ -6,6 +6,25 @@ In a plugin's tests::
 """
 
 from gpframe.testing.kernels import CHECKS
-from gpframe.testing.runner import check, check_kernel, check_solver, kernel_tests, plugin_tests, solver_tests
+from gpframe.testing.runner import (
+    check,
+    check_kernel,
+    check_likelihood,
+    check_mean,
+    check_solver,
+    kernel_tests,
+    plugin_tests,
+    solver_tests,
+)
 
-__all__ = ["CHECKS", "check", "check_kernel", "check_solver", "kernel_tests", "plugin_tests", "solver_tests"]
+__all__ = [
+    "CHECKS",
+    "check",
+    "check_kernel",
+    "check_likelihood",
+    "check_mean",
+    "check_solver",
+    "kernel_tests",
+    "plugin_tests",
+    "solver_tests",
+]

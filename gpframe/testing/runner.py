@@ -12,10 +12,15 @@ from gpframe.parameters.component import Component
 from gpframe.plugins.expressions import resolve
 from gpframe.plugins.hookspecs import KINDS
 from gpframe.plugins.registry import NotRegisteredError, kind_of, registry
-from gpframe.testing import kernels, solvers
+from gpframe.testing import kernels, likelihoods, means, solvers
 
 #: Each kind's checks, by name. A check takes an instance and any options, and raises AssertionError at a fault.
-_CHECKS: dict[str, Mapping[str, Callable[..., None]]] = {"kernel": kernels.CHECKS, "solver": solvers.CHECKS}
+_CHECKS: dict[str, Mapping[str, Callable[..., None]]] = {
+    "kernel": kernels.CHECKS,
+    "likelihood": likelihoods.CHECKS,
+    "mean": means.CHECKS,
+    "solver": solvers.CHECKS,
+}
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,16 @@ def check_kernel(kernel: Any, checks: Iterable[str] | None = None) -> None:
 def kernel_tests(*kernels: Any) -> Callable[..., None]:
     """:func:`plugin_tests`, for kernels."""
     return plugin_tests(*kernels, kind="kernel")
+
+
+def check_likelihood(likelihood: Any, checks: Iterable[str] | None = None) -> None:
+    """:func:`check`, for a likelihood."""
+    check(likelihood, checks, kind="likelihood")
+
+
+def check_mean(mean: Any, checks: Iterable[str] | None = None) -> None:
+    """:func:`check`, for a mean."""
+    check(mean, checks, kind="mean")
 
 
 def check_solver(solver: Any, checks: Iterable[str] | None = None, **options: Any) -> None:
