@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 from support import METHODS, SOLVERS, rmse
 
 import gpframe as gp
-from gpframe.likelihoods.base import Logistic
+from gpframe.likelihoods.logistic import Logistic
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation)|.* draws diverged")
 
@@ -22,11 +22,11 @@ DENSITIES = {
 OUTBREAK = np.arange(30.0)[:, None], np.r_[1, 10, 50, 100, 50, 10, 1, np.zeros(23)]
 
 
-def latent_draws(name, K, y, centre=0.0, chains=200, steps=150):
+def latent_draws(name, K, y, centre=0.0, chains=200, steps=150, guess=None):
     """Draws of f ~ N(centre, K) given y. The chains' own spread sets the mass matrix while they warm up."""
     rng, n = np.random.default_rng(0), len(y)
     root = np.linalg.cholesky(K + 1e-8 * np.eye(n))
-    guess, weight = (np.log(y + 0.1), y + 0.1) if name == "poisson" else (y, np.ones(n))
+    guess, weight = (np.log(y + 0.1), y + 0.1) if name == "poisson" else (y if guess is None else guess, np.ones(n))
     covariance = np.linalg.inv(np.eye(n) + root.T * weight @ root)
     mass = np.linalg.cholesky(covariance)
     z = covariance @ root.T @ (weight * (guess - centre)) + 0.3 * rng.normal(size=(chains, n)) @ mass.T
@@ -101,7 +101,7 @@ def test_student_t_agrees_with_mcmc(rng):
 
 @given(st.floats(-20, 20), st.floats(0.01, 400))
 def test_the_averaged_logistic_slope_matches_quadrature(f, variance):
-    points = [torch.tensor([value]).double() for value in (1.0, f, 0.0, variance)]
+    points = [torch.tensor([value]).double() for value in (1.0, f, variance)]
     std = variance**0.5
     expected = integrate.quad(lambda z: special.expit(-f - std * z) * stats.norm.pdf(z), -9, 9, limit=200)[0]
     assert float(Logistic().expansion(*points).slope) == pytest.approx(expected, abs=1e-4)

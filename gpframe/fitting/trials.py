@@ -29,6 +29,8 @@ NOISE_STEP = math.log(12)
 REACH = 3
 # The periodogram's strongest peak may be any harmonic of the period up to this one.
 _HARMONICS = 3
+# Enough rows to measure the typical distance to a nearest neighbour.
+_PROBE_ROWS = 32
 # A period that the user gave is refined by a peak of the periodogram whose log is this close.
 _SAME_PERIOD = 0.02
 
@@ -72,7 +74,6 @@ class Trials:
         self._learns_noise = any(slot.name == "noise_var" for slot in free)
         amplitudes = scales.amplitude_entries(model.kernel, free)
         self._variances = [*amplitudes, -1] if amplitudes and self._learns_noise and not model.data.y_var.any() else []
-        self._residual = model.data.y - model.mean.offset(model.data.X)
         self._box = self.space.box()
 
     def free_logs(self, logs: np.ndarray) -> np.ndarray:
@@ -90,7 +91,7 @@ class Trials:
         if not (self._variances and isinstance(point, GaussianPoint)) or (alpha := point.alpha()) is None:
             return trial
         # The profile likelihood: with q = yᵀK⁻¹y and n degrees of freedom, the best multiple of K is q/n.
-        q, n = float(alpha @ self._residual), len(alpha) - self.model.mean.size
+        q, n = float(alpha @ point.local.residual), len(alpha) - self.model.mean.size
         if not (q > 0 and n > 0):
             return trial
         scaled = logs.copy()
@@ -138,12 +139,8 @@ class Trials:
                 values = rng.normal(self.space.typical[slot.span], LENGTH_STEP)
             elif unit == "length":
                 values = centre + rng.uniform(-self.depths[slot.name] - LENGTH_STEP, LENGTH_STEP, size)
-            elif unit == "period" and self._periods[slot.name] and rng.integers(2):
-                values = rng.choice(self._periods[slot.name], size)
             elif unit == "period":
-                # A period about as long as the data can pass for a trend, and the periodogram does not show it.
-                span = np.ptp(self.columns(slot).cpu().numpy(), axis=0).max()
-                values = rng.laplace(math.log(span or 1), FINE_STEP, size)
+                values = np.array([self._random_period(slot, rng) for _ in range(size)])
             elif unit == "location":
                 values = self._places(slot, rng.uniform())
             elif unit == "noise":
@@ -159,9 +156,14 @@ class Trials:
 
     def signal(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """All the rows of the slot's columns, and y less its mean function."""
-        data = self.whole.data
-        residual = self.whole.likelihood.proxy(data.y) - self.whole.mean.offset(data.X)
-        return _columns(self.whole, slot).cpu().numpy().copy(), residual.cpu().numpy()
+        return _columns(self.whole, slot).cpu().numpy().copy(), self.whole.residual.cpu().numpy().copy()
+
+    def _random_period(self, slot: Slot, rng: np.random.Generator) -> float:
+        """The log of a peak of the periodogram, of a period that passes for a trend, or of any that the rows resolve."""
+        X = self.columns(slot).cpu().numpy()
+        span = math.log(np.ptp(X, axis=0).max() or 1)
+        sources = [self._periods[slot.name], [rng.laplace(span, FINE_STEP)], [span - rng.uniform(0, math.log(len(X)))]]
+        return rng.choice([rng.choice(source) for source in sources if source])
 
     @functools.cached_property
     def _periods(self) -> dict[str, list[float]]:
@@ -191,9 +193,9 @@ class Trials:
         if slot.hyper.per_column and slot.owner.groups:
             scale = scale[list(slot.owner.groups)]
         Z = (X - X[0]) / X.new_tensor(scale if slot.hyper.per_column else scale.max())
-        gaps = torch.cdist(Z[:: math.isqrt(len(Z))], Z, compute_mode="donot_use_mm_for_euclid_dist")
+        gaps = torch.cdist(Z[:: math.ceil(len(Z) / _PROBE_ROWS)], Z, compute_mode="donot_use_mm_for_euclid_dist")
         return -math.log(min(float(gaps.masked_fill(gaps == 0, math.inf).amin(1).median()), 1.0))
 
 
 def _columns(model: Model, slot: Slot) -> torch.Tensor:
-    return next((X for node, X in model.kernel.visit(model.data.X) if node is slot.owner), model.data.X)
+    return next(X for part in model.components for node, X in part.visit(model.data.X) if node is slot.owner)

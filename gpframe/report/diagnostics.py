@@ -8,8 +8,8 @@ import numpy as np
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Spread
-from gpframe.solvers.parts import Part
+from gpframe.solvers.base import Uncertainty
+from gpframe.solvers.contributions import Contribution
 
 _PROBE_ROWS = 200
 # A component is nothing if its mean square is under this multiple of its own variance, and under this
@@ -52,7 +52,7 @@ def _empty_parts(fit: Fitted) -> list[str]:
     noise = model.noise_var(fit.result.x) + float(data.y_var.mean())
     empty = []
     for index, label in enumerate(labels):
-        part = latent_moments(posterior, rows, Spread.VARIANCE, Part(index, rows))
+        part = latent_moments(posterior, rows, Uncertainty.VARIANCE, Contribution(index, rows))
         size, doubt = float(part.mean.square().mean()), float(part.variance.mean())
         if size <= min(_SIGNIFICANT * doubt, _SMALL * noise):
             empty.append(label)
@@ -65,6 +65,6 @@ def _evidence_over_noise(fit: Fitted) -> float:
     model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
     if not model.likelihood.conjugate or model.data.y_var.any() or model.data.stream or not q < n <= _EVIDENCE_ROWS:
         return math.inf
-    variance = float((model.data.y - model.mean.offset(model.data.X)).square().sum()) / (n - q)
+    variance = float(model.with_mean_at(fit.result.x).residual.square().sum()) / (n - q)
     white = -0.5 * (n - q) * (math.log(2 * math.pi * max(variance, 1e-300)) + 1)
     return fit.log_marginal_likelihood - white + 0.5 * q * math.log(2 * math.pi * n * model.mean.variance)

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from gpframe.data.inputs import as_vector
 from gpframe.errors import InputError, require_extra, unknown
-from gpframe.likelihoods.base import Logistic
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.report.summary import entry_names
-from gpframe.solvers.base import Spread
+from gpframe.solvers.base import Uncertainty
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
@@ -46,7 +45,7 @@ class _Request:
 
     @property
     def classifies(self) -> bool:
-        return isinstance(self.fit.model.likelihood, Logistic)
+        return hasattr(self.estimator, "classes_")
 
 
 def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None) -> Any:
@@ -129,7 +128,7 @@ def _fit(request: _Request) -> Any:
     low, inner_low, inner_high, high = ensemble.quantiles(sweep.rows, [0.025, 0.25, 0.75, 0.975], False)
     axes.fill_between(x, low, high, color=BLUE, alpha=0.18, linewidth=0, label="95% interval")
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
-    axes.plot(x, ensemble.moments(sweep.rows, Spread.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
+    axes.plot(x, ensemble.moments(sweep.rows, Uncertainty.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
         (data.X, data.y, GREY, "Training data"),
         (request.X, request.y, ORANGE, "Held-out data"),
@@ -188,8 +187,7 @@ def _calibration(request: _Request) -> Any:
         if X is not None and held_out:
             ends = fit.ensemble.quantiles(X, levels, False)
         else:
-            left_out = loo.held_out(fit)
-            ends = torch.stack([left_out.quantile(fit.model, level) for level in levels]).cpu()
+            ends = loo.held_out(fit)[0].quantiles(levels).cpu()
         observed = ((ends[:10] <= y) & (y <= ends[10:])).double().mean(1).numpy()
     figure, axes = request.pyplot.subplots(figsize=(4.4, 4.4))
     chance = 1.96 * np.sqrt(stated * (1 - stated) / counts)

@@ -11,22 +11,41 @@ from torch import Tensor
 
 from gpframe import linalg
 from gpframe.data.inputs import require_count
+from gpframe.kernels.base import Kernel
 from gpframe.moments import Moments
-from gpframe.solvers.base import Need, Plan, Posterior, Problem, Solver, Spread, Stage, Targets
-from gpframe.solvers.basis import Basis, BasisPlan, BasisPosterior, WeightSpread, check_memory, sufficient_dtype
+from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Targets, Uncertainty
+from gpframe.solvers.basis import (
+    TUNING_TOLERANCE,
+    Basis,
+    BasisEvaluation,
+    BasisPlan,
+    BasisPosterior,
+    WeightVariance,
+    check_memory,
+    signal_variance,
+    sufficient_dtype,
+)
+from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.fourier import Fourier, feature_counts
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.tuning import Fit, Tuner
 
-# Up to this many multiplications a pass, tuning uses all the rows and features.
+# Tuning uses all the rows and features if a pass takes at most this many multiplications, or a tenth of a second.
 _TUNING_WORK = 4e9
-# Beyond it, half the features but at least this many, on this many rows for each.
-_TUNING_FEATURES, _TUNING_ROWS_EACH = 1024, 8
-# The guard's exact GP has half as many rows as there are features, within these limits.
+# Otherwise it uses half the features, but at least this many, since fewer would hold the length scales up.
+_TUNING_FEATURES = 1024
+# It then uses this many rows for each feature. With fewer, the features would fit the noise.
+_TUNING_ROWS_EACH = 8
+# The features limit the fit once its effective degrees of freedom exceed this share of their number.
+_LIMITING_SHARE = 0.25
+# More features then afford shorter length scales, by this power of their number. It is that of a grid in four
+# dimensions, and lowers the error by up to 2% on the benchmarks.
+_LENGTH_POWER = -1 / 4
+# The guard's exact GP has a row for every two features, so that it is the cheaper, but stays within these limits.
 _ANCHORS = (256, 2048)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Features(Solver):
     """Random Fourier features, for kernels with a spectrum, in O(nm²) time.
 
@@ -36,9 +55,9 @@ class Features(Solver):
         tuning_rows: How many rows to learn the hyperparameters from. More find shorter length scales in rough data.
     """
 
-    name = "features"
     quality = "approximation"
     streams = True
+    low_rank = True
     num_rffs: int = 2048
     variance_rffs: int | None = None
     tuning_rows: int | None = None
@@ -56,19 +75,33 @@ class Features(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return sufficient_dtype(problem, self.num_rffs, noise_var)
 
-    def stages(self, problem: Problem) -> list[Stage]:
+    def _for_tuning(self, problem: Problem) -> tuple["Features", int]:
+        """The solver to tune with, and on how many rows."""
         n, m = problem.rows, self.num_rffs
         if n * m * min(n, m) <= _TUNING_WORK:
-            return [Stage(self, self.tuning_rows or n)]
+            return self, self.tuning_rows or n
         # A linear term keeps its columns, so only the random features are halved.
         random = sum(feature_counts(problem.bound_kernel(), problem.X[:1], m))
         fewer = m - random + max(min(random, _TUNING_FEATURES), random // 2) if random else m
-        return [
-            Stage(Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2)))
-        ]
+        return Features(fewer), self.tuning_rows or max(_TUNING_ROWS_EACH * fewer, int(_TUNING_WORK / fewer**2))
 
-    def headroom(self, tuned: Solver) -> float:
-        return math.log(self.num_rffs / tuned.num_rffs) if isinstance(tuned, Features) else 0.0
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        solver, rows = self._for_tuning(problem := tuner.problem)
+        ratio = self.num_rffs / solver.num_rffs
+        if ratio == 1 or problem.latent:
+            return tuner.climb(solver, rows, start, tolerance=TUNING_TOLERANCE)
+        # float32 is twice as quick, and is used if it rounds the log likelihood by less than a nat.
+        rounding = torch.finfo(torch.float32).eps * min(rows, len(problem.X)) * signal_variance(problem)
+        dtype = torch.float32 if rounding < start.noise_var else None
+        fit = tuner.climb(solver, rows, start, tolerance=TUNING_TOLERANCE, dtype=dtype)
+        evaluation = fit.evaluation()
+        assert isinstance(evaluation, BasisEvaluation)
+        if evaluation.fit.effective_dof() < _LIMITING_SHARE * len(evaluation.fit.L):
+            return fit
+        return tuner.with_lengths_times(fit, ratio**_LENGTH_POWER)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        return tuner.evaluate(*self._for_tuning(tuner.problem), start)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         origin = state["origin"] if state else problem.X.mean(0, keepdim=True)
@@ -83,19 +116,14 @@ class FeaturesPlan(BasisPlan):
         self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
         self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
 
-    def basis(self, logs: Tensor) -> Basis:
+    def basis(self, kernel: Kernel) -> Basis:
         problem = self.problem
-        basis = Fourier(problem.kernel.bind(logs), self.origin, self.options.num_rffs, problem.seed)
+        basis = Fourier(kernel, self.origin, self.options.num_rffs, problem.seed)
         return _Spanned(basis, problem.X) if basis.size > 2 * problem.rows and not problem.stream else basis
 
-    def crowding(self, logs: Tensor, targets: Targets) -> float:
-        if not self.random:
-            return 0.0
-        return 1 - float(linalg.invert_(self.evaluate(logs, targets, Need.VALUE).fit.L).diagonal().mean())
-
-    def weight_spread(self, L: Tensor) -> WeightSpread:
+    def weight_variance(self, L: Tensor) -> WeightVariance:
         rank = self.options.variance_rffs
-        return _CappedSpread(L, rank) if rank is not None and rank < len(L) else WeightSpread(L)
+        return _CappedVariance(L, rank) if rank is not None and rank < len(L) else WeightVariance(L)
 
     def finish(self, posterior: BasisPosterior) -> Posterior:
         return Guarded(posterior, self.options.num_rffs, self.fitted_rows) if self.random else posterior
@@ -105,7 +133,7 @@ class FeaturesPlan(BasisPlan):
 
 
 class _Spanned(Basis):
-    """With more features than rows, only their span on those rows can be learnt. The rest is left over.
+    """With more features than rows, only their span on those rows can be learnt. The rest is unexplained.
 
     The span moves with the hyperparameters, but to first order that changes nothing on the rows.
     """
@@ -117,14 +145,14 @@ class _Spanned(Basis):
         with torch.no_grad():
             self.axes = torch.linalg.qr(inner(X).mT).Q
 
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         return self.inner(X, part) @ self.axes
 
-    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+    def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor:
         return linalg.outer(self.inner(X, part), joint)
 
 
-class _CappedSpread(WeightSpread):
+class _CappedVariance(WeightVariance):
     """With an upper bound on A⁻¹: exact in ``rank`` directions, and one flat level in the others.
 
     The exact ones are taken from both ends of the spectrum, split so as to widen intervals least.
@@ -150,11 +178,11 @@ class _CappedSpread(WeightSpread):
 
 
 class Guarded(Posterior):
-    """Hands over to a small exact GP where a query is unlike the data.
+    """Blends into a small exact GP where a query is far from the data.
 
-    Sinusoids never fade, so once the data has pinned their weights they are confidently wrong
-    everywhere else. The exact GP on a sample of rows is honest there, and it also tells how far a query
-    is: by the odds of unexplained to explained variance, against the largest that its own rows show.
+    Sinusoids never decay, so once the data has determined their weights they are overconfident everywhere else. An
+    exact GP on a sample of the rows is not. It also measures how far a query is, by the odds of its unexplained to
+    its explained variance. The blend begins where those odds exceed the sample's own leave-one-out odds.
     """
 
     def __init__(self, inner: BasisPosterior, num_rffs: int, fitted_rows: int) -> None:
@@ -179,23 +207,25 @@ class Guarded(Posterior):
             mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
             few = replace(problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None)
             seen = Targets(targets.y[rows], targets.known[rows], targets.noise_var)
-            guard = Exact().prepare(few).evaluate(self.inner.logs, seen, Need.VALUE).posterior()
-            prior = float(problem.kernel.bind(self.inner.logs).diag(few.X).mean())
+            guard = Exact().prepare(few).at(self.inner.params, seen).posterior()
+            prior = float(problem.kernel.bind(self.inner.params).diag(few.X).mean())
             return guard, prior, _log_odds(guard.leave_one_out().variance, prior).quantile(0.99).clamp_max(3)
 
-    def moments(self, X: Tensor, spread: Spread, part: Part = WHOLE) -> Moments:
+    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
         guard, prior, usual = self._guard
-        found, safe = self.inner.moments(X, spread, part), guard.moments(X, Spread.VARIANCE)
+        found, safe = self.inner.predict(X, uncertainty, part), guard.predict(X, Uncertainty.VARIANCE)
         share = ((_log_odds(safe.variance, prior) - usual) / math.log(3)).clamp(0, 1)
         if not share.any():
             return found
-        if spread is Spread.COVARIANCE or part.reference is not None:
-            safe = guard.moments(X, spread, part)
+        if uncertainty is Uncertainty.COVARIANCE or part.reference is not None:
+            safe = guard.predict(X, uncertainty, part)
         mean = torch.lerp(found.mean, safe.mean, share)
-        if spread is Spread.COVARIANCE:
+        if uncertainty is Uncertainty.COVARIANCE:
             kept, given = (1 - share).sqrt(), share.sqrt()
             return Moments(mean, found.variance * kept * kept[:, None] + safe.variance * given * given[:, None])
-        return Moments(mean, None if spread is Spread.NONE else torch.lerp(found.variance, safe.variance, share))
+        return Moments(
+            mean, None if uncertainty is Uncertainty.NONE else torch.lerp(found.variance, safe.variance, share)
+        )
 
     def leave_one_out(self) -> Moments:
         return self.inner.leave_one_out()

@@ -11,21 +11,24 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
-from gpframe.solvers.base import Plan, Problem, Solver, Stage
-from gpframe.solvers.basis import Basis, BasisPlan, check_memory, sufficient_dtype
-from gpframe.solvers.parts import WHOLE, Part
+from gpframe.solvers.base import Plan, Problem, Solver
+from gpframe.solvers.basis import TUNING_TOLERANCE, Basis, BasisPlan, check_memory, sufficient_dtype
+from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.tuning import Fit, Tuner
 
-# A share of the variance. It is added to the inducing points', and a row with less than this left adds nothing.
+# This share of the variance is added to the inducing points' diagonal. A row with less unexplained is never chosen.
 _JITTER = 1e-10
 # Pivots are proposed this many at a time, so that the work is in matrix products.
 _BLOCK = 48
-# They are drawn from a sample of at least this many rows.
+# They are drawn from a sample of at least this many rows, which shows where the data lie at little cost.
 _FEWEST_CANDIDATES = 2048
-# Tuning uses about this many multiplications a pass, and between these numbers of rows.
-_TUNING_WORK, _TUNING_ROWS = 2e9, (6000, 20_000)
+# A pass over the tuning rows takes about this many multiplications, or a tenth of a second.
+_TUNING_WORK = 2e9
+# The range of tuning rows. Fewer would leave the hyperparameters uncertain, and more would change them little.
+_TUNING_ROWS = (6000, 20_000)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sparse(Solver):
     """Inducing points, for any kernel, in O(nm²) time. It suits functions that are smooth for their range.
 
@@ -33,9 +36,9 @@ class Sparse(Solver):
         num_inducing: The most points to use. Fewer are used if they already explain the kernel fully.
     """
 
-    name = "sparse"
     quality = "lower bound"
     streams = True
+    low_rank = True
     num_inducing: int = 512
 
     def __post_init__(self) -> None:
@@ -47,9 +50,15 @@ class Sparse(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return sufficient_dtype(problem, self.num_inducing, noise_var)
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        rows = max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
-        return [Stage(self, rows)] * 3
+    def _tuning_rows(self) -> int:
+        return max(int(np.clip(_TUNING_WORK / self.num_inducing**2, *_TUNING_ROWS)), 4 * self.num_inducing)
+
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """The inducing points are chosen again as the length scales move."""
+        return tuner.climb(self, self._tuning_rows(), start, rounds=3, tolerance=TUNING_TOLERANCE)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        return tuner.evaluate(self, self._tuning_rows(), start)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return SparsePlan(problem, state["inducing"] if state else pivots(problem, self.num_inducing).points)
@@ -60,7 +69,7 @@ class Pivots:
     """Chosen rows, and the average prior variance that they leave unexplained."""
 
     points: Tensor
-    leftover: float
+    unexplained: float
 
 
 @torch.no_grad()
@@ -116,8 +125,8 @@ class SparsePlan(BasisPlan):
         super().__init__(problem, len(inducing))
         self.inducing = inducing
 
-    def basis(self, logs: Tensor) -> Basis:
-        return Nystrom(self.problem.kernel.bind(logs), self.inducing, self.problem.dtype)
+    def basis(self, kernel: Kernel) -> Basis:
+        return Nystrom(kernel, self.inducing, self.problem.dtype)
 
     @torch.no_grad()
     def widened(self, problem: Problem, X: Tensor) -> Plan:
@@ -144,9 +153,9 @@ class Nystrom(Basis):
         jitter = max(_JITTER, 10 * torch.finfo(dtype).eps) * K.diagonal() + 1e-290
         self.L = linalg.cholesky(K + torch.diag(jitter)).to(dtype)
 
-    def __call__(self, X: Tensor, part: Part = WHOLE) -> Tensor:
+    def __call__(self, X: Tensor, part: Contribution = WHOLE) -> Tensor:
         cross = part.cross(self.kernel, X, self.Z, self).to(self.L.dtype)
         return torch.linalg.solve_triangular(self.L, cross.mT, upper=False).mT
 
-    def prior(self, X: Tensor, part: Part = WHOLE, joint: bool = False) -> Tensor:
+    def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor:
         return self.kernel.matrix(X, X) if joint else part.variance(self.kernel, X)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from gpframe.likelihoods.base import Expansion, Likelihood
-from gpframe.solvers.base import Linked, Need, Plan, Targets
+from gpframe.solvers.base import Need, Plan, Targets
+from gpframe.solvers.factorization import Factorization
 
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
-# The likelihood's noise stays above this share of that variance, and so clear of the solvers' own floor.
-_LEAST_NOISE = 1e-10
+# A step may lose this many nats a row, since a density's constants, such as a gamma's, round by about that much.
+_SLACK = 1e-10
 # A step is halved at most this many times.
 _MOST_HALVINGS = 60
 
@@ -29,18 +30,15 @@ class Ascent:
         local: The likelihood's expansion at f.
     """
 
-    def __init__(
-        self, plan: Plan, likelihood: Likelihood, logs: Tensor, y: Tensor, noise: Tensor, targets: Targets
-    ) -> None:
+    def __init__(self, plan: Plan, likelihood: Likelihood, logs: Tensor, y: Tensor, targets: Targets) -> None:
         self.plan, self.likelihood, self.logs, self.y = plan, likelihood, logs, y
         mean = plan.problem.mean
-        self.noise = torch.hypot(noise, noise.new_tensor(_LEAST_NOISE * mean.variance))
         self.least_precision = _LEAST_PRECISION / mean.variance
         self._offset = mean.offset(plan.problem.X)
         # Large counts make the objective a small difference of terms of about this size.
-        self._magnitude = 0.0 if likelihood.has_noise else float(y @ likelihood.proxy(y).abs())
+        self._magnitude = float(y.abs() @ y.abs().log1p()) if likelihood.is_discrete(y) else 0.0
         self.factorize(targets)
-        self.a = self.gaussian.solve()
+        self.a = self.gaussian.alpha
         self.f = targets.y - targets.known * self.a
         self.average_over(None)
 
@@ -50,18 +48,20 @@ class Ascent:
 
     def factorize(self, targets: Targets, need: Need = Need.VALUE) -> None:
         vars(self).pop("gaussian", None)  # So that only one factor is held at a time.
-        evaluation = self.plan.evaluate(self.logs, targets, need)
-        assert isinstance(evaluation, Linked)
+        evaluation = self.plan.at(self.logs, targets, need)
+        if not isinstance(evaluation, Factorization):
+            reason = f"{type(evaluation).__name__} is not a gp.Factorization, with a solve method"
+            raise self.plan.refusal(f"fit the {self.likelihood.name()} likelihood", reason)
         self.gaussian, self.targets = evaluation, targets
 
     def _at(self, f: Tensor, a: Tensor) -> tuple[Expansion, float]:
-        local = self.likelihood.expansion(self.y, f, self.noise, self.variance)
+        local = self.likelihood.expansion(self.y, f, self.variance)
         return local, float(local.log_prob.sum() - 0.5 * a @ (f - self._offset))
 
     def solve(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """x = (K⁻¹ + D⁻¹)⁻¹ force and K⁻¹x, where D is the noise of the targets."""
         D = self.targets.known
-        u = self.gaussian.solve(D * force)
+        u = self.gaussian.precision_times(D * force)
         return D * (force - u), u
 
     def solve_with(self, force: Tensor, W: Tensor, accuracy: float, most: int = 50) -> tuple[Tensor, Tensor]:
@@ -97,7 +97,7 @@ class Ascent:
         for halvings in range(_MOST_HALVINGS):
             f, a = self.f.add(df, alpha=0.5**halvings), self.a.add(da, alpha=0.5**halvings)
             local, height = self._at(f, a)
-            if height - self._height > 0.2 * promised / 2**halvings - rounding:
+            if height - self._height > 0.2 * promised / 2**halvings - rounding - _SLACK * len(f):
                 self.f, self.a, self.local, self._height = f, a, local, height
                 return True
         return False

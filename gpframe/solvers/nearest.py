@@ -1,4 +1,4 @@
-"""Find the rows that a kernel holds most alike."""
+"""Find the rows that are most correlated with a query under a kernel."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from gpframe.kernels.base import Kernel
 
 # A k-d tree beats a scan once there are this many rows for each corner of a cube of the data's dimension.
 _ROWS_PER_CORNER = 256
-# A tree over the earlier rows is rebuilt each time they grow by this factor.
+# A tree over the earlier rows is rebuilt each time they grow by this factor, so all the trees cost a few times one.
 _GROWTH = 1.6
 
 
-class Search:
+class NeighborIndex:
     """By distance in the kernel's own coordinates if it has them, and otherwise by its correlation.
 
     Correlation is slower, but it finds the same season in another year for a periodic term.
