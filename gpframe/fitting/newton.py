@@ -97,11 +97,9 @@ def maximize(
         g = slope.gradient
         if not np.isfinite(g).all():
             raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
-        if slope.information is not None and np.isfinite(slope.information).all():
-            B = slope.information
         # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
-        if before and before[1].rough == slope.rough:
-            B = _bfgs(B, x - before[0], before[1].gradient - g)
+        secant = (x - before[0], before[1].gradient - g) if before and before[1].rough == slope.rough else None
+        B = _curvature(B, slope.information, secant)
         before = x, slope
 
         # A log stays on its bound if the gradient, or else the step of all the others, would take it outside.
@@ -142,6 +140,18 @@ def maximize(
         if last and gain < 2 * tolerance:
             return Optimum(x, value, True, B, point)
     return Optimum(x, value, False, B, point)
+
+
+def _curvature(B: np.ndarray, offered: np.ndarray | None, secant: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+    """The offered curvature, or else the old one, corrected by the last step and its change of gradient."""
+    if offered is None or not np.isfinite(offered).all():
+        offered = B
+    if secant is None:
+        return offered
+    s, change = secant
+    # On noise-free data, rounding can make the offered curvature far too high, and the climb would crawl.
+    too_stiff = 0 < s @ change < _POWELL * s @ offered @ s and s @ B @ s < s @ offered @ s
+    return _bfgs(B if too_stiff else offered, s, change)
 
 
 def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:

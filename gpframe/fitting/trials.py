@@ -131,11 +131,11 @@ class Trials:
         return [self.score(self.noisier(point, steps)) for point in self.grid(logs, slot) for steps in levels]
 
     def drawn(self, logs: np.ndarray, slots: Iterable[Slot], rng: np.random.Generator) -> Trial:
-        """With these hyperparameters drawn at random: at the data's scales, or half the time near the user's prior."""
-        logs = logs.copy()
+        """With these hyperparameters drawn at random: at the data's scales, or some of them near the user's priors."""
+        logs, trust = logs.copy(), rng.uniform()
         for slot in slots:
             centre, unit, size = self.space.from_data[slot.span], slot.hyper.unit, slot.size
-            if slot.name in self.space.own_priors and rng.integers(2):
+            if slot.name in self.space.own_priors and rng.uniform() < trust:
                 values = rng.normal(self.space.typical[slot.span], LENGTH_STEP)
             elif unit == "length":
                 values = centre + rng.uniform(-self.depths[slot.name] - LENGTH_STEP, LENGTH_STEP, size)
