@@ -15,8 +15,6 @@ from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, REACH, Trial, Trials,
 from gpframe.model.points import GaussianPoint, Point
 from gpframe.parameters.naming import Slot
 
-#: A trial of finer structure has this many steps less noise than the mode, since it explains most of that noise.
-QUIETER = 1.5
 # A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
 _SUGGESTIVE = 2.0
 #: The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
@@ -26,7 +24,7 @@ _HOPS = 8
 # A period, a location or a signed weight counts as this many causes.
 _RUGGED = 3
 # A random hop climbs from the best of this many draws. More would favour the modes that are already known.
-_DRAWS = 6
+_DRAWS = 12
 
 
 def climb_gain(trials: Trials) -> float:
@@ -83,7 +81,7 @@ def _finer(trials: Trials, logs: np.ndarray, slot: Slot) -> list[Trial]:
     stretch = (logs - trials.space.from_data)[slot.span].min()
     top, room = logs[slot.span] - max(stretch, 0), trials.depths[slot.name] + min(stretch, 0)
     shrinkages = FINE_STEP * np.arange(1, max(int(room / FINE_STEP), 1) + 1)
-    return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -QUIETER)) for less in shrinkages]
+    return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -1)) for less in shrinkages]
 
 
 def _may_lead_elsewhere(trials: Trials, trial: Trial, mode: Trial) -> bool:

@@ -15,9 +15,9 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.fitting.hops import QUIETER, SEARCH_ROWS, climb_gain, length_hops, patterned_column, random_hops
+from gpframe.fitting.hops import SEARCH_ROWS, climb_gain, length_hops, patterned_column, random_hops
 from gpframe.fitting.starts import Start, first_starts
-from gpframe.fitting.trials import LENGTH_STEP, Trials, highest
+from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, Trials, highest
 from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.model import scales
 from gpframe.model.joint import Model
@@ -125,13 +125,13 @@ class ModeFinder:
         model, logs = self.model, self.model.space.full(self.best.x)
         block = Trials(model.on(scales.nearest_rows(model.data.X, int(self.order[0]), size)), model)
         # What the fit calls noise is all that is left to explain, so the trials have less of it.
-        seed, margin = block.noisier(block.revived(logs), -QUIETER), climb_gain(block)
+        seed, margin = block.revived(logs), climb_gain(block)
         finer = highest(
             block.score(block.noisier(point, steps))
             for slot in block.lengths
             for point in block.grid(seed, slot)
-            if (logs - point)[slot.span].max() > LENGTH_STEP
-            for steps in (0, 1)
+            if (logs - point)[slot.span].max() > LENGTH_STEP + FINE_STEP
+            for steps in (-1, 0)
         )
         if not finer or finer[0].value < (known := block.score(logs).value):
             return

@@ -29,8 +29,6 @@ NOISE_STEP = math.log(12)
 REACH = 3
 # The periodogram's strongest peak may be any harmonic of the period up to this one.
 _HARMONICS = 3
-# Enough rows to measure the typical distance to a nearest neighbour.
-_PROBE_ROWS = 32
 # A period that the user gave is refined by a peak of the periodogram whose log is this close.
 _SAME_PERIOD = 0.02
 
@@ -144,7 +142,7 @@ class Trials:
             elif unit == "location":
                 values = self._places(slot, rng.uniform())
             elif unit == "noise":
-                values = centre + NOISE_STEP * rng.uniform(-REACH, 1)
+                values = centre + NOISE_STEP * (1 - rng.exponential(REACH))
             else:
                 values = rng.logistic(centre - LENGTH_STEP * slot.hyper.per_column * slot.hyper.is_positive)
             logs[slot.span] = values
@@ -193,7 +191,7 @@ class Trials:
         if slot.hyper.per_column and slot.owner.groups:
             scale = scale[list(slot.owner.groups)]
         Z = (X - X[0]) / X.new_tensor(scale if slot.hyper.per_column else scale.max())
-        gaps = torch.cdist(Z[:: math.ceil(len(Z) / _PROBE_ROWS)], Z, compute_mode="donot_use_mm_for_euclid_dist")
+        gaps = torch.cdist(Z, Z, compute_mode="donot_use_mm_for_euclid_dist")
         return -math.log(min(float(gaps.masked_fill(gaps == 0, math.inf).amin(1).median()), 1.0))
 
 
