@@ -169,6 +169,24 @@ def test_every_solver_and_method_learns_a_far_concentration_in_any_units(options
     assert 0.88 < model.loo().coverage <= 1
 
 
+@pytest.mark.parametrize("unit", [1e-7, 1e7])
+def test_a_scale_is_found_in_any_units(unit, rng):
+    class Logistic(gp.Likelihood):
+        scale = gp.Hyper(1.0)
+
+        def distribution(self, f):
+            return dist.Logistic(f, self.scale)
+
+    model = gp.GPRegressor(likelihood=Logistic()).fit(X, unit * rng.logistic(np.sin(X[:, 0]), 0.1))
+    assert model.likelihood_.scale == pytest.approx(0.1 * unit, rel=0.3)
+
+
+def test_data_without_noise_is_fitted():
+    model = gp.GPRegressor(likelihood=Gamma()).fit(X, y := np.exp(np.sin(X[:, 0])))
+    np.testing.assert_allclose(model.predict(X), y, rtol=1e-3)
+    assert np.isfinite(model.log_marginal_likelihood())
+
+
 def test_intervals_and_replicates_mix_over_the_draws(rng):
     model = gp.GPRegressor(likelihood=Gamma(), inference=gp.LaplaceApproximation(12)).fit(X[::4], OBSERVED[Gamma][::4])
     ensemble, rows = model._fit.ensemble, torch.tensor(X[:4:2] - 1)

@@ -146,7 +146,7 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
     slots = joint_slots(components)
     # Format 1 has no mean with hyperparameters, and its only columns are those of X.
     bound = function.bind(tensors.get("mean_anchor", tensors["anchor"][:0]))
-    mean = MeanBasis(bound, **header["mean"], **{"level": tensors["mean/centre"]} | group("mean/"))
+    mean = MeanBasis(bound, **{"level": tensors["mean/centre"], **header["mean"], **group("mean/")})
     priors = read_priors({name: p for name, p in header["priors"].items() if not isinstance(p, str)}, slots, device)
     model = Model(
         kernel,

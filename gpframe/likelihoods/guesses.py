@@ -56,7 +56,7 @@ def likeliest(likelihood: Likelihood, y: Tensor) -> Tensor:
         f = torch.lerp(f[(best - 1).clamp_min(0), columns], f[(best + 1).clamp_max(len(f) - 1), columns], steps)
         heights = _log_density(likelihood, values, f)
     found = torch.where(open_below | open_above, edge, f[heights.argmax(0), columns])
-    return y.new_tensor(np.interp(*(t.detach().cpu().numpy() for t in (y, values, found))))
+    return y.new_tensor(np.interp(y.numpy(force=True), values.numpy(force=True), found.numpy(force=True)))
 
 
 def without_outliers(f: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from gpframe.kernels.base import Kernel
 from gpframe.likelihoods import distributions
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean, MeanBasis
-from gpframe.model import mean_fit, scales
+from gpframe.model import mean_fit, scales, scans
+from gpframe.parameters.component import Component
 from gpframe.parameters.hyperparameters import Hyper
 from gpframe.parameters.naming import Slot, joint_slots
 from gpframe.parameters.priors import DEFAULT_WIDTHS, read_priors
@@ -53,30 +54,30 @@ def read(
     # A component's own slots lack the prefix that a name takes when another component has it too.
     joint_name = {(slot.owner, slot.hyper.name): slot.name for slot in slots}
 
-    def typical_logs(index: int, component: Any, variance: float, pinned: dict[str, np.ndarray]) -> np.ndarray:
-        names = {slot.name: joint_name[slot.owner, slot.hyper.name] for slot in components[index].slots()}
+    def typical_logs(owner: Component, component: Component, variance: float, pinned: dict[str, Any]) -> np.ndarray:
+        """For ``component``, which is ``owner`` or a copy of it."""
+        names = {slot.name: joint_name[slot.owner, slot.hyper.name] for slot in owner.slots()}
         own_pinned = {name: pinned[joint] for name, joint in names.items() if joint in pinned}
         return scales.typical_logs(component, X, variance, own_pinned) if names else np.empty(0)
 
-    intercept = all(node.settings.intercept for component in components for node in component.walk())
-    usual = typical_logs(1, function, float(guess.var(correction=0)) or 1.0, modes | held)
-    free = [slot for slot in function.slots() if joint_name[slot.owner, slot.hyper.name] not in fixed]
-    if free and data.stream:
+    def free_slots(component: Component) -> list[Slot]:
+        return [slot for slot in component.slots() if joint_name[slot.owner, slot.hyper.name] not in fixed]
+
+    if data.stream and free_slots(function):
         raise InputError(
             f"The {function.name()} mean's hyperparameters cannot be learnt from streamed rows. Name them in fixed, "
             "or pass the rows in memory"
         )
-    start = mean_fit.scan(function, usual, free, X, guess, intercept)
-    for slot in free:
-        # A default such as a rate of 1 knows nothing of X's units, so the prior follows the data instead.
-        if slot.hyper.unit is None and joint_name[slot.owner, slot.hyper.name] not in {*chosen, *own}:
-            usual[slot.span] = start[slot.span]
+    intercept = all(node.settings.intercept for component in components for node in component.walk())
+    spread = float(guess.var(correction=0))
+    usual = typical_logs(function, function, spread or 1.0, modes | held)
+    start = scans.of_mean(function, usual, free_slots(function), X, guess, intercept)
     try:
         mean = mean_fit.fit(function.bind(X.new_tensor(start)), X, guess, intercept, likelihood)
     except FactorizationError as error:
         raise InputError(f"{error}. Give it other values, or rescale X") from None
     variance = mean_fit.signal_variance(mean)
-    noise = math.log(TYPICAL_NOISE * min(variance, float(guess.var(correction=0)) or variance))
+    noise = math.log(TYPICAL_NOISE * min(variance, spread or variance))
     if likelihood.has_noise:
         name = slots[-1].name
         if noise_var is not None or name not in chosen:
@@ -84,8 +85,8 @@ def read(
         chosen |= {name} if noise_var is not None else set()
 
     def at_scale(of_mean: np.ndarray, pinned: dict[str, np.ndarray]) -> np.ndarray:
-        of_kernel = typical_logs(0, Problem.centred(kernel, X, mean).kernel, variance, pinned)
-        logs = np.concatenate([of_kernel, of_mean, typical_logs(2, likelihood, variance, pinned)])
+        of_kernel = typical_logs(kernel, Problem.centred(kernel, X, mean).kernel, variance, pinned)
+        logs = np.concatenate([of_kernel, of_mean, typical_logs(likelihood, likelihood, variance, pinned)])
         for slot in slots:
             if slot.hyper.unit == "noise" and slot.owner.kind == "likelihood" and slot.name not in pinned:
                 logs[slot.span] = noise
@@ -94,7 +95,14 @@ def read(
     typical = from_data = given
     if learn:  # The values in ``held`` are views of ``given``, so they include the noise that was just set.
         typical = at_scale(usual, modes | held)
-        from_data = at_scale(start, held) if own or free else typical
+        from_data = at_scale(start, held) if own or len(start) else typical.copy()
+        if not likelihood.conjugate and (free := free_slots(likelihood)):
+            span = slice(-likelihood.num_params(), None)
+            from_data[span] = scans.of_likelihood(likelihood, from_data[span], free, data.y, guess, math.exp(noise))
+        for slot in slots:
+            # The user chose no centre for this prior, so it follows the scans.
+            if slot.owner.kind != "kernel" and slot.hyper.unit is None and slot.name not in {*chosen, *own}:
+                typical[slot.span] = from_data[slot.span]
     binary = not likelihood.conjugate and distributions.is_binary(likelihood.at(guess[:1]))
     widths = {slot.name: _widths(slot, binary) for slot in slots}
     return Defaults(Space(slots, given, typical, widths, own, fixed, X.device, from_data), mean, frozenset(chosen))

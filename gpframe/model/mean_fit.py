@@ -1,10 +1,7 @@
 """Fit a mean function to the rows by least squares, and differentiate in its hyperparameters."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +11,6 @@ from gpframe.likelihoods import distributions
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean, MeanBasis
 from gpframe.model import scales
-from gpframe.parameters.naming import Slot
 from gpframe.solvers.factorization import Factorization
 
 # Separable classes or all-zero counts would send a flat prior's coefficients to infinity. So for other
@@ -24,16 +20,6 @@ _WIDE_MEAN = 25.0
 _LEAST_BINARY_VARIANCE = 16.0
 # Counts may all be equal, so expect at least this variance of their latent function.
 _LEAST_COUNT_VARIANCE = 0.1
-# The scan moves a positive hyperparameter by these logs. They reach 1e9-fold, as for a rate per second over decades.
-_LOG_MOVES = np.arange(-21, 21.1, 0.5)
-# Any other is in units of its prior's width, or is a log-odds, and moves by these.
-_OTHER_MOVES = np.arange(-4, 4.1, 0.2)
-# The scan uses at most this many rows.
-_SCAN_ROWS = 1000
-# It is left to the optimiser if the mean has more free values than this, as a network does.
-_MOST_SCANNED = 8
-# A move must raise the log likelihood by this many nats, so that noise alone seldom causes one.
-_WORTH_MOVING = 3.0
 # The step of the differences behind the curvature, which only steers the optimiser.
 _STEP = 1e-6
 
@@ -61,39 +47,6 @@ def moved(mean: MeanBasis, params: Tensor, X: Tensor, guess: Tensor) -> MeanBasi
     if found.size < mean.size:  # The likelihood would jump, since each coefficient costs some nats.
         raise FactorizationError(f"A column of the {mean.function.name()} mean vanishes at these hyperparameters")
     return replace(found, variance=mean.variance, flat=mean.flat)
-
-
-def scan(
-    function: Mean, start: np.ndarray, free: Sequence[Slot], X: Tensor, guess: Tensor, intercept: bool
-) -> np.ndarray:
-    """The flat parameters with the least squares, by moving one entry at a time far and wide.
-
-    Far from its best value a rate gives a column that is constant or zero, so there is no gradient to follow.
-    """
-    stride = math.ceil(len(X) / _SCAN_ROWS)
-    X, guess = X[::stride], guess[::stride]
-    entries = [
-        (slot, index) for slot in free if slot.hyper.unit != "period" for index in range(slot.start, slot.span.stop)
-    ]
-
-    def score(params: np.ndarray) -> tuple[int, float]:
-        """The number of columns that have not vanished, and then the profile log likelihood."""
-        try:
-            mean = MeanBasis.of(function.bind(X.new_tensor(params)), X, intercept).fitted(X, guess)
-        except FactorizationError:
-            return -1, -math.inf
-        return mean.size, -len(X) / 2 * math.log(float((guess - mean.offset(X)).square().mean()) + 1e-300)
-
-    if not 0 < len(entries) <= _MOST_SCANNED:
-        return start
-    best, (size, height) = start, score(start)
-    for slot, index in entries * min(len(entries), 2):
-        moves = _LOG_MOVES if slot.hyper.is_positive else _OTHER_MOVES
-        trials = best + np.outer(moves[np.abs(moves).argsort()], np.eye(len(best))[index])
-        found, trial = max(zip(map(score, trials), trials, strict=True), key=lambda pair: pair[0])
-        if found > (size, height + _WORTH_MOVING):
-            best, (size, height) = trial, found
-    return best
 
 
 def gradient(mean: MeanBasis, X: Tensor, guess: Tensor, rows: Tensor, by_basis: Tensor, by_offset: Tensor) -> Tensor:

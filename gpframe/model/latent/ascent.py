@@ -15,8 +15,8 @@ from gpframe.solvers.factorization import Factorization
 
 # A row's precision is at least this over the prior variance of the mean: far too little to matter.
 _LEAST_PRECISION = 1e-7
-# A step may lose this many nats a row, since a density's constants, such as a gamma's, round by about that much.
-_SLACK = 1e-10
+# A step that promises less than this many nats stays where the objective is nearly quadratic.
+_SMALL_GAIN = 0.01
 # A step is halved at most this many times.
 _MOST_HALVINGS = 60
 
@@ -97,7 +97,9 @@ class Ascent:
         for halvings in range(_MOST_HALVINGS):
             f, a = self.f.add(df, alpha=0.5**halvings), self.a.add(da, alpha=0.5**halvings)
             local, height = self._at(f, a)
-            if height - self._height > 0.2 * promised / 2**halvings - rounding - _SLACK * len(f):
+            climbs = height - self._height > 0.2 * promised / 2**halvings - rounding
+            # A density's large constants can drown a small gain. The slope, which has none, then shows it.
+            if climbs or (promised < _SMALL_GAIN and abs(float(df @ (local.slope - a))) < 0.6 * promised):
                 self.f, self.a, self.local, self._height = f, a, local, height
                 return True
         return False
