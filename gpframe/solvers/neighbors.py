@@ -33,7 +33,7 @@ from gpframe.solvers.nearest import NeighborIndex
 from gpframe.solvers.numerics import rounding_floor
 from gpframe.solvers.tuning import Calibration, Fit, Tuner
 
-# The blocks' covariances are built about this many numbers at a time.
+# The blocks' covariances are built about this many numbers at a time, which stay in cache.
 _BATCH_NUMBERS = 2**18
 # A prediction uses this many neighbours for each column, since more columns put near rows further away.
 _PER_COLUMN = 25
@@ -157,7 +157,7 @@ class NeighborsPlan(Plan):
 
         Predictions use several times the likelihood's neighbours, so its best variances need not be theirs.
         """
-        if (errors := _held_out_errors(self.at(params, targets))) is None:
+        if len(targets.y) < _HELD_OUT_ROWS or (errors := _held_out_errors(self.at(params, targets))) is None:
             return None
         squares = errors.mean**2 / errors.variance
         factor, standard_error = float(squares.mean()), float(squares.std()) / math.sqrt(len(squares))
