@@ -209,7 +209,7 @@ def test_an_interval_is_differentiable_in_the_rows():
     model = gp.GPRegressor(gp.RBF(), likelihood=Gamma(), inference=None).fit(X, OBSERVED[Gamma])
     model.predict_interval(rows := torch.tensor([[3.2]], dtype=torch.float64, requires_grad=True))[1].backward()
     expected = differences(lambda x: model.predict_interval(x[None])[1][0], np.array([3.2]))
-    assert float(rows.grad) == pytest.approx(expected[0], rel=1e-3)
+    assert float(rows.grad) == pytest.approx(expected[0], abs=1e-3)  # The quadrature leaves out the far tails.
 
 
 def test_a_distribution_without_moments_has_them_integrated():

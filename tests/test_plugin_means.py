@@ -124,7 +124,8 @@ def test_priors_fixed_values_and_nested_parameters_reach_the_mean():
     assert model.fit(X, Y).mean_.rate == pytest.approx(1, abs=0.01)
 
 
-def test_a_stream_needs_the_rate_fixed(tmp_path):
+def test_a_stream_needs_the_rate_fixed(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpframe.data.dataset._SAMPLE_ROWS", 60)
     np.save(path := tmp_path / "X.npy", X)
     options = {"mean": Decay(0.8), "solver": gp.Sparse(40)}
     with pytest.raises(gp.InputError, match="cannot be learnt from streamed rows"):
