@@ -44,7 +44,7 @@ class Mean(Component, ABC):
                 f"{type(self).__name__}.basis must return a tensor with a row for each row of X, but for the shape "
                 f"{tuple(rows.shape)} it gave {getattr(found, 'shape', found)!r:.80}. Write X[..., :1] to keep an axis"
             )
-        return found.to(X.dtype).reshape(*X.shape[:-1], found.shape[1])
+        return found.to(X.dtype) if X.ndim == 2 else found.to(X.dtype).reshape(*X.shape[:-1], found.shape[1])
 
     def _as_part(self) -> Self:
         twin = self._shallow()
@@ -165,7 +165,9 @@ class MeanBasis:
         intercept, X = intercept and function.intercept, X.detach()
         columns = function.evaluate(X)
         # Measured from the first row, the average of a constant column is exact.
-        centre, level = (M[0] + (M - M[0]).mean(0) if intercept else M.new_zeros(M.shape[1]) for M in (X, columns))
+        centre, level = (
+            M[0] + (M - M[0]).mean(0) if intercept and M.numel() else M.new_zeros(M.shape[1]) for M in (X, columns)
+        )
         directions = X.new_zeros(0, 0)
         if len(level):
             if not (scale := (columns - level).abs().amax(0)).isfinite().all():

@@ -75,7 +75,7 @@ class Likelihood(Component, ABC):
             return self._like(f).distribution(f)
 
     def _like(self, f: Tensor) -> Self:
-        return self if self._bound else self.bind(self.flat_params(f.device))
+        return self if self._bound or not (self.hypers or self.parts) else self.bind(self.flat_params(f.device))
 
     @property
     def has_noise(self) -> bool:

@@ -134,6 +134,8 @@ class LatentPoint(Point):
         super().__init__(model, x, total)
 
     def _bound(self, params: Tensor) -> Likelihood:
+        if not len(params):
+            return self.model.likelihood
         if self.model.likelihood.has_noise:
             floor = params.new_tensor(2 * math.log(_LEAST_NOISE * self.model.mean.variance))
             params = torch.cat([params[:-1], torch.logaddexp(2 * params[-1:], floor) / 2])

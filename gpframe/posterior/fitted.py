@@ -59,8 +59,9 @@ class Fitted:
         for component, own in zip(
             found, np.split(params, [self.model.mean_span.start, self.model.mean_span.stop]), strict=True
         ):
-            component.set_params(own)
-        return [component.standardized({}) for component in found]
+            if len(own):
+                component.set_params(own)
+        return [component.standardized({}) if component.real_scales() else component for component in found]
 
     def hyperparameters(self) -> dict[str, Any]:
         return self.model.space.named(self.model.space.full(self.result.x))
