@@ -80,7 +80,7 @@ def _finer(trials: Trials, logs: np.ndarray, slot: Slot) -> list[Trial]:
     """Less noise, and one length scale at half steps down to the rows' spacing. Its columns keep their ratios."""
     stretch = (logs - trials.space.from_data)[slot.span].min()
     top, room = logs[slot.span] - max(stretch, 0), trials.depths[slot.name] + min(stretch, 0)
-    shrinkages = FINE_STEP * np.arange(1, max(int(room / FINE_STEP), 1) + 1)
+    shrinkages = FINE_STEP * np.arange(1, int(room / FINE_STEP) + 1)
     return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -1)) for less in shrinkages]
 
 
