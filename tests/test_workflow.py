@@ -19,6 +19,7 @@ from support import BASES, GRID, METHODS, SOLVERS, any_kernel, kriging, rmse, ta
 
 import gpframe as gp
 from gpframe.fitting import newton
+from gpframe.model.joint import Model
 
 X, Y = table(100, 2)
 XQ = 0.7 * table(6, 2, seed=1)[0]
@@ -167,7 +168,7 @@ def test_an_unfinished_fit_is_reported(monkeypatch):
 
 def test_a_warm_start_reaches_the_same_fit_in_fewer_steps(monkeypatch):
     steps = []
-    monkeypatch.setattr(gp.model.Model, "at", lambda *args, at=gp.model.Model.at: steps.append(1) or at(*args))
+    monkeypatch.setattr(Model, "at", lambda *args, at=Model.at: steps.append(1) or at(*args))
     cold = gp.GPRegressor().fit(X, Y)
     cold_steps = len(steps)
     warm = gp.GPRegressor(warm_start=True).fit(X[:99], Y[:99])
