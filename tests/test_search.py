@@ -117,6 +117,20 @@ def test_a_lone_periodic_kernel_can_follow_a_trend(rng):
     assert rmse(model.predict(x[90:]), y[90:]) < 0.3
 
 
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_a_rate_that_is_a_thousand_times_off_its_default_is_found(unit, rng):
+    class Fading(gp.Kernel):
+        rate = gp.Hyper(1.0)
+        signal_var = gp.Hyper(1.0, "variance")
+
+        def covariance(self, X1, X2):
+            return self.signal_var * (-self.rate * X1).exp() @ (-self.rate * X2).exp().mT
+
+    x = rng.uniform(0.1, 6, 60)
+    model = gp.GPRegressor(Fading()).fit(unit * x[:, None], 10 * np.exp(-0.8 * x) + 0.1 * rng.normal(size=60))
+    assert model.kernel_.rate * unit == pytest.approx(0.8, rel=0.05)
+
+
 @dataclass(frozen=True)
 class Recorder(Inference):
     name = "recorder"
@@ -157,3 +171,15 @@ def test_a_climb_is_given_up_only_if_it_cannot_beat_its_rival():
     hopeless, hopeful = (newton.maximize(Hill, np.array([3.0]), box, 1e-6, to_beat=rival) for rival in (50, -0.01))
     assert (hopeless.converged, hopeful.converged) == (False, True)
     assert hopeless.value < -0.01 < hopeful.value
+
+
+def test_a_climb_does_not_crawl_when_the_offered_curvature_turns_far_too_high():
+    class Bowl:
+        def __init__(self, x, need):
+            self.x, self.value = x, -float(np.sum(np.cosh(x)))
+
+        def slope(self, rough):
+            return Slope(-np.sinh(self.x), np.diag(np.cosh(self.x) + 1e5 * (abs(self.x).max() < 3)))
+
+    end = newton.maximize(Bowl, np.array([4.0, -2.0]), (np.full(2, -9.0), np.full(2, 9.0)), 1e-6, max_steps=15)
+    np.testing.assert_allclose(end.x, 0, atol=0.01)

@@ -11,15 +11,23 @@ import numpy as np
 from torch import Tensor
 
 from gpframe.fitting.climb import Optimum
-from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, REACH, Trial, Trials, changed, highest, is_rugged
+from gpframe.fitting.trials import (
+    FINE_STEP,
+    LENGTH_STEP,
+    REACH,
+    SEARCH_ROWS,
+    Trial,
+    Trials,
+    changed,
+    highest,
+    is_rugged,
+)
 from gpframe.model.points import GaussianPoint, Point
 from gpframe.parameters.naming import Slot
 
 # A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
 _SUGGESTIVE = 2.0
-#: The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
-SEARCH_ROWS = 100
-# Each cause of further modes earns this many random hops on that many rows, and fewer on more.
+# Each cause of further modes earns this many random hops on the fewest rows of a search, and fewer on more.
 _HOPS = 8
 # A period, a location or a signed weight counts as this many causes.
 _RUGGED = 3

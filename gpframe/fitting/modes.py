@@ -48,7 +48,7 @@ def _weighty(ends: Sequence[Optimum]) -> list[Optimum]:
 
 
 def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:
-    """Free logs for every trial length scale, with little noise and with much, at the best mode's periods and places."""
+    """Free logs for each trial length scale, with little noise and much, at the best mode's periods and places."""
     seed = trials.space.from_data
     for slot in filter(is_rugged, trials.shapes):
         seed = changed(seed, slot.span, trials.space.full(best.x)[slot.span])

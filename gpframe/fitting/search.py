@@ -15,9 +15,9 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
-from gpframe.fitting.hops import SEARCH_ROWS, climb_gain, length_hops, patterned_column, random_hops
+from gpframe.fitting.hops import climb_gain, length_hops, patterned_column, random_hops
 from gpframe.fitting.starts import Start, first_starts
-from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, Trials, highest
+from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, SEARCH_ROWS, Trials, highest
 from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.model import scales
 from gpframe.model.joint import Model
@@ -34,8 +34,8 @@ _SECOND_CHANCE_ROWS = 2000
 HOPELESS = 20.0
 # A z score of the residuals' autocorrelation that is worth a new search. Chance gives it in one column of 30,000.
 _SIGNIFICANT = 4.0
-# A warm start is for speed, and stops this many nats sooner.
-_WARM_TOLERANCE = 0.02
+# A final climb takes its last step when that promises this many nats, from a fifth of a standard deviation away.
+_ENOUGH = 0.02
 
 
 class ModeFinder:
@@ -60,7 +60,7 @@ class ModeFinder:
             information = point.slope(rough=True).information if point else None
             self.best = Optimum(start, -math.inf, False, np.eye(len(start)) if information is None else information)
         else:
-            self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_TOLERANCE)
+            self.best = self.climber.climb(self.model, start, last=True, enough=_ENOUGH)
         return self.best
 
     @functools.cached_property
@@ -107,9 +107,9 @@ class ModeFinder:
         for start in starts:
             try:
                 x = trials.free_logs(start.logs)
-                end = self.climber.climb(model, x, final and not best, to_beat=record + start.handicap)
+                end = self.climber.climb(model, x, final and not best, enough=_ENOUGH, to_beat=record + start.handicap)
                 if end.value - start.handicap > record:
-                    best = end = self.climber.climb(model, end.x, last=True) if final and best else end
+                    best = end = self.climber.climb(model, end.x, True, enough=_ENOUGH) if final and best else end
                     record = end.value - start.handicap
                 if end.value > record - HOPELESS:
                     self.met.append(end.x)

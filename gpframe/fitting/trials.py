@@ -19,6 +19,8 @@ from gpframe.model.points import GaussianPoint
 from gpframe.parameters.naming import Slot
 from gpframe.solvers.base import Need
 
+#: The fewest rows to search on. Below this an evaluation's fixed cost outweighs its factorisation.
+SEARCH_ROWS = 100
 #: Trial length scales are a factor of 3 apart, which a climb crosses in one step.
 LENGTH_STEP = math.log(3)
 #: Near a mode they are half as far apart, since a narrow peak of finer structure could lie between them.
@@ -157,7 +159,10 @@ class Trials:
         return _columns(self.whole, slot).cpu().numpy().copy(), self.whole.residual.cpu().numpy().copy()
 
     def _random_period(self, slot: Slot, rng: np.random.Generator) -> float:
-        """The log of a peak of the periodogram, of a period that passes for a trend, or of any that the rows resolve."""
+        """The log of a periodogram's peak, of a period about as long as the data, or of any that the rows resolve.
+
+        A long period can pass for a trend, and the periodogram does not show it.
+        """
         X = self.columns(slot).cpu().numpy()
         span = math.log(np.ptp(X, axis=0).max() or 1)
         sources = [self._periods[slot.name], [rng.laplace(span, FINE_STEP)], [span - rng.uniform(0, math.log(len(X)))]]
@@ -191,7 +196,7 @@ class Trials:
         if slot.hyper.per_column and slot.owner.groups:
             scale = scale[list(slot.owner.groups)]
         Z = (X - X[0]) / X.new_tensor(scale if slot.hyper.per_column else scale.max())
-        gaps = torch.cdist(Z, Z, compute_mode="donot_use_mm_for_euclid_dist")
+        gaps = torch.cdist(Z[:: len(Z) // SEARCH_ROWS + 1], Z, compute_mode="donot_use_mm_for_euclid_dist")
         return -math.log(min(float(gaps.masked_fill(gaps == 0, math.inf).amin(1).median()), 1.0))
 
 
