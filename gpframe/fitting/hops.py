@@ -27,8 +27,8 @@ from gpframe.parameters.naming import Slot
 
 # A z score of the residuals' autocorrelation that is worth a climb. Chance gives it in one column of 40.
 _SUGGESTIVE = 2.0
-# Each cause of further modes earns this many random hops on the fewest rows of a search, and fewer on more.
-_HOPS = 8
+# Each cause of further modes earns up to this many random hops. Many rows cost more, and so get fewer.
+_HOPS = 16
 # A period, a location or a signed weight counts as this many causes.
 _RUGGED = 3
 # A random hop climbs from the best of this many draws. More would favour the modes that are already known.
@@ -58,7 +58,7 @@ def _effort(trials: Trials) -> int:
     lengths = sum(slot in trials.lengths or slot.hyper.per_column for slot in unknown)
     summands = len(model.kernel.summands()) if any(slot in trials.lengths for slot in unknown) else 1
     causes = max(lengths, 1) - 1 + summands - 1 + _RUGGED * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
-    return round(_HOPS * causes * min(SEARCH_ROWS / len(model.data), 1))
+    return round(_HOPS * causes * SEARCH_ROWS / (SEARCH_ROWS + len(model.data)))
 
 
 def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:

@@ -104,12 +104,14 @@ class ModeFinder:
         """The highest end, or ``best`` if none beats it. Only a climb that leads the others is taken to the top."""
         model, record, failure = trials.model, best.value if best else -math.inf, None
         final = len(model.data) == len(self.model.data)
+        # Several shape parameters can form a ridge, along which a short step says little about what is left to gain.
+        enough = _ENOUGH if len(trials.shapes) == 1 else 0.0
         for start in starts:
             try:
                 x = trials.free_logs(start.logs)
-                end = self.climber.climb(model, x, final and not best, enough=_ENOUGH, to_beat=record + start.handicap)
+                end = self.climber.climb(model, x, final and not best, enough=enough, to_beat=record + start.handicap)
                 if end.value - start.handicap > record:
-                    best = end = self.climber.climb(model, end.x, True, enough=_ENOUGH) if final and best else end
+                    best = end = self.climber.climb(model, end.x, True, enough=enough) if final and best else end
                     record = end.value - start.handicap
                 if end.value > record - HOPELESS:
                     self.met.append(end.x)
