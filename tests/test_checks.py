@@ -115,3 +115,15 @@ def test_uneven_columns_do_not_warn_where_only_the_wide_one_matters(rng):
     rows = rng.normal(size=(150, 2))
     model = gp.GPRegressor(kernel_choice="RBF").fit(rows * [1000, 1], np.sin(rows[:, 0]) + 0.1 * rng.normal(size=150))
     assert model.loo().rmse < 0.13
+
+
+def test_copies_do_not_pass_for_precision_under_a_plugin_likelihood(rng):
+    class Positive(gp.Likelihood):
+        concentration = gp.Hyper(2.0)
+
+        def distribution(self, f):
+            return torch.distributions.Gamma(self.concentration, self.concentration / f.exp())
+
+    y = rng.gamma(10, np.exp(np.sin(X[:, 0])) / 10)
+    model = gp.GPRegressor(likelihood=Positive()).fit(np.r_[X, X], np.r_[y, y.round(3)])
+    assert model.likelihood_.concentration == pytest.approx(10, rel=0.4)

@@ -108,6 +108,7 @@ def test_a_network_of_hundreds_of_weights_learns_what_a_stationary_kernel_cannot
     y = np.sign(X[:, 0] - X[:, 1] + X[:, 2]) + 0.1 * np.random.default_rng(1).normal(size=1600)
     deep, plain = (gp.GPRegressor(kernel).fit(X[:1000], y[:1000]) for kernel in (Network(gp.RBF()), None))
     assert deep.kernel_.num_params() == 258
+    assert "5 × 32 values" in deep.summary()
     mean, std = deep.predict(X[1000:], True)
     assert rmse(mean, y[1000:]) < 0.8 * rmse(plain.predict(X[1000:]), y[1000:])
     assert np.mean(np.abs(mean - y[1000:]) < 1.96 * std) > 0.9

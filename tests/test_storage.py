@@ -113,6 +113,37 @@ def test_format_1_files_keep_opening(name):
     np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
 
 
+class Tilted(gp.InputWarp):
+    centre = gp.Hyper(0.0, "location")
+    weights = gp.Hyper([[1.0], [0.5]], constraint=constraints.real)
+
+    def transform(self, X):
+        return (X - self.centre).tanh() @ self.weights
+
+
+class Fading(gp.Mean):
+    rate = gp.Hyper(0.5, constraint=constraints.unit_interval)
+
+    def basis(self, X):
+        return (-self.rate * X[..., :1]).exp()
+
+
+class Skewed(gp.Likelihood):
+    scale = gp.Hyper(0.5)
+
+    def distribution(self, f):
+        return torch.distributions.LogNormal(f, self.scale)
+
+
+@pytest.mark.parametrize("name", ["exact", "features", "sparse", "neighbors", "classifier", "plugins"])
+def test_format_2_files_keep_opening(name):
+    expected = json.loads((STORED / "format-2.json").read_text())
+    with registry.knowing([Tilted, Fading, Skewed]):
+        model = gp.load(STORED / f"format-2-{name}.gpf")
+    found = model.predict_proba(expected["rows"]) if name == "classifier" else model.predict(expected["rows"], True)
+    np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
+
+
 @pytest.mark.parametrize("name", ["features", "classifier"])
 def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
     rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])

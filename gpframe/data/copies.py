@@ -60,6 +60,8 @@ def _same_inputs(X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     for lag in range(1, _LOOK_BACK + 1):
         close = np.flatnonzero((np.abs(projected[lag:] - projected[:-lag]) < 3 * _TOLERANCES[-1]).all(1))
         pairs.append((order[close], order[close + lag]))
+    if not any(len(first) for first, _ in pairs):
+        return None
     distances = [np.abs((X[a] - X[b]) / gaps).max(1) for a, b in pairs]
     # Chance puts twice as many pairs between t and 3t as below t. Copies show as a clear excess below t.
     below, below_triple = np.searchsorted(np.sort(distances[0]), [_TOLERANCES, 3 * _TOLERANCES])

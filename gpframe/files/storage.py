@@ -92,13 +92,20 @@ def _facts(fit: Fitted) -> dict[str, Any]:
 
 def _probes(model: Model) -> dict[str, tuple[Component, Tensor]]:
     """A few values of each formula, which show if a plugin has changed since the file was written."""
-    X, y = model.data.X, model.likelihood.outputs(model.data.y[:4])[0]
-    likelihood = model.likelihood.bind(X.new_tensor(model.likelihood.get_params()))
-    return {
-        "probe": (model.kernel, model.problem.bound_kernel().matrix(X[:4], X[-4:])),
-        "mean_probe": (model.mean_function, model.mean.function.evaluate(X[:: math.ceil(len(X) / 8)])),
-        "likelihood_probe": (likelihood, likelihood.log_prob(y, X.new_tensor([[-0.5], [1.0]])).nan_to_num(0, 0, 0)),
+    X, mean, likelihood = model.data.X, model.mean_function, model.likelihood
+    found: dict[str, tuple[Component, Tensor]] = {
+        "probe": (model.kernel, model.problem.bound_kernel().matrix(X[:4], X[-4:]))
     }
+    if _has_plugin(mean):
+        found["mean_probe"] = mean, model.mean.function.evaluate(X[:: math.ceil(len(X) / 8)])
+    if _has_plugin(likelihood):
+        bound, y = likelihood.bind(X.new_tensor(likelihood.get_params())), likelihood.outputs(model.data.y[:4])[0]
+        found["likelihood_probe"] = likelihood, bound.log_prob(y, X.new_tensor([[-0.5], [1.0]])).nan_to_num(0, 0, 0)
+    return found
+
+
+def _has_plugin(component: Component) -> bool:
+    return any(not type(node).__module__.startswith("gpframe.") for node in component.walk())
 
 
 def _tensors(fit: Fitted) -> dict[str, Tensor]:

@@ -41,25 +41,33 @@ _EVEN = 1.5
 def checked(build: Callable[[Data], Model], data: Data) -> Model:
     """The model that ``build`` makes, with copied rows merged and with the default priors that the data support."""
     model = build(data)
-    if network_weights(model):  # No small trial could fit it, so repeats that look like copies are taken for copies.
-        repeats = model.likelihood.has_noise and not data.stream and suspect_repeats(data.X, data.y)
-        return with_trained_networks(build(data.merged(repeats.group)) if repeats and not data.y_var.any() else model)
+    if not len(model.space.free):
+        return model
     try:
-        if model.likelihood.has_noise and "noise_var" not in model.space.fixed:
-            model = _believing_known_noise(model) if data.y_var.any() else _without_copies(model, build)
-        return _tying_lengths(model)
+        if not data.y_var.any():
+            model = _without_copies(model, build)
+        elif "noise_var" not in model.space.fixed and not network_weights(model):
+            model = _believing_known_noise(model)
+        if not network_weights(model):
+            return _tying_lengths(model)
     except FactorizationError:  # The main fit has more ways round it, and reports it if they fail.
         return model
+    return with_trained_networks(model)
 
 
 def _without_copies(model: Model, build: Callable[[Data], Model]) -> Model:
     """Repeats are copies if the distinct rows alone show more noise than the repeats do."""
-    data = model.data
-    if data.stream or (repeats := suspect_repeats(data.X, data.y)) is None:
+    data, likelihood = model.data, model.likelihood
+    learns_spread = any(slot.owner is likelihood for slot in model.space.free_slots)
+    if data.stream or not learns_spread or (repeats := suspect_repeats(data.X, data.y)) is None:
+        return model
+    if not likelihood.has_noise and likelihood.is_discrete(data.y):  # Counts that agree are still separate counts.
         return model
     merged = build(data.merged(repeats.group))
-    if repeats.within < _IDENTICAL * repeats.between:
+    if repeats.within < _IDENTICAL * repeats.between or network_weights(model):  # No small trial can fit a network.
         return merged
+    if not (likelihood.has_noise and likelihood.additive):  # The trial needs a noise variance in y's own units.
+        return merged if repeats.within < _IDENTICAL**0.5 * repeats.between else model
     trial, space, noise = _neighbourhood(merged), merged.space, math.log(repeats.within)
     free = _mode(trial)
     if free.x[-1] < noise:
@@ -99,13 +107,15 @@ def _tying_lengths(model: Model) -> Model:
 def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
     """A concern for each kernel with one length scale that would fit far better if its columns had equal spreads."""
     X, found = model.data.X, []
-    spreads, numbers = scales.spreads(X), torch.arange(X.shape[1], device=X.device)[None]
-    owners = {slot.owner for slot in model.space.free_slots if slot.hyper.per_column and slot.hyper.unit == "length"}
+    lengths = [slot for slot in model.space.free_slots if slot.hyper.per_column and slot.hyper.unit == "length"]
+    if X.shape[1] == 1 or not (owners := {slot.owner for slot in lengths if not slot.shape}):
+        return ()
     if any(node.category_codes or isinstance(node, InputWarp) for node in model.kernel.walk()):
         return ()  # Its parts do not see the columns of X.
+    spreads, numbers = scales.spreads(X), torch.arange(X.shape[1], device=X.device)[None]
     for node, seen in model.kernel.visit(numbers):
         columns = [column for column in seen[0].tolist() if spreads[column] > 0]
-        if node not in owners or not columns or node.column_groups(seen.shape[1]) is not None:
+        if node not in owners or not columns:
             continue
         own, factors = spreads[columns], np.ones(len(spreads))
         factors[columns] = np.sqrt(np.mean(own**2)) / own

@@ -28,6 +28,7 @@ C = TypeVar("C", bound=Component)
 
 # Single precision holds variances between the squares of these, with room for their inverses.
 _FLOAT32_SPREADS = (1e-12, 1e12)
+_WITHOUT_OTHER_WEIGHTS: set[type] = set()
 
 
 @dataclass(frozen=True)
@@ -234,9 +235,13 @@ def _prepared(component: C, data: Data) -> C:
 
 
 def _require_no_other_weights(component: C, formula: Callable[[C], Tensor], like: Tensor) -> None:
+    """A formula may reach weights through a global name. Trying it shows that, and once is enough for its classes."""
+    if (classes := {type(node) for node in component.walk()}) <= _WITHOUT_OTHER_WEIGHTS:
+        return
     with torch.enable_grad():
         if formula(component.bind(like.new_tensor(component.get_params()))).requires_grad:
             raise PluginError(f"The formula of {component.name()} uses trainable torch weights. {DECLARE_WEIGHTS}")
+    _WITHOUT_OTHER_WEIGHTS.update(classes)
 
 
 def _check_observations(likelihood: Likelihood, data: Data, noise_var: float | None) -> None:

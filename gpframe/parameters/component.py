@@ -125,7 +125,7 @@ class Component(Declared):
         for slot, new in values:
             node, hyper, old = slot.owner, slot.hyper, slot.owner._values[slot.hyper.name]
             # A value whose log is unchanged is kept, since exp(log(0.1)) is not quite 0.1.
-            if not np.array_equal(hyper.constrain(hyper.unconstrain(old)), new):
+            if np.shape(old) != np.shape(new) or np.any(hyper.constrain(hyper.unconstrain(old)) != new):
                 node._values = {**node._values, hyper.name: new}
             node.given, node._tensors = frozenset(node.hypers), {}
 
@@ -245,6 +245,8 @@ class Component(Declared):
         """Refuse an attribute with values to learn that no fit would ever see."""
         name = type(self).__name__
         for attribute, value in [*vars(type(self)).items(), *vars(self).items(), ("base class", self)]:
+            if not issubclass(type(value), _HOLDERS):
+                continue
             if isinstance(value, Component) and value is not self:
                 raise PluginError(
                     f"{name} keeps a {value.kind} in the plain attribute {attribute!r}, so its hyperparameters cannot "
@@ -276,3 +278,7 @@ class Component(Declared):
     def check(self, X: Tensor) -> None:
         for node, seen in self.visit(X):
             node.check_inputs(seen)
+
+
+# The types of attribute that may hold values to learn.
+_HOLDERS = (Component, torch.nn.Module, torch.nn.Parameter)

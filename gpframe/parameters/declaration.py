@@ -1,5 +1,6 @@
 """Derive a component's constructor from its declarations, and check what it is given."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -43,7 +44,7 @@ class Declared:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         owner = type(self).__name__
-        given = _by_name(owner, self._signature, self.keywords(), args, kwargs)
+        given = _by_name(owner, self._signature, self.keywords() if kwargs else (), args, kwargs)
         self._adopt({name: given.pop(name, None) for name in self.part_names})
         self.columns = _column_list(given.pop("columns", None))
         self.label = _label_text(given.pop("label", None))
@@ -57,7 +58,7 @@ class Declared:
             if isinstance(value, Tensor)
         }
         values |= {name: tensor.first() for name, tensor in tensors.items()}
-        self.settings: Any = self.Settings.parse(given, owner)
+        self.settings: Any = self.Settings.parse(given, owner) if given else _default_settings(self.Settings, owner)
         #: The hyperparameters that the user chose. The others' defaults say nothing about the data.
         self.given = frozenset(values)
         self._values: dict[str, Any] = {
@@ -105,6 +106,12 @@ class Declared:
         options = {"ard": self.ard and not implied, "columns": list(self.columns or ()), "label": self.label}
         shown |= {name: value for name, value in options.items() if value}
         return [f"{name}={value!r}" for name, value in shown.items()]
+
+
+@functools.lru_cache
+def _default_settings(settings: Any, owner: str) -> hyperparameters.Settings:
+    """Settings never change, so instances share these."""
+    return settings.parse({}, owner)
 
 
 def _signature(cls: type[Declared]) -> inspect.Signature:

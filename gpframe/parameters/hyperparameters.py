@@ -72,6 +72,8 @@ class Hyper:
 
     def checked(self, value: Any, what: str) -> Value:
         """A private, read-only copy of a number or an array that lies strictly within the constraint."""
+        if isinstance(value, float) and self.low < value < self.high:
+            return float(value)
         try:
             array = np.array(value.tolist() if isinstance(value, Tensor) else value)
         except ValueError:  # Ragged.

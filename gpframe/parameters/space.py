@@ -102,13 +102,14 @@ class Space:
     def named(self, logs: np.ndarray) -> dict[str, Any]:
         """Values in the user's units, by name."""
         found = {slot.name: slot.value(logs) for slot in self.slots}
-        for slot in self.slots if logs.ndim == 1 else ():
+        if logs.ndim > 1:
+            return found
+        for slot in (slot for slot in self.slots if slot.name in self.fixed):
             # exp(log(0.1)) is not quite 0.1. A fixed value is reported as it was typed.
-            typed = np.reshape([float(f"{value:.13g}") for value in np.ravel(found[slot.name])], slot.shape)
+            typed = np.array([float(f"{value:.13g}") for value in np.ravel(found[slot.name])]).reshape(slot.shape)
             with np.errstate(divide="ignore"):
-                value = np.where(slot.hyper.unconstrain(typed) == slot.take(logs), typed, found[slot.name])
-            found[slot.name] = value if slot.shape else float(value)
-        return found
+                found[slot.name] = np.where(slot.hyper.unconstrain(typed) == slot.take(logs), typed, found[slot.name])
+        return {slot.name: found[slot.name] if slot.shape else float(found[slot.name]) for slot in self.slots}
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         """The free values in the user's units. Leading axes are kept."""

@@ -12,6 +12,8 @@ from gpframe.text import table
 
 # With more rows, the nearest-neighbour likelihood of them all would keep a reader waiting.
 _QUICK_EVIDENCE_ROWS = 5000
+# A network's weights are counted and not listed, if there are more than this many in one hyperparameter.
+_MOST_LISTED = 12
 
 
 class Summary(str):
@@ -82,6 +84,9 @@ def _hyperparameter_rows(fit: Fitted) -> list[list[str]]:
     )
     for slot in space.slots:
         prior = "fixed" if slot.name in space.fixed else "own" if slot.name in space.own_priors else "default"
+        if prior == "fixed" and slot.size > _MOST_LISTED and not slot.hyper.per_column:
+            rows.append([slot.name, f"{' × '.join(map(str, slot.shape))} values", *[""] * len(columns), prior])
+            continue
         for name, value in zip(entry_names(slot), np.ravel(values[slot.name]), strict=True):
             cells = [""] * len(columns) if prior == "fixed" else next(free_cells, ())
             rows.append([name, f"{value:.5g}", *cells, prior])

@@ -8,6 +8,7 @@ precision of y once the mean's coefficients are integrated out, and α = Pr.
 """
 
 import enum
+import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -319,6 +320,7 @@ class Solver(ABC):
             setattr(self, name, value)
 
     @classmethod
+    @functools.cache
     def _option_names(cls) -> list[str]:
         if cls.__init__ is not Solver.__init__:
             return list(inspect.signature(cls).parameters)
