@@ -188,7 +188,7 @@ fit("small"); fit("large")
 
 
 def test_features_that_suffice_keep_the_length_scale_and_too_few_shorten_it(monkeypatch):
-    """Tuning uses half the features here. The reference is the likelihood's own optimum with all of them."""
+    """Tuning uses half the features here. The reference is the same fit with the shortening switched off."""
     rng = np.random.default_rng(0)
     X = rng.uniform(-2, 2, (1500, 4))
     smooth, detailed = (np.sin(rate * X).prod(1) + np.sin(X[:, 0]) + 0.1 * rng.normal(size=1500) for rate in (0, 2))
@@ -196,12 +196,11 @@ def test_features_that_suffice_keep_the_length_scale_and_too_few_shorten_it(monk
     def length(rows, y):
         return gp.GPRegressor(gp.RBF(), solver=gp.Features(256)).fit(rows, y).hyperparameters_["length_scale"]
 
-    whole = length(X[:, :1], smooth)
     monkeypatch.setattr(features, "_TUNING_WORK", 1e6)
     monkeypatch.setattr(features, "_TUNING_FEATURES", 128)
-    assert length(X[:, :1], smooth) == pytest.approx(whole, rel=0.1)
-    shortened = length(X, detailed)
+    kept, shortened = length(X[:, :1], smooth), length(X, detailed)
     monkeypatch.setattr(features, "_LIMITING_SHARE", 2)
+    assert kept == length(X[:, :1], smooth)
     assert shortened < 0.9 * length(X, detailed)
 
 

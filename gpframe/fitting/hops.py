@@ -67,7 +67,9 @@ def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
     for slot in trials.lengths:
         if slot.size > 1:
             yield from _shorter_column(trials, mode, slot)
-        found = highest(_finer(trials, trials.revived(here.logs) if len(trials.lengths) > 1 else here.logs, slot))
+        seed = trials.revived(here.logs) if len(trials.lengths) > 1 else here.logs
+        # Where the likelihood has no noise to learn, no mode can take detail for noise by raising it.
+        found = highest(_finer(trials, seed, slot)) if trials.model.likelihood.hypers else []
         for side in (-1, 1):
             found += highest(t for t in earlier if (side * (t.logs - here.logs))[slot.span].min() > FINE_STEP)
         yield from (trial for trial in found if _may_lead_elsewhere(trials, trial, here))

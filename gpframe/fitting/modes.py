@@ -30,7 +30,8 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
     starts, ends = [*finder.met, *_regimes(Trials(ladder[0], finder.model), best)], [best]
     for rung in ladder[:-1]:
         # The first end stands for the mode that is already known, which need not be carried any further.
-        ends = _distinct(rung, _climbs(rung, [best.x, *starts], climber), HOPELESS)
+        known = replace(climber.climb(rung, best.x, last=True), point=None)
+        ends = _distinct(rung, _climbs(rung, known, starts, climber, HOPELESS), HOPELESS)
         starts = [end.x for end in ends[1:]]
     if tuned.solver.low_rank and ends:
         # A basis that was chosen for long length scales is too coarse for shorter ones, but not the reverse.
@@ -39,7 +40,7 @@ def find_modes(finder: ModeFinder, tuned: Model, best: Optimum, climber: Climber
         if finest is not ends[0]:
             tuned = replace(tuned, anchor=tuned.kernel_part(finest.x), state=None)
             best = replace(climber.climb(tuned, best.x, last=True), point=None)
-    return tuned, _weighty(_distinct(tuned, [best, *_climbs(tuned, starts, climber)], DECISIVE))
+    return tuned, _weighty(_distinct(tuned, _climbs(tuned, best, starts, climber, DECISIVE), DECISIVE))
 
 
 def _weighty(ends: Sequence[Optimum]) -> list[Optimum]:
@@ -56,11 +57,19 @@ def _regimes(trials: Trials, best: Optimum) -> list[np.ndarray]:
     return [trials.free_logs(trials.noisier(point, steps)) for point in grid for steps in (0, 1)]
 
 
-def _climbs(model: Model, starts: Sequence[np.ndarray], climber: Climber) -> list[Optimum]:
-    ends = []
+def _climbs(
+    model: Model, known: Optimum, starts: Sequence[np.ndarray], climber: Climber, margin: float
+) -> list[Optimum]:
+    """The known mode, and the ends of the climbs that lead to others within ``margin`` nats of it."""
+    ends = [known]
     for start in starts:
+        if any(_same_mode(model, replace(end, x=start), end) for end in ends):
+            continue
         try:
-            ends.append(replace(climber.climb(model, start, last=True), point=None))
+            # Most starts lead to a known mode or a hopeless one, which a rough climb is enough to show.
+            rough = climber.climb(model, start, to_beat=known.value - margin)
+            if rough.converged and not any(_same_mode(model, rough, end) for end in ends):
+                ends.append(replace(climber.climb(model, rough.x, last=True), point=None))
         except FactorizationError:
             continue
     return ends

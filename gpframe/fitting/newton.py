@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
+import torch
 
 from gpframe.errors import FactorizationError
 from gpframe.model.points import Slope
@@ -170,7 +171,9 @@ def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.nd
     """A function that gives Levenberg's step within a radius, which is Newton's own if that is short enough."""
     # Smaller units for the stiffest logs, such as a noise-free period, or eigh would lose the others in rounding.
     scale = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
-    curvatures, axes = np.linalg.eigh((B * scale * scale[:, None])[moving][:, moving])
+    # numpy's own eigh would wake its threads, which then spin and slow torch's down.
+    scaled = torch.from_numpy((B * scale * scale[:, None])[moving][:, moving])
+    curvatures, axes = (part.numpy() for part in torch.linalg.eigh(scaled))
     directions = np.zeros((len(axes), len(g)))
     directions[:, moving] = axes.T * scale[moving]
     slopes, curvatures = directions @ g, np.maximum(np.abs(curvatures), _FLATTEST)
