@@ -92,6 +92,7 @@ def maximize(
     B = np.eye(len(x)) if information is None else information
     value, gain, radius, rough, jagged = point.value, math.inf, _FIRST_RADIUS, True, False
     before: tuple[np.ndarray, Slope] | None = None
+    secant: tuple[np.ndarray, np.ndarray] | None = None
     for count in range(1, max_steps + 1):
         slope = point.slope(rough)
         point = None  # Frees its n×n buffer before the next one is made.
@@ -99,8 +100,10 @@ def maximize(
         if not np.isfinite(g).all():
             raise FactorizationError("The kernel's gradient is not finite. Check its formula at zero distance")
         # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
-        secant = (x - before[0], before[1].gradient - g) if before and before[1].rough == slope.rough else None
-        B = _curvature(B, slope.information, secant)
+        latest = (x - before[0], before[1].gradient - g) if before and before[1].rough == slope.rough else None
+        # A fresh curvature has forgotten the steps so far, so it learns from the one before the latest too.
+        fresh = _bfgs(slope.information, *secant) if secant and slope.information is not None else slope.information
+        B, secant = _curvature(B, fresh, latest), latest or secant
         before = x, slope
 
         # A log stays on its bound if the gradient, or else the step of all the others, would take it outside.
