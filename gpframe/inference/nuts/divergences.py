@@ -17,8 +17,8 @@ from gpframe.inference.nuts.trajectories import DIVERGENT_ERROR
 _NEAR_MISS = 50.0
 # The search ends after this many trajectories in a row without a near miss.
 _PATIENCE = 20
-# It also ends at this many gradients for each draw, which adds about a sixth to the time of a fit.
-_GRADIENTS_PER_DRAW = 0.5
+# It also ends at this many gradients for each draw, which adds about an eighth to the time of a fit.
+_GRADIENTS_PER_DRAW = 1 / 3
 
 
 def find(moves: Sequence[Move], samplers: Sequence[Sampler]) -> np.ndarray:
