@@ -147,8 +147,10 @@ def svi(args: argparse.Namespace) -> None:
     for name in NAMES:
         split = subset(args, name, 200, 0).standardized()
         seconds, model = once(partial(ours, split, "svi", 0))
-        logs = np.log(stacked(model.samples_)[0])
-        reached = elbo(split, logs.mean(0), np.linalg.cholesky(np.cov(logs.T)))
+        # The peer fits one normal, so of several modes the best one's normal is compared.
+        logs, modes = np.log(stacked(model.samples_)[0]), model._fit.result.modes
+        parts = [logs] if modes is None else [logs[modes[0] == mode] for mode in np.unique(modes)]
+        reached = max(elbo(split, part.mean(0), np.linalg.cholesky(np.cov(part.T))) for part in parts)
         history = [point for rate in (0.03, 0.1) for point in contrib_svi(split, rate)]
         final = max(value for _, value in history)
         theirs = min(taken for taken, value in history if value > final - 0.25)
