@@ -29,7 +29,7 @@ _PROOF = 8.0
 # Separate measurements do not agree to within this share of y's variance between neighbouring inputs.
 _IDENTICAL = 1e-6
 # Length scales can fit noise once there are this many of them, and one for every few rows.
-_MANY, _ROWS_PER_LENGTH = 8, 5
+_MANY, _ROWS_PER_LENGTH = 10, 5
 # That question needs exact fits of all the rows, so it is not asked of more than this many.
 _MOST_TIED_ROWS = 4000
 # Length scales that move together differ from each other by about this much, in logs.
