@@ -33,8 +33,8 @@ def test_a_rare_event_among_repeated_zeros_keeps_its_weight(options):
 @pytest.mark.parametrize("copy", [(X, Y.round(4)), (X + 1e-9, Y), (X.round(4), Y.round(2))], ids=["y", "x", "both"])
 def test_near_copies_give_the_fit_of_the_distinct_rows(copy, options):
     model = gp.GPRegressor(**options).fit(np.r_[X, copy[0]], np.r_[Y, copy[1]])
-    expected = gp.GPRegressor(**options).fit(X, Y).predict(X + 0.1, True)
-    np.testing.assert_allclose(model.predict(X + 0.1, True), expected, atol=0.03)
+    expected = gp.GPRegressor(**options).fit(X, (Y + copy[1]) / 2).predict(X + 0.1, True)
+    np.testing.assert_allclose(model.predict(X + 0.1, True), expected, atol=1e-3)
     assert "60 rows are copies" in model.summary()
     assert len(model.loo().mean) == 120
 

@@ -197,6 +197,7 @@ def test_a_location_has_its_columns_scale_and_guides_start_there():
 
 def test_length_scales_that_the_regressor_ties_are_tied_in_the_pyro_model():
     rows = table(15, 10)[0]
+    rows /= rows.std(0)
     y = np.sin(rows.sum(1) / 3)
     fitted = gp.GPRegressor(gp.RBF(ard=True), inference="map").fit(rows, y)
     logs = {f"log_{name}": torch.tensor(np.log(v), requires_grad=True) for name, v in fitted.hyperparameters_.items()}
