@@ -18,8 +18,8 @@ Optimum = newton.Optimum[Point]
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of
 # one. Small problems can afford the last digits, and in large ones they change nothing.
 _TOLERANCE = 5e-8
-#: Any climb may stop this many nats sooner, since it takes that last step too.
-ENOUGH = 2e-3
+# Any climb may stop this many nats sooner, since it takes that last step too.
+_ENOUGH = 2e-3
 # Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
 _LATENT_TOLERANCE = 0.03
 #: Up to this many rows, an approximation is tuned as precisely as the exact solver is, since that is quick.
@@ -38,7 +38,7 @@ class Climber:
         x: np.ndarray,
         last: bool = False,
         information: np.ndarray | None = None,
-        enough: float = ENOUGH,
+        enough: float = _ENOUGH,
         to_beat: float = -math.inf,
         tolerance: float | None = None,
     ) -> Optimum:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.fitting import newton
-from gpframe.fitting.climb import ENOUGH, PRECISE_ROWS, Climber, Optimum
+from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.fitting.hops import climb_gain, length_hops, patterned_column, random_hops
 from gpframe.fitting.starts import Start, first_starts
 from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, SEARCH_ROWS, Trials, highest
@@ -34,6 +34,8 @@ _SECOND_CHANCE_ROWS = 2000
 HOPELESS = 20.0
 # A z score of the residuals' autocorrelation that is worth a new search. Chance gives it in one column of 30,000.
 _SIGNIFICANT = 4.0
+# A final climb takes its last step when that promises this many nats for each hyperparameter.
+_ENOUGH_EACH = 4e-3
 # A warm start is for speed. It takes its last step when that promises this many nats, a fifth of a standard deviation.
 _WARM_ENOUGH = 0.02
 
@@ -105,7 +107,7 @@ class ModeFinder:
         model, record, failure = trials.model, best.value if best else -math.inf, None
         final = len(model.data) == len(self.model.data)
         # Several shape parameters can form a ridge, along which a short step says little about what is left to gain.
-        enough = ENOUGH if len(trials.shapes) == 1 else 0.0
+        enough = _ENOUGH_EACH * len(model.space.free) if len(trials.shapes) == 1 else 0.0
         for start in starts:
             try:
                 x = trials.free_logs(start.logs)
