@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
-from support import build, rmse
+from support import build, mauna_loa, rmse
 
 import gpframe as gp
 from gpframe.fitting import newton
@@ -183,3 +183,10 @@ def test_a_climb_does_not_crawl_when_the_offered_curvature_turns_far_too_high():
 
     end = newton.maximize(Bowl, np.array([4.0, -2.0]), (np.full(2, -9.0), np.full(2, 9.0)), 1e-6, max_steps=15)
     np.testing.assert_allclose(end.x, 0, atol=0.01)
+
+
+def test_a_start_in_a_lower_mode_still_reaches_the_trend():
+    kernel = "Scale(RBF(length_scale={})) + Scale(Periodic(period=1)) + Scale(RBF(length_scale=0.5))"
+    short, long = (gp.GPRegressor(kernel.format(start)).fit(*mauna_loa()) for start in (10, 50))
+    assert short.log_marginal_likelihood() == pytest.approx(long.log_marginal_likelihood(), abs=0.5)
+    assert short.predict([[2011.5]]) == pytest.approx(392, abs=8)  # NOAA's annual mean for 2011 is about 392 ppm.

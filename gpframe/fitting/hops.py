@@ -64,6 +64,12 @@ def _effort(trials: Trials) -> int:
 def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
     """For each length scale: a shorter one with less noise, and the best earlier trial on either side of the mode."""
     here, earlier = Trial(trials.space.full(mode.x), mode.value), list(trials.scored.values())
+    if len(trials.lengths) > 1:
+        # The slowest part may do better as a trend, whose length scale is well beyond the data's.
+        slowest = max(trials.lengths, key=lambda slot: (here.logs - trials.space.from_data)[slot.span].min())
+        trend = trials.space.from_data[slowest.span] + LENGTH_STEP + FINE_STEP
+        if (trend - here.logs[slowest.span]).min() > LENGTH_STEP:
+            yield trials.score(changed(here.logs, slowest.span, trend))
     for slot in trials.lengths:
         if slot.size > 1:
             yield from _shorter_column(trials, mode, slot)
