@@ -16,6 +16,8 @@ from gpframe.errors import InputError
 
 # The header is looked for among this many rows, so that a long file is not parsed once for each separator.
 _HEADER_ROWS = 1000
+#: What programs write in place of a missing value, in lower case.
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 
 def note(message: str) -> None:
@@ -76,7 +78,8 @@ def find_values(path: str, lines: Sequence[str], default: str) -> tuple[int, str
     rows = _first_rows(lines, separator)
 
     def is_value(cell: str) -> bool:
-        return bool(is_number(cell) or re.match(r"\d|nan$", cell, re.I) or QUANTITY.fullmatch(cell))
+        missing = cell != "" and cell.lower() in MISSING
+        return bool(missing or is_number(cell) or re.match(r"\d", cell) or QUANTITY.fullmatch(cell))
 
     start = next((index for index, (_, row) in enumerate(rows) if any(map(is_value, row))), min(len(rows), 1))
     if start:
@@ -93,7 +96,10 @@ def find_values(path: str, lines: Sequence[str], default: str) -> tuple[int, str
 
 
 def read(path: str, lines: Sequence[str], above: int, separator: str, has_header: bool) -> pd.DataFrame:
-    """Trimmed cells, indexed by their line. A column without a name gets the one that pandas would give it."""
+    """Trimmed cells, indexed by their line, with NaN beyond the end of a short one.
+
+    A column without a name gets the one that pandas would give it.
+    """
     reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
     try:
         numbered = [(above + reader.line_num, row) for row in reader]
@@ -112,10 +118,10 @@ def read(path: str, lines: Sequence[str], above: int, separator: str, has_header
                 "separator"
             )
     cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).reindex(columns=range(len(names)))
-    cells = cells.fillna("").map(str.strip).astype(object)
+    cells = cells.map(str.strip, na_action="ignore").astype(object)
     cells.columns = [name or f"Unnamed: {place}" for place, name in enumerate(names)]
     # Spreadsheets leave columns with neither a name nor a value.
-    cells = cells.loc[:, cells.ne("").any().to_numpy() | [name != "" for name in names]]
+    cells = cells.loc[:, (cells.notna() & cells.ne("")).any().to_numpy() | [name != "" for name in names]]
     if cells.columns.has_duplicates:
         raise InputError(f"{path} has more than one column named {cells.columns[cells.columns.duplicated()][0]!r}")
     return cells

@@ -12,8 +12,6 @@ from gpframe.cli import cells, spelling
 from gpframe.data.layout import QUANTITY, describe_column, has_zone, holds_bands
 from gpframe.errors import InputError, unknown
 
-# What programs write in place of a missing number or date, in lower case.
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 # What spreadsheets call a row that adds up the others.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 
@@ -40,6 +38,8 @@ class Table:
     """Cells as trimmed text, indexed by their line in the file."""
 
     cells: pd.DataFrame
+    #: Which cells are empty only because their line has too few separators.
+    cut_off: pd.DataFrame
     args: argparse.Namespace
     #: This file's style, which fills in as columns are read.
     style: Style
@@ -69,7 +69,7 @@ class Table:
             cells.note(f"The header is on line {args.skip_rows + above + 1}, so the lines above it are left out")
         if not has_header:
             cells.note(f"{args.data} has no header, so its first line is a row")
-        return cls(found, args, Style(args.encoding, separator, decimal), trained)
+        return cls(found.fillna(""), found.isna(), args, Style(args.encoding, separator, decimal), trained)
 
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name, in any letter case."""
@@ -97,11 +97,34 @@ class Table:
             if _TOTAL.fullmatch(text.iloc[-1]) and not (same := text.eq(text.iloc[-1])).iloc[:-1].any():
                 raise self._error(text, same, "marks a row of totals. Delete the row, or rename the cell")
 
-    def column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
-        """As numbers, dates or categories: the given kind, or the one that most cells suggest."""
+    def column(self, name: str, kind: str) -> pd.Series:
+        """A column that must have a value in every row, such as the target."""
         text = self.cells[self.find(name)]
-        missing = text.str.lower().isin(_MISSING[:1] if kind == "category" else _MISSING)
-        self._require(text, missing, "is missing. Fill it in, or drop the row")
+        self._require(text, self._missing(text, kind, ()), "is missing. Fill it in, or drop the row")
+        return self._values(name, text, kind)
+
+    def input_column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
+        """A column of X, with NaN or NaT in its missing cells."""
+        text = self.cells[self.find(name)]
+        if not (missing := self._missing(text, kind, known)).any():
+            return self._values(name, text, kind, known)
+        problem = "is beyond the end of the line. Give the line as many separators as the header has"
+        self._require(text, self.cut_off[text.name], problem)
+        if missing.all():
+            return pd.Series(np.nan, text.index)
+        values = self._values(name, text[~missing], kind, known)
+        if kind is None and values.dtype == "category" and (spelt := text[missing & text.ne("")]).size:
+            cells.note(f"In column {name!r}, {spelt.iloc[0]!r} is read as missing. --categories makes it a category")
+        return values.reindex(text.index)
+
+    def _missing(self, text: pd.Series, kind: str | None, known: Sequence[str]) -> pd.Series:
+        """NA may name a category, such as Namibia. It does if the column was declared one, or did in training."""
+        if kind == "category" and self.trained is None:
+            return text.eq("")
+        return text.str.lower().isin(cells.MISSING - {category.lower() for category in known if category})
+
+    def _values(self, name: str, text: pd.Series, kind: str | None, known: Sequence[str] = ()) -> pd.Series:
+        """As numbers, dates or categories: the given kind, or the one that most cells suggest."""
         if kind == "category":
             return spelling.one_spelling(name, text, known).astype("category")
         numeric = kind == "number" or (kind is None and spelling.mostly_numbers(text))
@@ -112,7 +135,7 @@ class Table:
         if readings or kind == "date":
             return self._dates(name, text, readings)
         if kind is None and not spelling.all_plain(text) and holds_bands(text):
-            return self.column(name, "category")
+            return self._values(name, text, "category")
         if numeric:
             return self._numbers(name, text)
         try:
@@ -121,7 +144,7 @@ class Table:
             cause, quantity, _ = str(error).partition(". Convert")
             fix = ". Remove any unit, give the dates' --date-format, or list the column in --categories"
             raise InputError(cause + fix if quantity else cause) from None
-        return self.column(name, "category")
+        return self._values(name, text, "category")
 
     def _numbers(self, name: str, text: pd.Series) -> pd.Series:
         if all(cell.lower() in ("true", "false") for cell in text):
@@ -152,7 +175,8 @@ class Table:
             return "."
         example = text[doubtful].iloc[0]
         mark = "." if "." in example else ","
-        shown = {spelling.proven_decimal(other) for _, other in self.cells.items() if spelling.mostly_numbers(other)}
+        others = (other[~self._missing(other, None, ())] for _, other in self.cells.items())
+        shown = {spelling.proven_decimal(other) for other in others if spelling.mostly_numbers(other)}
         shown.discard(None)
         # Other columns' decimal marks do not vouch for 980, 1.000, 3.110, which no program writes as decimals.
         if shown == {spelling.OTHER_MARK[mark]} or (shown == {mark} and doubtful.all()):

@@ -12,10 +12,14 @@ from gpframe.errors import InputError, InputTypeError
 
 # Beyond this, sums of squares of squares overflow.
 LARGEST_VALUE = 1e75
+_DROP = "drop or impute those rows"
 
 
-def as_matrix(table: Any, what: str, first: int = 0) -> Tensor:
-    """Rows by columns. A flat sequence is one column. The result may share memory with ``table``."""
+def as_matrix(table: Any, what: str, first: int = 0, *, allow_nan: bool = False, advice: str = _DROP) -> Tensor:
+    """Rows by columns. A flat sequence is one column. The result may share memory with ``table``.
+
+    Any kind of missing cell becomes NaN. Unless that is allowed, it is refused with this advice.
+    """
     matrix = _as_tensor(table, what)
     if matrix.ndim == 1:
         matrix = matrix[:, None]
@@ -24,7 +28,7 @@ def as_matrix(table: Any, what: str, first: int = 0) -> Tensor:
     if 0 in matrix.shape:
         lacking = "rows: 0 sample(s)" if len(matrix) == 0 else "columns: 0 feature(s)"
         raise InputError(f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required.")
-    _require_finite(matrix, what, getattr(table, "columns", None), first)
+    _require_finite(matrix, what, getattr(table, "columns", None), first, allow_nan, advice)
     return matrix
 
 
@@ -88,13 +92,24 @@ def _as_tensor(values: Any, what: str) -> Tensor:
     try:
         array = np.asarray(array, dtype=float, order="C")
     except (TypeError, ValueError):
-        raise _not_numeric(array, what, getattr(values, "columns", None)) from None
+        array = _with_nan_for_missing(array, what, getattr(values, "columns", None))
     if min(array.strides, default=0) < 0:  # numpy calls a reversed single row contiguous; torch refuses it.
         array = array.copy()
     if array.flags.writeable:
         return torch.from_numpy(array)
     with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory, which we only read.
         return torch.from_numpy(array)
+
+
+def _with_nan_for_missing(array: np.ndarray, what: str, names: Any) -> np.ndarray:
+    """numpy reads None as NaN by itself, but not pandas' NA and NaT."""
+    import pandas as pd
+
+    array = np.where(pd.isna(array), np.nan, array.astype(object))
+    try:
+        return np.asarray(array, dtype=float, order="C")
+    except (TypeError, ValueError):
+        raise _not_numeric(array, what, names) from None
 
 
 def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
@@ -106,18 +121,25 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
     return InputTypeError(f"{what} must hold numbers")
 
 
-def _require_finite(matrix: Tensor, what: str, names: Any, first: int) -> None:
+def _require_finite(
+    matrix: Tensor, what: str, names: Any, first: int, allow_nan: bool = False, advice: str = _DROP
+) -> None:
     # NaN fails both comparisons, and no mask is allocated.
     low, high = (matrix.detach() if matrix.requires_grad else matrix).aminmax()
     if low.item() >= -LARGEST_VALUE and high.item() <= LARGEST_VALUE:
         return
-    bad = ~(matrix.detach().abs() <= LARGEST_VALUE)
-    rows = bad.any(1).nonzero()[:, 0].tolist()
+    sizes = matrix.detach().abs()
+    bad = sizes > LARGEST_VALUE if allow_nan else ~(sizes <= LARGEST_VALUE)
+    if not (rows := bad.any(1).nonzero()[:, 0].tolist()):
+        return
     column = int(bad[rows[0]].nonzero()[0])
     value = matrix[rows[0], column].item()
     place = _place((first + rows[0], column)[: 1 + (matrix.shape[1] > 1)], names)
     more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
-    advice = f"the limit is ±{LARGEST_VALUE:g}" if np.isfinite(value) else "drop or impute those rows"
+    if np.isfinite(value):
+        advice = f"the limit is ±{LARGEST_VALUE:g}"
+    elif np.isinf(value):
+        advice = "drop those rows, or write NaN for a missing cell" if allow_nan else _DROP
     raise InputError(f"{what} has {'NaN' if np.isnan(value) else value} in {place}{more}; {advice}")
 
 

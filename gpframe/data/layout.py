@@ -1,10 +1,12 @@
 """The columns of a table, and how dates and categories among them become numbers."""
 
 import functools
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,10 +48,12 @@ class Column:
     categories: tuple[str, ...] = ()
     #: Whether dates came with a time zone. None for other kinds, and where a model file does not record it.
     zoned: bool | None = None
+    #: If not zero, one more number follows the column's own. It has this value where the cell is missing, and else 0.
+    flag: float = 0.0
 
     @property
     def width(self) -> int:
-        return len(self.categories) + 1
+        return len(self.categories) + 1 + bool(self.flag)
 
 
 @dataclass(frozen=True)
@@ -57,16 +61,16 @@ class Layout:
     columns: tuple[Column, ...]
 
     @classmethod
-    def parse(cls, table: Any, what: str = "X") -> tuple["Layout", Tensor]:
-        """A table's layout, and its rows as numbers."""
+    def parse(cls, table: Any, what: str = "X", allow_nan: bool = False) -> tuple["Layout", Tensor]:
+        """A table's layout, and its rows as numbers. With ``allow_nan``, a missing cell's numbers are all NaN."""
         table = _as_pandas(table)
         if not _is_frame(table) and not _is_coded_column(table):
-            matrix = as_matrix(table, what)
+            matrix = as_matrix(table, what, allow_nan=allow_nan)
             return cls((Column(),) * matrix.shape[1]), matrix
         frame = _as_frame(table, what)
         names = list(frame.columns) if _is_frame(table) else [None] * frame.shape[1]
         layout = cls(tuple(describe_column(name, frame.iloc[:, i], what) for i, name in enumerate(names)))
-        return layout, layout.read(frame, what, "the model")
+        return layout, layout.read(frame, what, "the model", allow_nan=allow_nan)
 
     @functools.cached_property
     def sources(self) -> list[int]:
@@ -86,6 +90,24 @@ class Layout:
     def plain(self) -> bool:
         return all(column.kind == "number" for column in self.columns)
 
+    @functools.cached_property
+    def flags(self) -> dict[int, float]:
+        """The place of each flag among the numbers, and its value where the cell is missing."""
+        ends = itertools.accumulate(column.width for column in self.columns)
+        return {end - 1: column.flag for end, column in zip(ends, self.columns, strict=True) if column.flag}
+
+    @functools.cached_property
+    def unflagged(self) -> "Layout":
+        return Layout(tuple(replace(column, flag=0.0) for column in self.columns))
+
+    def with_flags(self, X: Tensor) -> Tensor:
+        """Rows in this layout, from rows that lack its flags."""
+        places = list(self.flags)
+        # Each flag starts as a copy of the number before it.
+        X = X[:, (np.cumsum(~np.isin(np.arange(self.count), places)) - 1).tolist()]
+        X[:, places] = X[:, places].isnan() * X.new_tensor(list(self.flags.values()))
+        return X
+
     def select(self, columns: Sequence[int | str]) -> tuple["Layout", list[int]]:
         """The layout of some columns, and where their numbers lie."""
         chosen = [self._find(column) for column in columns]
@@ -104,21 +126,29 @@ class Layout:
             raise unknown("column", column, [str(name) for name in self.names])
         return self.names.index(column)
 
-    def read(self, table: Any, what: str, owner: str, known_only: bool = False) -> Tensor:
+    def read(self, table: Any, what: str, owner: str, known_only: bool = False, allow_nan: bool = False) -> Tensor:
         """Rows with these columns, matched by name where both sides have names. A tensor is taken as encoded."""
+        if self.flags:
+            return self.with_flags(self.unflagged.read(table, what, owner, known_only, allow_nan))
         table = _as_pandas(table)
         if self.names is not None and _is_frame(table) and tuple(table.columns) != self.names:
             if missing := [name for name in self.names if name not in table.columns]:
                 raise InputError(f"{what} lacks the columns {missing}; it has {list(table.columns)}")
             table = table[list(self.names)]
         if self.plain or isinstance(table, Tensor):
-            matrix = as_matrix(table, what)
+            matrix = as_matrix(table, what, allow_nan=allow_nan)
             self._require_width(matrix.shape[1], self.count, table, what, owner)
-            return matrix
+            return matrix if self.plain else self._with_whole_cells_missing(matrix)
         frame = _as_frame(table, what)
         self._require_width(frame.shape[1], len(self.columns), table, what, owner)
-        pieces = [_encode(c, frame.iloc[:, i], what, known_only) for i, c in enumerate(self.columns)]
+        pieces = [_encode(c, frame.iloc[:, i], what, known_only, allow_nan) for i, c in enumerate(self.columns)]
         return torch.cat(pieces, 1)
+
+    def _with_whole_cells_missing(self, X: Tensor) -> Tensor:
+        """A category is missing if any of its indicators is."""
+        sources = torch.tensor(self.sources, device=X.device)
+        counts = X.new_zeros(len(X), len(self.columns)).index_add(1, sources, X.isnan().double())
+        return X.masked_fill(counts[:, sources] > 0, math.nan)
 
     @staticmethod
     def _require_width(found: int, expected: int, table: Any, what: str, owner: str) -> None:
@@ -248,7 +278,7 @@ def has_zone(series: Any) -> np.ndarray:
 
 def _require_same_zoning(column: Column, series: Any, what: str) -> None:
     """A clock time names no instant, so it cannot be compared with a time that has a zone."""
-    if column.zoned is not None and (odd := has_zone(series) != column.zoned).any():
+    if column.zoned is not None and (odd := (has_zone(series) != column.zoned) & series.notna().to_numpy()).any():
         found, usual = ("no", "one") if column.zoned else ("a", "none")
         raise InputError(
             f"Column {column.name or 0!r} of {what} has {found} time zone in row {odd.argmax()} "
@@ -272,21 +302,24 @@ def _category_codes(categories: Sequence[str], series: Any) -> np.ndarray:
     return np.array([places.get(label, places.get(plain(str(label)), -1)) for label in labels], dtype=int)[cells]
 
 
-def _encode(column: Column, series: Any, what: str, known_only: bool) -> Tensor:
+def _encode(column: Column, series: Any, what: str, known_only: bool, allow_nan: bool) -> Tensor:
     import pandas as pd
 
     series = _with_usual_dtype(series)
-    bad = series.isna().to_numpy()
+    bad = missing = series.isna().to_numpy()
+    if allow_nan and len(missing) and missing.all():  # Such a column may come with any dtype.
+        return torch.full((len(series), column.width), math.nan, dtype=torch.float64)
     if column.kind == "number":
-        return as_matrix(series.to_frame(column.name), f"Column {column.name!r} of {what}")
+        return as_matrix(series.to_frame(column.name), f"Column {column.name!r} of {what}", allow_nan=allow_nan)
     if column.kind == "category":
         codes = _category_codes(column.categories, series)
-        if not bad.any() and (codes < 0).any():
-            message = f"Column {column.name!r} of {what} has {series[codes < 0].iloc[0]!r}, which training did not"
+        if (allow_nan or not missing.any()) and (new := (codes < 0) & ~missing).any():
+            message = f"Column {column.name!r} of {what} has {series[new].iloc[0]!r}, which training did not"
             if known_only:
                 raise InputError(f"{message}. Fit again to add a category")
             warn(f"{message}, so it is treated as a new category")
         numbers = np.eye(column.width)[codes]
+        numbers[missing] = np.nan
     elif series.dtype.kind in "biuf" or (column.kind == "duration") != (series.dtype.kind == "m"):
         raise InputTypeError(f"Column {column.name or 0!r} of {what} must hold {column.kind}s, as it did in training")
     else:
@@ -294,7 +327,7 @@ def _encode(column: Column, series: Any, what: str, known_only: bool) -> Tensor:
         elapsed = series if column.kind == "duration" else iso_dates(series) - epoch
         numbers = (elapsed / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True)[:, None]
         bad = np.isnan(numbers[:, 0])
-    if bad.any():
+    if (bad := bad & ~missing if allow_nan else bad).any():
         row = int(bad.argmax())
         expected = "a date such as 2020-12-31" if column.kind == "date" else f"a {column.kind}"
         raise InputError(f"{what} has {series.iloc[row]!r} in row {row}, column {column.name!r}, not {expected}")
