@@ -26,6 +26,7 @@ from .kernels.compose import SumKernel as SumKernel
 from .kernels.linear import Constant as Constant
 from .kernels.linear import Linear as Linear
 from .kernels.linear import RBFLinear as RBFLinear
+from .kernels.linear import Trend as Trend
 from .kernels.matern import Matern as Matern
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
@@ -38,6 +39,7 @@ from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Likelihood as Likelihood
+from .likelihoods.flexible import Flexible as Flexible
 from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.poisson import Poisson as Poisson
 from .likelihoods.student_t import StudentT as StudentT

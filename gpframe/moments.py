@@ -1,4 +1,4 @@
-"""A prediction's moments, and the moments and quantiles of equal mixtures, whose members lie along the first axis."""
+"""A prediction's moments, and the moments and quantiles of mixtures, whose members lie along the first axis."""
 
 import math
 from collections.abc import Iterator
@@ -49,7 +49,12 @@ def mix(parts: Iterator[Moments]) -> Moments:
     return Moments(mean, spread)
 
 
-def normal_quantile(parts: Moments, level: float) -> Tensor:
+def normal_quantile(parts: Moments, level: float, weights: Tensor | None = None) -> Tensor:
+    """Of a mixture of normals. ``weights`` is a column of their probabilities, which by default are equal."""
+
+    def average(values: Tensor) -> Tensor:
+        return values.mean(0) if weights is None else (weights * values).sum(0)
+
     means, stds = parts.mean, parts.std
     own = means + stds * torch.special.ndtri(means.new_tensor(level))
     if len(own) == 1:
@@ -58,10 +63,10 @@ def normal_quantile(parts: Moments, level: float) -> Tensor:
     with torch.no_grad():
         for _ in range(30):
             middle = (low + high) / 2
-            under = torch.special.ndtr((middle - means) / stds).mean(0) < level
+            under = average(torch.special.ndtr((middle - means) / stds)) < level
             low, high = torch.where(under, middle, low), torch.where(under, high, middle)
     # A last Newton step polishes the root, and carries its derivative.
     z = (low - means) / stds
-    density = (torch.exp(-0.5 * z * z) / stds).mean(0).detach() / math.sqrt(2 * math.pi)
-    step = (level - torch.special.ndtr(z).mean(0)) / density.clamp_min(1e-150)
+    density = average(torch.exp(-0.5 * z * z) / stds).detach() / math.sqrt(2 * math.pi)
+    step = (level - average(torch.special.ndtr(z))) / density.clamp_min(1e-150)
     return low + step.detach().clamp(low - low, high - low) + (step - step.detach())

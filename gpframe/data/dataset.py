@@ -19,6 +19,8 @@ _SAMPLE_ROWS, _SAMPLE_NUMBERS = 100_000, 2**24
 _FEWEST_ADMITTED = 256
 # Intervals mix over this many levels of known noise, where new rows come without their own.
 _NOISE_LEVELS = 16
+#: The fields of :class:`Data` that have an entry for each row, unless they are None.
+PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Data:
     kept_as: Tensor | None = None
     #: If the rows are streamed, all of them. X and y are then a random sample.
     stream: Stream | None = None
+    #: The user's own y, if ``y`` is a transform of it.
+    observed: Tensor | None = None
+    #: If the noise differs between rows, each row's factor on ``noise_var``.
+    noise_scale: Tensor | None = None
+    #: What each row adds to the log density of ``y``, to give that of ``observed``.
+    log_jacobian: Tensor | None = None
 
     @classmethod
     def read(cls, X: Any, y: Any, y_var: Any, device: torch.device, layout: Layout | None = None) -> "Data":
@@ -62,6 +70,14 @@ class Data:
     def rows(self) -> int:
         return self.stream.total if self.stream else len(self.y)
 
+    @property
+    def given_y(self) -> Tensor:
+        """y as the user gave it."""
+        return self.y if self.observed is None else self.observed
+
+    def per_row(self) -> dict[str, Tensor]:
+        return {name: values for name in PER_ROW if (values := getattr(self, name)) is not None}
+
     @functools.cached_property
     def usual_y_var(self) -> float:
         """The known noise to expect of a new row that comes without its own."""
@@ -87,15 +103,16 @@ class Data:
         kept_as = self.kept_as
         if kept_as is not None:
             kept_as = torch.cat([kept_as, len(self) + torch.arange(len(other), device=kept_as.device)])
-        X, y, y_var = map(torch.cat, [(self.X, other.X), (self.y, other.y), (self.y_var, other.y_var)])
-        return Data(X, y, y_var, self.layout, kept_as)
+        both: dict[str, Any] = {name: torch.cat([own, getattr(other, name)]) for name, own in self.per_row().items()}
+        return replace(self, kept_as=kept_as, **both)
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: Any) -> "Data":
         whole = isinstance(rows, slice) and rows == slice(None)
-        return Data(self.X[rows], self.y[rows], self.y_var[rows], self.layout, self.kept_as if whole else None)
+        taken: dict[str, Any] = {name: values[rows] for name, values in self.per_row().items()}
+        return replace(self, kept_as=self.kept_as if whole else None, stream=None, **taken)
 
     def merged(self, group: np.ndarray) -> "Data":
         """With one row for each group: its first inputs, and its mean y."""

@@ -1,9 +1,10 @@
 """Rows that are read a chunk at a time: from memory, from memory-mapped files, or across torch.distributed."""
 
 import json
+import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +70,10 @@ class Stream:
     first: int = 0
     shared: bool = False
     chunk_size: int | None = None
+    #: Applied to y as it is read.
+    transform: Callable[[Tensor], Tensor] | None = None
+    #: The least and the greatest y on any rank, once :meth:`sample` has passed over the rows.
+    y_range: tuple[float, float] = (math.inf, -math.inf)
 
     @classmethod
     def of(cls, blocks: Sequence[Block], device: torch.device, shared: bool, chunk_size: int | None = None) -> "Stream":
@@ -100,8 +105,8 @@ class Stream:
             most = max(_READ_NUMBERS // max(int(np.prod(np.shape(block.X)[1:])), 1), 1)
             step = min(size or most, self.chunk_size or most)
             for start in range(0, len(block.X), step):
-                X, y, known = block.read(slice(start, start + step), first)
-                yield X.to(self.device), y.to(self.device), known.to(self.device)
+                X, y, known = (t.to(self.device) for t in block.read(slice(start, start + step), first))
+                yield X, self.transform(y) if self.transform else y, known
             first += len(block.X)
 
     def total_of(self, tensor: Tensor) -> Tensor:
@@ -136,7 +141,7 @@ class Stream:
         """Random rows in their order, the same on every rank however the rows are shared out."""
         chosen = np.sort(np.random.default_rng(0).choice(self.total, min(count, self.total), replace=False))
         table = torch.zeros(len(chosen), columns + 2, dtype=torch.float64, device=self.device)
-        start = self.first
+        start, ends = self.first, list[float]()
         for X, y, known in self.chunks():
             if X.shape[1] != columns:
                 raise InputError(f"X has {X.shape[1]} columns from row {start}, but {columns} before it")
@@ -144,5 +149,8 @@ class Stream:
             rows = torch.as_tensor(chosen[low:high] - start, device=self.device)
             table[low:high] = torch.column_stack([X[rows], y[rows], known[rows]])
             start += len(X)
+            ends += [float(y.min()), float(y.max())]
         table = self.total_of(table)
+        ends = [end for own in (self.gathered(ends) if self.shared else [ends]) for end in own]
+        self.y_range = min(ends, default=math.inf), max(ends, default=-math.inf)
         return table[:, :-2].contiguous(), table[:, -2].contiguous(), table[:, -1].contiguous()

@@ -10,7 +10,7 @@ from sklearn.base import RegressorMixin
 from torch import Tensor
 
 from gpframe import devices
-from gpframe.data.inputs import as_variances, like, require_count, require_share, to_host
+from gpframe.data.inputs import as_variances, as_vector, like, require_count, require_share, to_host
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators import options
@@ -134,9 +134,25 @@ class GPRegressor(RegressorMixin, GPEstimator):
     ) -> tuple[Any, Any]:
         """The central interval that holds a new observation, or the latent function, with this probability."""
         require_share(level, "level")
-        rows, levels = self._read(X), [(1 - level) / 2, (1 + level) / 2]
-        low, high = self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows))
-        return like(low, X), like(high, X)
+        found = self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2], latent=latent, y_var=y_var)
+        return found[:, 0], found[:, 1]
+
+    def predict_quantiles(self, X: Any, quantiles: Any, *, latent: bool = False, y_var: Any = None) -> Any:
+        """The values that a new observation falls below with these probabilities, shaped (len(X), len(quantiles))."""
+        levels = np.ravel(to_host(quantiles)).tolist()
+        if not levels:
+            raise InputError("quantiles must hold at least one probability, such as [0.1, 0.5, 0.9]")
+        for level in levels:
+            require_share(level, "quantiles")
+        rows = self._read(X)
+        return like(self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows)).mT, X)
+
+    def log_predictive_density(self, X: Any, y: Any, *, y_var: Any = None) -> Any:
+        """The log density of each y as a new observation, in y's own units. For counts it is a log probability."""
+        rows = self._read(X)
+        observed = as_vector(y, "y", len(rows))
+        self._fit.model.likelihood.check_targets(observed.to(self._fit.model.space.device))
+        return like(self._fit.ensemble.log_density(rows, observed, self._known_noise(y_var, rows)), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R², of the predicted means."""

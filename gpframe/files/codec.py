@@ -16,6 +16,7 @@ from torch.distributions import Distribution, Transform
 from gpframe.data.layout import Column
 from gpframe.errors import InputError, ModelFileError, PluginError, warn
 from gpframe.inference.methods import METHODS
+from gpframe.likelihoods.noise import Noise, NoiseCurve
 from gpframe.parameters.component import Component
 from gpframe.plugins.expressions import parse
 from gpframe.plugins.hookspecs import KINDS
@@ -23,7 +24,7 @@ from gpframe.plugins.registry import NotRegisteredError, kind_of, name_of, regis
 from gpframe.solvers.base import Solver
 
 # The dataclasses that are stored as their fields.
-_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*METHODS.values(), Column]}
+_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in [*METHODS.values(), Column, Noise, NoiseCurve]}
 _PRIOR_MODULES = {"pyro": pyro.distributions, "torch": torch.distributions}
 # Constructor arguments that a distribution keeps under another name.
 _KEPT_AS = {"base_distribution": "base_dist"}

@@ -31,8 +31,13 @@ def _by_registry_name(value: Any) -> Any:
     return value
 
 
+def _from_format_2(header: Header) -> Header:
+    """Until format 3, nothing was chosen from the data. The estimator's defaults are stored, so a refit is the same."""
+    return header | {"noise": None, "reasons": ["tuple", []]}
+
+
 #: The first step leads from format 1 to format 2, the next from 2 to 3, and so on.
-_STEPS: list[Callable[[Header], Header]] = [_from_format_1]
+_STEPS: list[Callable[[Header], Header]] = [_from_format_1, _from_format_2]
 
 
 def upgraded(header: Header, version: int) -> Header:

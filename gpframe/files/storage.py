@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from gpframe import devices
-from gpframe.data.dataset import Data
+from gpframe.data.dataset import PER_ROW, Data
 from gpframe.data.layout import Layout
 from gpframe.data.streams import Stream
 from gpframe.errors import GPFrameError, InputError, ModelFileError
 from gpframe.files import codec, container
 from gpframe.inference.base import Result
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
 from gpframe.parameters.component import Component
@@ -75,6 +76,8 @@ def _facts(fit: Fitted) -> dict[str, Any]:
         "mean_function_scales": model.mean_function.real_scales(),
         "likelihood": model.likelihood,
         "likelihood_scales": model.likelihood.real_scales(),
+        "noise": model.likelihood.noise if isinstance(model.likelihood, Flexible) else None,
+        "reasons": fit.reasons,
         "solver": model.solver,
         "method": fit.method,
         "columns": model.data.layout.columns,
@@ -117,7 +120,7 @@ def _tensors(fit: Fitted) -> dict[str, Tensor]:
         "members": np.array([m.x for m in members]),
     }
     for prefix, owner, names in [
-        ("data", model.data, ("X", "y", "y_var", "kept_as")),
+        ("data", model.data, (*PER_ROW, "kept_as")),
         ("mean", model.mean, ("centre", "level", "directions", "coefficients")),
         ("space", model.space, ("given", "typical")),
         ("result", fit.result, ("x", "draws", "diverging", "modes", "energy")),
@@ -149,6 +152,8 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         header[name].resolved(layout).standardized(header.get(f"{name}_scales", {}))
         for name in ("kernel", "mean_function", "likelihood")
     ]
+    if header["noise"] is not None:
+        likelihood.noise = header["noise"]
     slots = joint_slots(components)
     # Format 1 has no mean with hyperparameters, and its only columns are those of X.
     bound = function.bind(tensors.get("mean_anchor", tensors["anchor"][:0]))
@@ -192,4 +197,5 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         ]
         members.append(Ensemble.member(model, index, x, targets, posteriors))
     model.plan.clear_cache()
-    return Fitted(header["method"], Result(**header["result"], **arrays("result/")), Ensemble(model, members))
+    result = Result(**header["result"], **arrays("result/"))
+    return Fitted(header["method"], result, Ensemble(model, members), header["reasons"])

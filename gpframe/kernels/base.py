@@ -45,7 +45,7 @@ class Kernel(Component):
     Args:
         ard: Give each column its own value of every ``per_column`` hyperparameter.
         columns: The columns that the kernel sees, by index or DataFrame name. The default is all.
-        label: The prefix of its hyperparameters' names.
+        label: The prefix of its hyperparameters' names. With ``""`` they have none.
     """
 
     kind = "kernel"

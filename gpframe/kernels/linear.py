@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from gpframe.errors import InputError
@@ -72,6 +72,43 @@ class Linear(_Offset):
 
     def features(self, X: Tensor) -> Tensor:
         return self.signal_var.sqrt() * self.shifted(X)
+
+
+class Trend(_Offset):
+    """k = σ² uᵀu' for u = (x - offset) / spread: a linear trend, with one variance for columns in different units."""
+
+    signal_var = Hyper(1.0, "variance")
+
+    class Settings(_Offset.Settings):
+        spread: PositiveFloat | tuple[PositiveFloat, ...] = Field(
+            default=1.0, description="The unit of the columns: one number, or one for each."
+        )
+
+    def check_inputs(self, X: Tensor) -> None:
+        super().check_inputs(X)
+        spread, count = self.settings.spread, len(self.layout.columns)
+        if isinstance(spread, tuple) and len(spread) != count:
+            raise InputError(f"{self.name()}: spread has {len(spread)} values, but X has {count} columns")
+
+    def _standardized(self, X: Tensor) -> Tensor:
+        spread = X.new_tensor(self.settings.spread)
+        return self.shifted(X) / (spread[list(self.layout.sources)] if spread.ndim else spread)
+
+    def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return (self.signal_var * self._standardized(X1)) @ self._standardized(X2).mT
+
+    def diagonal(self, X: Tensor) -> Tensor:
+        return self.signal_var * self._standardized(X).square().sum(-1)
+
+    def features(self, X: Tensor) -> Tensor:
+        return self.signal_var.sqrt() * self._standardized(X)
+
+    def _linearize(self, pairs: Pairs) -> tangents.Linearization:
+        value = self.covariance(pairs.X1, pairs.X2)
+        return tangents.Linearization(value, lambda W: tangents.contract(W, value), lambda: [tangents.Tangent(value)])
+
+    def linearization_cost(self) -> int:
+        return 1
 
 
 class RBFLinear(_Offset, RBF):

@@ -83,6 +83,11 @@ class Likelihood(Component, ABC):
         last = next(reversed(self.hypers.values()), None)
         return last is not None and (last.name, last.unit) == ("noise_var", "noise") and not self.parts
 
+    @property
+    def transforms_y(self) -> bool:
+        """Whether the latent function describes a transform of y, so that :meth:`curve` is not f itself."""
+        return False
+
     def is_discrete(self, like: Tensor) -> bool:
         if "_discrete" not in vars(self):  # Bound copies inherit the answer.
             self._discrete: bool = distributions.support(self.at(like.new_zeros(1))).is_discrete
@@ -164,6 +169,22 @@ class Likelihood(Component, ABC):
             )
 
     # Prediction.
+
+    def at_rows(self, X: Tensor, mean: Tensor) -> Self:
+        """The likelihood of these rows, whose latent function has this mean. It is the same for all, by default."""
+        return self
+
+    def on_latent_scale(self, y_var: Tensor, f: Tensor) -> Tensor:
+        """A known noise variance of y, in the units of the latent function near f."""
+        return y_var
+
+    def curve(self, f: Tensor) -> Tensor:
+        """What users are shown as the latent function, which rises with f. By default it is f itself."""
+        return f
+
+    def curve_moments(self, latent: Moments) -> Moments:
+        """The moments of :meth:`curve`."""
+        return latent
 
     def draw(self, f: Tensor, seed: int) -> Tensor:
         """Random observations. The latent functions lie along f's first axis."""

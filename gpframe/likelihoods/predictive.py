@@ -52,18 +52,24 @@ def moments(likelihood: Likelihood, latent: Moments) -> Moments:
         means.append((weights * mean).sum(0))
         variances.append((weights * (variance + (mean - means[-1]) ** 2)).sum(0))
         if joint:
-            series.append((_hermite(z) * weights).mT @ (mean - means[-1]))
+            series.append((hermite(z) * weights).mT @ (mean - means[-1]))
     if not joint:
         return Moments(torch.cat(means), torch.cat(variances))
-    # Mehler's formula: the covariance is Σ aₖ bₖ ρᵏ, where a and b are two rows' Hermite coefficients.
-    correlation = (latent.variance / std / std[:, None]).clamp(-1, 1)
-    covariance = torch.zeros_like(correlation)
-    for coefficients in torch.cat(series, 1).flip(0):
-        covariance = (covariance + torch.outer(coefficients, coefficients)) * correlation
+    covariance = covariance_from_series(latent.variance, torch.cat(series, 1))
     return Moments(torch.cat(means), covariance.diagonal_scatter(torch.cat(variances)))
 
 
-def _hermite(z: Tensor) -> Tensor:
+def covariance_from_series(latent: Tensor, series: Tensor) -> Tensor:
+    """Mehler's formula: the covariance is Σ aₖ bₖ ρᵏ, where a and b are two rows' Hermite coefficients."""
+    std = Moments(latent[0], latent.diagonal()).std
+    correlation = (latent / std / std[:, None]).clamp(-1, 1)
+    covariance = torch.zeros_like(correlation)
+    for coefficients in series.flip(0):
+        covariance = (covariance + torch.outer(coefficients, coefficients)) * correlation
+    return covariance
+
+
+def hermite(z: Tensor) -> Tensor:
     """The orthonormal Hermite polynomials from the first degree on, one in each column."""
     found = [torch.ones_like(z), z]
     for k in range(1, _SERIES_TERMS):

@@ -211,7 +211,7 @@ class Model:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
     def targets(self, x: np.ndarray) -> Targets:
-        return Targets(self.data.y, self.data.y_var, self.noise_var(x))
+        return Targets(self.data.y, self.data.y_var, self.noise_var(x), self.data.noise_scale)
 
     @functools.cached_property
     def latest_targets(self) -> dict[tuple[int, int], Targets]:

@@ -16,7 +16,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.model import mean_fit
 from gpframe.model.latent import laplace, variational
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Need, Posterior, Targets
+from gpframe.solvers.base import Gradient, Need, Posterior, Targets
 from gpframe.solvers.factorization import Factorization
 
 if TYPE_CHECKING:
@@ -97,14 +97,16 @@ class GaussianPoint(Point):
         # The solver's derivatives are in the kernel's values and in the noise variance, whose log is the last value.
         known, chain = np.append(np.arange(len(model.anchor)), size - 1), np.ones(size)
         gradient, information, chain[-1] = np.zeros(size), None, self._targets.noise_var
-        gradient[known] = [*found.kernel.tolist(), found.noise.sum().item()]
+        by_noise = found.noise if (scale := self._targets.scale) is None else found.noise * scale
+        gradient[known] = [*found.kernel.tolist(), by_noise.sum().item()]
         if model.learns_mean:
             by_basis = evaluation.basis_gradient(found).double()
             gradient[model.mean_span] = self._mean_gradient(model.data.X, by_basis, torch.zeros_like(model.data.y))
         if found.information is not None and (of_mean is not None or not model.learns_mean):
             information = np.zeros((size, size))
             information[known[:, None], known] = found.information.cpu().numpy()
-            information *= chain * chain[:, None]
+            stretch = chain if scale is None else np.append(chain[:-1], chain[-1] * _typical_scale(found, scale))
+            information *= stretch * stretch[:, None]
             if model.learns_mean:
                 information[model.mean_span, model.mean_span] = of_mean
         return Slope(gradient * chain, information, found.rough)
@@ -115,6 +117,12 @@ class GaussianPoint(Point):
 
     def posteriors(self) -> list[Posterior]:
         return [self._evaluation.posterior()]
+
+
+def _typical_scale(gradient: Gradient, scale: Tensor) -> float:
+    """The solver's curvature is in a variance added to every row. This factor stands for the rows' own in it."""
+    weights = (gradient.y.square() * gradient.precision_diagonal).abs() + 1e-300
+    return float((weights @ scale.square() / weights.sum()).sqrt())
 
 
 class LatentPoint(Point):

@@ -104,7 +104,7 @@ class Declared:
         shown |= {n: v.tolist() if hasattr(v, "tolist") else v for n, v in self._values.items() if n in self.given}
         implied = any(isinstance(shown.get(n), list) for n, h in self.hypers.items() if h.per_column)
         options = {"ard": self.ard and not implied, "columns": list(self.columns or ()), "label": self.label}
-        shown |= {name: value for name, value in options.items() if value}
+        shown |= {name: value for name, value in options.items() if value or value == ""}
         return [f"{name}={value!r}" for name, value in shown.items()]
 
 
@@ -184,6 +184,6 @@ def _column_list(columns: Any) -> tuple[int | str, ...] | None:
 
 
 def _label_text(label: Any) -> str | None:
-    if label is not None and not (isinstance(label, str) and label.strip() and "." not in label):
+    if label not in (None, "") and not (isinstance(label, str) and label.strip() and "." not in label):
         raise InputError(f"label must be some text without a full stop, got {label!r:.80}")
     return label

@@ -71,7 +71,8 @@ def labels(root: Component) -> dict[Component, str]:
     """Each part's label, parents first.
 
     A leaf is labelled by its kind, and a repeat gets ``_2``. A wrapper such as ``Scale`` shares the label
-    of a single leaf inside it. The label of a sum or product goes in front of those of its parts.
+    of a single leaf inside it. The label of a sum or product goes in front of those of its parts. The empty label
+    leaves a part's names plain.
     """
     if not root.parts:
         return {root: root.label or ""}
@@ -83,8 +84,8 @@ def labels(root: Component) -> dict[Component, str]:
         while len(chain[-1].parts) == 1 and not chain[-1].parts[0].hypers.keys() & node.hypers.keys():
             chain.append(chain[-1].parts[0])
         last = chain[-1]
-        chosen = next((link.label for link in chain if link.label), None)
-        stem = chosen or (node if last.parts else last).registry_name().lower()
+        chosen = next((link.label for link in chain if link.label is not None), None)
+        stem = (node if last.parts else last).registry_name().lower() if chosen is None else chosen
         options = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
         label = next(
             prefix + option

@@ -2,11 +2,12 @@
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
-from gpframe.kernels.linear import Constant, Linear, RBFLinear
+from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.periodic import Periodic
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
 from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.likelihoods.logistic import Logistic
 from gpframe.likelihoods.poisson import Poisson
@@ -26,12 +27,25 @@ OPERATORS = (Scale, SumKernel, ProductKernel)
 
 @hookimpl
 def gpframe_kernels() -> list[type[Kernel]]:
-    return [RBF, Matern, Cauchy, RationalQuadratic, Laplace, MiniARD, Periodic, Linear, RBFLinear, Constant, *OPERATORS]
+    return [
+        RBF,
+        Matern,
+        Cauchy,
+        RationalQuadratic,
+        Laplace,
+        MiniARD,
+        Periodic,
+        Linear,
+        RBFLinear,
+        Trend,
+        Constant,
+        *OPERATORS,
+    ]
 
 
 @hookimpl
 def gpframe_likelihoods() -> list[type[Likelihood]]:
-    return [Gaussian, StudentT, Poisson, Logistic]
+    return [Gaussian, Flexible, StudentT, Poisson, Logistic]
 
 
 @hookimpl

@@ -15,6 +15,7 @@ from gpframe.devices import without_autocast
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
 from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.model.joint import Model
 from gpframe.moments import Moments, mix, normal_quantile
 from gpframe.solvers.base import Plan, Posterior, Targets, Uncertainty
@@ -26,6 +27,8 @@ _MEMBERS_BY_ROWS = ((100, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8
 _CACHE_BYTES = 2**29
 # Quantiles are found for this many members times rows at once.
 _QUANTILE_NUMBERS = 2**22
+# Densities are found for this many rows at once, since a likelihood may integrate over hundreds of nodes for each.
+_DENSITY_ROWS = 2**14
 
 
 def member_count(model: Model) -> int:
@@ -117,49 +120,85 @@ class Ensemble:
         """The likelihood at each member's hyperparameters."""
         return [self.model.likelihood_at(member.x) for member in self.members]
 
+    def latent(self, X: Tensor, spread: Uncertainty = Uncertainty.VARIANCE) -> Moments:
+        """The moments of f itself."""
+        return mix(latent_moments(member.posteriors[0], X, spread) for member in self)
+
     def moments(self, X: Tensor, spread: Uncertainty, latent: bool, y_var: Tensor | None = None) -> Moments:
         # Where the link bends, even the mean of an observation depends on the latent variance.
-        bends = not (latent or self.model.likelihood.additive)
+        bends = self.model.likelihood.transforms_y or not (latent or self.model.likelihood.additive)
         needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and bends else spread
-        if latent or needed is Uncertainty.NONE:
-            return mix(latent_moments(member.posteriors[0], X, needed) for member in self)
-        rows = X.to(self.model.space.device)
-        known = self.model.data.usual_y_var if y_var is None else y_var.to(rows.device)
+        if not bends and (latent or needed is Uncertainty.NONE):
+            return self.latent(X, needed)
+        rows, usual = X.to(self.model.space.device), self.model.data.usual_y_var
 
         def predict(member: Member, likelihood: Likelihood) -> Moments:
             found = latent_moments(member.posteriors[0], rows, needed)
-            return likelihood.observe(found.plus_variance(known) if y_var is not None or known else found)
+            likelihood = likelihood.at_rows(rows, found.mean)
+            if latent:
+                return likelihood.curve_moments(found)
+            if y_var is not None:
+                found = found.plus_variance(likelihood.on_latent_scale(y_var.to(rows.device), found.mean))
+            return likelihood.observe(found.plus_variance(usual) if y_var is None and usual else found)
 
         return mix(map(predict, self, self.likelihoods)).to(X.device)
 
+    def _mixtures(
+        self, X: Tensor, y_var: Tensor | None, most: int = _QUANTILE_NUMBERS
+    ) -> Iterator[tuple[slice, list[Likelihood], Moments]]:
+        """By spans of rows: the members' likelihoods, and their latent moments with the known noise added."""
+        X = X.to(self.model.space.device)
+        # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
+        levels = self.model.data.y_var_levels()[:, None] if y_var is None else y_var.to(X.device)[None]
+        for rows in linalg.spans(len(X), min(_QUANTILE_NUMBERS // (len(self) * len(levels)), most)):
+            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self]
+            means, variances = torch.stack([p.mean for p in parts]), torch.stack([p.variance for p in parts])
+            likelihoods = [one.at_rows(X[rows], mean) for one, mean in zip(self.likelihoods, means, strict=True)]
+            known = levels.expand(-1, len(X))[:, None, rows]
+            if y_var is not None:
+                known = self.model.likelihood.on_latent_scale(known, means)
+            noisy = Moments(means.repeat(len(levels), 1), (variances + known).flatten(0, 1))
+            yield rows, likelihoods * len(levels), noisy
+
     def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor | None = None) -> Tensor:
         """The mixture's quantiles, one row for each level."""
-        found, X = X.new_empty(len(levels), len(X)), X.to(self.model.space.device)
-        # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
-        known = self.model.data.y_var_levels()[:, None] if y_var is None else y_var.to(X.device)[None]
-        known, likelihoods = known.expand(-1, len(X)), self.likelihoods * len(known)
-        for rows in linalg.spans(len(X), _QUANTILE_NUMBERS // len(likelihoods)):
-            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self]
-            both = Moments(torch.stack([part.mean for part in parts]), torch.stack([part.variance for part in parts]))
+        found = X.new_empty(len(levels), len(X))
+        for rows, likelihoods, parts in self._mixtures(X, X.new_zeros(len(X)) if latent else y_var):
             if latent:
-                ends = torch.stack([normal_quantile(both, level) for level in levels])
+                ends = likelihoods[0].curve(torch.stack([normal_quantile(parts, level) for level in levels]))
             else:
-                noisy = Moments(both.mean.repeat(len(known), 1), (both.variance + known[:, None, rows]).flatten(0, 1))
-                ends = self.model.likelihood.quantiles(likelihoods, noisy, levels)
+                ends = self.model.likelihood.quantiles(likelihoods, parts, levels)
             found[:, rows] = ends.to(found.device)
         return found
 
-    def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-        """Joint draws of the latent function, each from a random member."""
+    def log_density(self, X: Tensor, y: Tensor, y_var: Tensor | None = None) -> Tensor:
+        """The mixture's log density at each row's y."""
+        found, y = X.new_empty(len(X)), y.to(self.model.space.device)
+        for rows, likelihoods, parts in self._mixtures(X, y_var, _DENSITY_ROWS):
+            each = [
+                likelihood.log_predictive(y[rows], Moments(mean, variance))
+                for likelihood, mean, variance in zip(likelihoods, parts.mean, parts.variance, strict=True)
+            ]
+            found[rows] = (torch.stack(each).logsumexp(0) - math.log(len(each))).to(found.device)
+        return found
+
+    def sample(self, X: Tensor, count: int, rng: np.random.Generator, curve: bool = True) -> Tensor:
+        """Joint draws of the latent function, each from a random member. ``curve`` undoes any transform of y."""
         owners, draws = rng.integers(len(self), size=count), X.new_empty(count, len(X))
         for index in np.unique(owners):
             found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Uncertainty.COVARIANCE)
             rows = np.flatnonzero(owners == index).tolist()
-            draws[rows] = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
+            f = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
+            if curve and self.model.likelihood.transforms_y:
+                inputs, mean, f = (t.to(self.model.space.device) for t in (X, found.mean, f))
+                f = self.likelihoods[index].at_rows(inputs, mean).curve(f).to(X.device)
+            draws[rows] = f
         return draws
 
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
         """The same hyperparameters, conditioned on further rows too."""
+        if isinstance(likelihood := self.likelihoods[0], Flexible):
+            more = likelihood.normalized(more, None if self.model.data.noise_scale is None else self.latent(more.X))
         model, plan = self.model.joined(more), self.model.plan
         members = self._extended_members(model, more) if model.likelihood.conjugate and not model.learns_mean else None
         if members is None and model.data.stream:  # The old rows are gone, so their basis has to grow.
@@ -171,7 +210,8 @@ class Ensemble:
     def _extended_members(self, model: Model, more: Data, plan: Plan | None = None) -> list[Member] | None:
         members: list[Member] = []
         for member in self.members:
-            targets, added = model.targets(member.x), Targets(more.y, more.y_var, model.noise_var(member.x))
+            targets = model.targets(member.x)
+            added = Targets(more.y, more.y_var, targets.noise_var, more.noise_scale)
             grown = [posterior.extended(model.problem, targets, more.X, added, plan) for posterior in member.posteriors]
             if any(posterior is None for posterior in grown):
                 return None

@@ -23,6 +23,8 @@ class Fitted:
     method: Inference | None
     result: Result
     ensemble: Ensemble
+    #: What was chosen from the data and why, in a sentence each.
+    reasons: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, method: Inference | None, learnt: Learnt, tick: Tick) -> "Fitted":
@@ -49,7 +51,10 @@ class Fitted:
         posteriors = (
             first.posteriors if np.array_equal(first.x, self.result.x) else self.model.at(self.result.x).posteriors()
         )
-        return posteriors[0].log_marginal_likelihood()
+        # A stream's Jacobian is estimated from its sample.
+        data = self.model.data
+        jacobian = 0.0 if data.log_jacobian is None else data.rows * float(data.log_jacobian.mean())
+        return posteriors[0].log_marginal_likelihood() + jacobian
 
     def components(self) -> list[Any]:
         """Copies of the kernel, the mean function and the likelihood at the learnt values."""

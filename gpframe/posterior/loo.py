@@ -59,12 +59,13 @@ class HeldOut:
 @without_autocast
 def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior]) -> HeldOut:
     likelihood, density = model.likelihood_at(x), torch.zeros_like(model.data.y)
-    for posterior, y in zip(posteriors, likelihood.outputs(model.data.y), strict=True):
+    for posterior, y in zip(posteriors, likelihood.outputs(model.data.given_y), strict=True):
         found = posterior.leave_one_out()
         latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.y_var)
         for rows in linalg.spans(len(y), _ROWS_AT_ONCE):
-            density[rows] += likelihood.log_predictive(y[rows], Moments(latent.mean[rows], latent.variance[rows]))
-    return HeldOut(likelihood, latent, density)
+            own = Moments(latent.mean[rows], latent.variance[rows])
+            density[rows] += likelihood.at_rows(model.data.X[rows], own.mean).log_predictive(y[rows], own)
+    return HeldOut(likelihood.at_rows(model.data.X, latent.mean), latent, density)
 
 
 def held_out(fit: Fitted) -> tuple[HeldOut, Moments]:
@@ -85,12 +86,13 @@ def held_out(fit: Fitted) -> tuple[HeldOut, Moments]:
         return Moments(mean, (weights * (variances + (means - mean) ** 2)).sum(0))
 
     likelihood = fit.model.likelihood_at(np.mean([member.x for member in fit.ensemble.members], 0))
-    found = HeldOut(likelihood, mixed([part.latent for part in parts]), (weights.log() + density).logsumexp(0))
+    latent = mixed([part.latent for part in parts])
+    found = HeldOut(likelihood.at_rows(fit.model.data.X, latent.mean), latent, (weights.log() + density).logsumexp(0))
     return found, mixed([part.likelihood.observe(part.latent) for part in parts])
 
 
 def regression(fit: Fitted, level: float) -> LeaveOneOut:
-    model, (found, observed), y = fit.model, held_out(fit), fit.model.data.y
+    model, (found, observed), y = fit.model, held_out(fit), fit.model.data.given_y
     low, high = found.quantiles([(1 - level) / 2, (1 + level) / 2])
     inside = (low <= y) & (y <= high)
     scores = (y - observed.mean).square().mean().sqrt(), -found.log_density.mean(), inside.double().mean()

@@ -32,7 +32,7 @@ def to_tree(fit: Fitted, pointwise: bool | None) -> Any:
     variables = {name: ((*axes, f"{name}_dim")[: values.ndim], values) for name, values in samples.items()}
     groups = {
         "posterior": xarray.Dataset(variables, coordinates),
-        "observed_data": xarray.Dataset({"y": ("row", model.data.y.cpu().numpy().copy())}),
+        "observed_data": xarray.Dataset({"y": ("row", model.data.given_y.cpu().numpy().copy())}),
     }
     statistics = {"diverging": result.diverging, "energy": result.energy}
     if known := {name: (axes, values.copy()) for name, values in statistics.items() if values is not None}:
@@ -53,9 +53,10 @@ def _replicates(fit: Fitted, count: int) -> np.ndarray:
         own = owners == index
         functions = [Ensemble(model, [replace(member, posteriors=[one])]) for one in member.posteriors]
         for rows in linalg.spans(len(model.data), _JOINT_ROWS):
-            f = torch.stack([function.sample(model.data.X[rows], int(own.sum()), rng) for function in functions])
+            X = model.data.X[rows]
+            f = torch.stack([function.sample(X, int(own.sum()), rng, curve=False) for function in functions])
             f = f + model.data.y_var[rows].sqrt() * f.new_tensor(rng.standard_normal(f.shape))
-            found[own, rows] = likelihood.draw(f, int(rng.integers(2**31))).cpu().numpy()
+            found[own, rows] = likelihood.at_rows(X, f[0].mean(0)).draw(f, int(rng.integers(2**31))).cpu().numpy()
     return found
 
 

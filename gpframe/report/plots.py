@@ -130,7 +130,7 @@ def _fit(request: _Request) -> Any:
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
     axes.plot(x, ensemble.moments(sweep.rows, Uncertainty.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
-        (data.X, data.y, GREY, "Training data"),
+        (data.X, data.given_y, GREY, "Training data"),
         (request.X, request.y, ORANGE, "Held-out data"),
     ]:
         if rows is not None and y is not None:
@@ -171,7 +171,7 @@ def _components(request: _Request) -> Any:
 def _calibration(request: _Request) -> Any:
     fit, X, y = request.fit, request.X, request.y
     held_out = X is not None and y is not None
-    y = y if X is not None and y is not None else fit.model.data.y.cpu()
+    y = y if X is not None and y is not None else fit.model.data.given_y.cpu()
     if request.classifies:
         found = request.estimator.predict_proba(X).numpy() if held_out else request.estimator.loo().probabilities
         claimed, happened = found.ravel(), np.eye(found.shape[1])[y.long()].ravel()

@@ -123,15 +123,19 @@ class Problem:
 
 @dataclass(frozen=True)
 class Targets:
-    """What was observed at the problem's rows, with noise that is known row by row and noise that is shared."""
+    """What was observed at the problem's rows, with noise that is known row by row and noise that is shared.
+
+    ``scale`` is each row's factor on the shared noise. Streamed rows never have one.
+    """
 
     y: Tensor
     known: Tensor
     noise_var: float = 0.0
+    scale: Tensor | None = None
 
     @property
     def noise(self) -> Tensor:
-        return self.known + self.noise_var
+        return self.known + (self.noise_var if self.scale is None else self.noise_var * self.scale)
 
 
 class Evaluation(ABC):

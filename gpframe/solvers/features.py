@@ -206,7 +206,7 @@ class Guarded(Posterior):
             # A sample may not identify every coefficient of the mean, so their prior is wide and not flat.
             mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
             few = replace(problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None)
-            seen = Targets(targets.y[rows], targets.known[rows], targets.noise_var)
+            seen = Targets(targets.y[rows], targets.noise[rows])
             guard = Exact().prepare(few).at(self.inner.params, seen).posterior()
             prior = float(problem.kernel.bind(self.inner.params).diag(few.X).mean())
             return guard, prior, _log_odds(guard.leave_one_out().variance, prior).quantile(0.99).clamp_max(3)

@@ -1,0 +1,57 @@
+"""Noise whose size differs from row to row, and whose distribution is a mixture of normals."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: In place of a column of X: the noise varies with the predicted value.
+PREDICTION = -1
+
+
+@dataclass(frozen=True)
+class NoiseCurve:
+    """The log of a factor on the noise variance, along one input. It is straight between knots, and level beyond."""
+
+    column: int
+    knots: tuple[float, ...]
+    values: tuple[float, ...]
+
+    def __call__(self, X: Tensor, mean: Tensor) -> Tensor:
+        knots, values = X.new_tensor(self.knots), X.new_tensor(self.values)
+        at = (mean if self.column == PREDICTION else X[:, self.column]).clamp(self.knots[0], self.knots[-1])
+        after = torch.searchsorted(knots, at.detach().contiguous()).clamp(1, len(knots) - 1)
+        return torch.lerp(values[after - 1], values[after], (at - knots[after - 1]) / (knots[after] - knots[after - 1]))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The noise of a row is √(noise_var · scale) times a draw from a mixture with mean 0 and variance 1.
+
+    Attributes:
+        curves: Their sum is the log of the scale, whose average over the training rows is 1.
+        weights: The mixture's normals' probabilities.
+        means: Their means.
+        variances: Their variances.
+        reach: The least and the greatest draw that the rows showed, if there are several normals.
+    """
+
+    curves: tuple[NoiseCurve, ...] = ()
+    weights: tuple[float, ...] = (1.0,)
+    means: tuple[float, ...] = (0.0,)
+    variances: tuple[float, ...] = (1.0,)
+    reach: tuple[float, float] | None = None
+
+    @property
+    def is_normal(self) -> bool:
+        return len(self.weights) == 1
+
+    def scale(self, X: Tensor, mean: Tensor) -> Tensor:
+        return sum((curve(X, mean) for curve in self.curves), torch.zeros_like(mean)).exp()
+
+    def normals(self, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights, means and variances for noise of this variance, along a new first axis."""
+        weights, means, variances = variance.new_tensor([self.weights, self.means, self.variances]).reshape(
+            3, -1, *[1] * variance.ndim
+        )
+        return weights, means * variance.sqrt(), variances * variance
