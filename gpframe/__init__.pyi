@@ -39,6 +39,7 @@ from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.poisson import Poisson as Poisson
 from .likelihoods.student_t import StudentT as StudentT
 from .means import ConstantMean as ConstantMean

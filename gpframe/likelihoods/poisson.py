@@ -1,18 +1,21 @@
-"""Counts."""
+"""Counts whose variance equals their mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from gpframe.errors import InputError
+from gpframe.likelihoods import counts
 from gpframe.likelihoods.base import SAFE_LOG_VARIANCE, Expansion, Likelihood
 from gpframe.moments import Moments
 
 
 class Poisson(Likelihood):
     """y ~ Poisson(exp f): counts, with f the log of their rate."""
+
+    log_link = True
 
     @classmethod
     def registry_name(cls) -> str:
@@ -32,22 +35,21 @@ class Poisson(Likelihood):
         return SAFE_LOG_VARIANCE
 
     def check_targets(self, y: Tensor) -> None:
-        if (bad := (y < 0) | (y != y.round())).any():
-            row = int(bad.nonzero()[0])
-            raise InputError(
-                f"y has {y[row]:g} in row {row}, but Poisson counts must be whole numbers, neither negative nor "
-                "fractional. For other values use likelihood='gaussian'"
-            )
+        counts.check(y, "Poisson")
 
     def proxy(self, y: Tensor) -> Tensor:
         return torch.log(y + 0.5)
 
     def observe(self, latent: Moments) -> Moments:
-        joint = latent.variance.ndim > latent.mean.ndim
-        rate = torch.exp(latent.mean + (latent.variance.diagonal() if joint else latent.variance) / 2)
-        spread = latent.variance.expm1() * (torch.outer(rate, rate) if joint else rate * rate)
-        return Moments(rate, spread).plus_variance(rate)
+        return counts.moments(latent, 0.0)
 
     def cdf(self, f: Tensor) -> Callable[[Tensor], Tensor]:
         rate = f.clamp(-700, 700).exp()  # Beyond these the rate would round to zero or to infinity.
         return lambda y: torch.special.gammaincc((y.floor() + 1).clamp_min(0), rate)
+
+    @classmethod
+    def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
+        return counts.quantiles(members, latent, levels)
+
+    def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
+        return counts.log_predictive(self, y, latent)

@@ -9,6 +9,7 @@ from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQu
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.likelihoods.logistic import Logistic
+from gpframe.likelihoods.negative_binomial import NegativeBinomial
 from gpframe.likelihoods.poisson import Poisson
 from gpframe.likelihoods.student_t import StudentT
 from gpframe.means import ConstantMean, LinearMean, Mean, ZeroMean
@@ -31,7 +32,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
 
 @hookimpl
 def gpframe_likelihoods() -> list[type[Likelihood]]:
-    return [Gaussian, StudentT, Poisson, Logistic]
+    return [Gaussian, StudentT, NegativeBinomial, Poisson, Logistic]
 
 
 @hookimpl
