@@ -14,13 +14,15 @@ from gpframe.model.joint import Model
 class Mode:
     """Where every method begins: the highest mode of the objective that the solver is tuned on.
 
-    ``others`` holds the lower local modes of the same model that the search met, highest first.
+    ``rows`` counts all the rows, of which the model may have a sample. ``others`` holds the lower local modes of the
+    same model that the search met, highest first.
     """
 
     model: Model
     x: np.ndarray
     information: np.ndarray
     converged: bool
+    rows: int
     others: tuple["Mode", ...] = ()
 
 
@@ -35,6 +37,7 @@ class Result:
         concerns: Why the result may be poor, each with what to try.
         modes: Which mode each draw belongs to. They are numbered from 0, heaviest first.
         energy: For Markov chains, the Hamiltonian at each draw.
+        members: For a fit without draws, the settings that its predictions average over. The first is x.
     """
 
     x: np.ndarray
@@ -45,6 +48,7 @@ class Result:
     concerns: tuple[str, ...] = ()
     modes: np.ndarray | None = None
     energy: np.ndarray | None = None
+    members: np.ndarray | None = None
 
     @classmethod
     def of_draws(cls, draws: np.ndarray, labels: np.ndarray, **rest: Any) -> "Result":
@@ -57,7 +61,7 @@ class Result:
     def representatives(self, count: int) -> np.ndarray:
         """At most ``count`` points that stand for the posterior, with each mode in its share."""
         if self.draws is None:
-            return self.x[None]
+            return self.x[None] if self.members is None else self.members
         flat = self.draws.reshape(-1, len(self.x))
         if self.diverging is None:
             return flat[:count]  # Quasi-random draws, whose every prefix is evenly spread.
@@ -72,6 +76,8 @@ class Inference(ABC):
     """A way to learn the hyperparameters."""
 
     name: ClassVar[str]
+    #: Whether it wants a further search for all the posterior's modes.
+    seeks_modes: ClassVar[bool] = True
 
     @abstractmethod
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result: ...

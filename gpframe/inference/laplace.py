@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from gpframe.data.inputs import require_count
 from gpframe.fitting import newton
@@ -65,26 +66,32 @@ def _coincide(a: Normal, b: Normal) -> bool:
     return bool(max(np.linalg.norm(a.standardize(b.loc)), np.linalg.norm(b.standardize(a.loc))) < 1)
 
 
+def unbounded(target: Target, mode: Mode) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The mode in the target's unbounded space, the information there, and whether it was reached."""
+    if not target.bounded.any():
+        return mode.x, mode.information, mode.converged
+    # The Jacobian moves the mode, and off the boundary if it was on one.
+    everywhere = np.full(len(mode.x), math.inf)
+    moved = newton.maximize(lambda u, _: target.at(u), mode.x, (-everywhere, everywhere), 1e-4, mode.information)
+    return moved.x, moved.information, moved.converged
+
+
 def _at_mode(target: Target, mode: Mode) -> tuple[Normal, bool]:
-    u, information, converged = mode.x, mode.information, mode.converged
-    if target.bounded.any():
-        # The Jacobian moves the mode, and off the boundary if it was on one.
-        everywhere = np.full(len(u), math.inf)
-        moved = newton.maximize(lambda u, _: target.at(u), u, (-everywhere, everywhere), 1e-4, information)
-        u, information, converged = moved.x, moved.information, moved.converged
-    rough = _inverse_root(information)
+    u, information, converged = unbounded(target, mode)
+    rough = inverse_root(information)
     columns = []
     for axis in rough.T:
         ahead, behind = target.at(u + _STEP * axis), target.at(u - _STEP * axis)
         usable = math.isfinite(ahead.value + behind.value)
         columns.append((behind.gradient - ahead.gradient) / (2 * _STEP) if usable else information @ axis)
     whitened, unwhiten = rough.T @ np.array(columns).T, np.linalg.inv(rough)
-    return Normal(u, _inverse_root(unwhiten.T @ (whitened + whitened.T) @ unwhiten / 2)), converged
+    return Normal(u, inverse_root(unwhiten.T @ (whitened + whitened.T) @ unwhiten / 2)), converged
 
 
-def _inverse_root(precision: np.ndarray) -> np.ndarray:
+def inverse_root(precision: np.ndarray) -> np.ndarray:
     """The symmetric root, which unlike the eigenvectors moves smoothly with the data."""
-    curvatures, axes = np.linalg.eigh(precision)
+    # numpy's own eigh would wake its threads, which then spin and slow torch's down.
+    curvatures, axes = (part.numpy() for part in torch.linalg.eigh(torch.from_numpy(precision)))
     return axes / np.sqrt(np.maximum(np.abs(curvatures), _WIDEST**-2)) @ axes.T
 
 

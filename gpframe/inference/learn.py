@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from gpframe.fitting.climb import Climber, Tick
 from gpframe.fitting.modes import find_modes
@@ -38,11 +39,11 @@ def learn(
         found = ModelTuner(whole := model.settled(found.best.x), climber).run(found)
     tuned, best, stream = found.model, found.best, whole.data.stream
     complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
-    if best.point and method.name == "map":
+    if best.point and not method.seeks_modes:
         best.point.spare()
     best.point = finder.best.point = None
-    tuned, optima = (tuned, [best]) if method.name == "map" else find_modes(finder, tuned, best, climber)
-    highest, *others = (Mode(tuned, optimum.x, optimum.information, optimum.converged) for optimum in optima)
+    tuned, optima = find_modes(finder, tuned, best, climber) if method.seeks_modes else (tuned, [best])
+    highest, *others = (Mode(tuned, end.x, end.information, end.converged, whole.data.rows) for end in optima)
     result = method.run(replace(highest, others=tuple(others)), rng, tick)
     if complete and not stream:
         return _calibrated(tuned, _shifted(whole, result, found.shift), True, tick)
@@ -52,6 +53,9 @@ def learn(
         draws = None if result.draws is None else stream.agreed(result.draws)
         modes = None if result.modes is None else stream.agreed(result.modes)
         result = replace(result, x=stream.agreed(result.x), draws=draws, modes=modes)
+        if draws is None:  # One rank may have chosen to average where another has not.
+            members = stream.agreed_rows(torch.from_numpy(result.representatives(1))).cpu().numpy()
+            result = replace(result, members=members if len(members) > 1 else None)
     model = replace(tuned, data=whole.data, state=tuned.plan.state()) if complete else whole.settled(result.x)
     if stream:
         choices = model.solver.plan(model.problem, model.state).state()
@@ -63,8 +67,11 @@ def _shifted(model: Model, result: Result, shift: np.ndarray | None) -> Result:
     if shift is None:
         return result
     x = np.clip(result.x + shift, *model.space.box())
-    draws = None if result.draws is None else np.clip(result.draws + x - result.x, *model.space.box())
-    return replace(result, x=x, draws=draws)
+    draws, members = (
+        None if points is None else np.clip(points - result.x + x, *model.space.box())
+        for points in (result.draws, result.members)
+    )
+    return replace(result, x=x, draws=draws, members=members)
 
 
 def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> Learnt:

@@ -13,6 +13,7 @@ class MAP(Inference):
     """The single most probable setting of the log-hyperparameters."""
 
     name = "map"
+    seeks_modes = False
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
         return Result(mode.x, mode.converged)

@@ -3,13 +3,14 @@
 from typing import Any
 
 from gpframe.errors import unknown
+from gpframe.inference.auto import AutoInference
 from gpframe.inference.base import Inference
 from gpframe.inference.laplace import LaplaceApproximation
 from gpframe.inference.map import MAP
 from gpframe.inference.nuts.method import NUTS
 from gpframe.inference.svi import SVI
 
-METHODS: dict[str, type[Inference]] = {method.name: method for method in (MAP, LaplaceApproximation, SVI, NUTS)}
+METHODS: dict[str, type[Inference]] = {method.name: method for method in (AutoInference, MAP, LaplaceApproximation, SVI, NUTS)}
 
 
 def read_method(given: Any) -> Inference:

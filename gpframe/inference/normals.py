@@ -87,3 +87,13 @@ def normal_draws(count: int, p: int, rng: np.random.Generator) -> np.ndarray:
         uniform = engine.draw(math.ceil(count / 2), dtype=torch.float64)
     half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).numpy()
     return np.stack([half, -half], 1).reshape(-1, p)[:count]
+
+
+def sigma_points(pairs: int, p: int) -> np.ndarray:
+    """Fixed points of the standard normal, each followed by its negative. Their mean square is p.
+
+    With at least p pairs their covariance is the identity, and with fewer the pairs are at right angles.
+    """
+    left, _, right = np.linalg.svd(np.random.default_rng(0).standard_normal((pairs, p)), full_matrices=False)
+    half = left @ right * math.sqrt(max(pairs, p))
+    return np.stack([half, -half], 1).reshape(-1, p)

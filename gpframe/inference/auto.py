@@ -1,0 +1,87 @@
+"""The mode and, where the rows leave the hyperparameters uncertain, a few more settings to average over.
+
+H is the information at the mode, and P is the prior's share of it. The rows determine tr(I - H⁻¹P) hyperparameters,
+which is MacKay's effective number. Like a coefficient of a linear regression, each of those adds about 1/n to the
+variance of a prediction. So that number over n is the share of the variance that a point estimate leaves out.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpframe.fitting import newton
+from gpframe.fitting.climb import Tick
+from gpframe.inference.base import Inference, Mode, Result
+from gpframe.inference.laplace import inverse_root, unbounded
+from gpframe.inference.normals import Normal, sigma_points
+from gpframe.inference.target import Target
+
+# With less than this share of the variance left out, a 95% interval loses under a quarter of a point of coverage.
+_NEGLIGIBLE = 0.02
+# There is a pair of members for each such share of the variance, so that few pairs only ever estimate a small term.
+_SHARE_A_PAIR = 0.015
+# More pairs than this changed neither coverage nor CRPS, even with eight rows.
+_MOST_PAIRS = 8
+# A member's log density may be this many standard deviations lower than is typical of a draw.
+_UNUSUAL = 3.0
+# A member that is lower still moves towards the mode, at most this many times before the mode takes its place.
+_RETREATS = 4
+# One retreat keeps at least this share of the distance. Beyond a cliff, the density says little of where its edge is.
+_LEAST_KEPT = 0.3
+
+
+@dataclass(frozen=True)
+class AutoInference(Inference):
+    """MAP, with predictions averaged over the hyperparameters' posterior where that changes the intervals."""
+
+    name = "auto"
+    seeks_modes = False
+
+    def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
+        missing = effective_number(mode) / mode.rows
+        if not missing >= _NEGLIGIBLE:
+            return Result(mode.x, mode.converged)
+        pairs = min(math.ceil(missing / _SHARE_A_PAIR), _MOST_PAIRS)
+        # The mode is a member too, and adds no spread. And as in Student's t, few rows widen the posterior's tails.
+        widening = math.sqrt((1 + 0.5 / pairs) * (1 + min(missing, 1)))
+        target = Target(mode.model, tick, "averaging")
+        members = _around(target, mode, widening * sigma_points(pairs, len(mode.x)))
+        return Result(mode.x, mode.converged, members=np.array([mode.x, *members]))
+
+
+def effective_number(mode: Mode) -> float:
+    """How many hyperparameters the rows determine, and not the prior."""
+    root = inverse_root(mode.information)
+    left_to_prior = ((root @ mode.model.space.prior_precision(mode.x)) * root).sum(1)
+    return float(np.clip(1 - left_to_prior, 0, 1).sum())
+
+
+def _around(target: Target, mode: Mode, points: np.ndarray) -> list[np.ndarray]:
+    """Carry points of the standard normal to the posterior near a mode."""
+    u, information, _ = unbounded(target, mode)
+    normal, top = Normal(u, inverse_root(information)), target.value(u)
+    found = (_typical(target, normal, _tilted(target, normal, z), top, z @ z / 2) for z in points)
+    return [mode.x if u is None else target.constrain(u) for u in found]
+
+
+def _tilted(target: Target, normal: Normal, z: np.ndarray) -> np.ndarray:
+    """One quasi-Newton step from z towards the mode of the posterior times exp(z·w), in whitened coordinates w.
+
+    For a normal posterior that mode is z itself. Otherwise it is further out along a flat tail, and nearer under a
+    cliff, by just what gives the members the posterior's mean to first order (Papandreou and Yuille's perturb-and-MAP).
+    """
+    gradient = target.at(normal.unstandardize(z)).gradient @ normal.root
+    step = np.linalg.lstsq(newton.bfgs(np.eye(len(z)), z, -gradient), gradient + z)[0]
+    return z + step / max(1, np.linalg.norm(step) / np.linalg.norm(z))
+
+
+def _typical(target: Target, normal: Normal, w: np.ndarray, top: float, expected: float) -> np.ndarray | None:
+    """The point w, or a nearer one if the log density falls by far more than ``expected`` on the way there."""
+    limit = expected + _UNUSUAL * math.sqrt(len(w) / 2)  # For a normal posterior, the fall is half a χ².
+    for _ in range(_RETREATS + 1):
+        u = normal.unstandardize(w)
+        if (fall := top - target.value(u, drawn=True)) <= limit:
+            return u
+        w = w * max(math.sqrt(expected / fall), _LEAST_KEPT)
+    return None
