@@ -15,6 +15,7 @@ from .estimators.regressor import GPRegressor as GPRegressor
 from .estimators.transformer import RandomFeatures as RandomFeatures
 from .estimators.xgpr import xGPRegression as xGPRegression
 from .fitting.periodogram import find_periods as find_periods
+from .inference.auto import AutoInference as AutoInference
 from .inference.laplace import LaplaceApproximation as LaplaceApproximation
 from .inference.map import MAP as MAP
 from .inference.nuts.method import NUTS as NUTS

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
     fit.add_argument("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
     fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
-    fit.add_argument("--inference", default="map", type=str.lower, choices=["map", "laplace", "svi", "nuts"])
+    fit.add_argument("--inference", default="auto", type=str.lower, choices=["auto", "map", "laplace", "svi", "nuts"])
     for kind, default, example in [
         ("solver", "auto", "'sparse(num_inducing=64)'"),
         ("mean", "constant", "'linear'"),

@@ -106,7 +106,7 @@ class xGPRegression:
             assert limits is not None
             high, low = torch.from_numpy(-limits[place : place + slot.size]).reshape(*slot.shape, 2).unbind(-1)
             priors[f"log_{slot.name}"], place = dist.Uniform(low, high), place + slot.size
-        self.model_ = self._regressor(self._kernel, priors=priors).fit(dataset)
+        self.model_ = self._regressor(self._kernel, inference="map", priors=priors).fit(dataset)
         self._kernel, noise_var = self.model_.kernel_.copy(), self.model_.hyperparameters_["noise_var"]
         self._log_ratio = 0.5 * (math.log(noise_var) - self._log_amplitude(self._kernel))
         self._tuned_on = dataset

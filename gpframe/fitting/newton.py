@@ -102,7 +102,7 @@ def maximize(
         # A rough gradient's error changes slowly, so it cancels from a difference of two, but not of one.
         latest = (x - before[0], before[1].gradient - g) if before and before[1].rough == slope.rough else None
         # A fresh curvature has forgotten the steps so far, so it learns from the one before the latest too.
-        fresh = _bfgs(slope.information, *secant) if secant and slope.information is not None else slope.information
+        fresh = bfgs(slope.information, *secant) if secant and slope.information is not None else slope.information
         B, secant = _curvature(B, fresh, latest), latest or secant
         before = x, slope
 
@@ -155,10 +155,10 @@ def _curvature(B: np.ndarray, offered: np.ndarray | None, secant: tuple[np.ndarr
     s, change = secant
     # On noise-free data, rounding can make the offered curvature far too high, and the climb would crawl.
     too_stiff = 0 < s @ change < _POWELL * s @ offered @ s and s @ B @ s < s @ offered @ s
-    return _bfgs(B if too_stiff else offered, s, change)
+    return bfgs(B if too_stiff else offered, s, change)
 
 
-def _bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
+def bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
     """Make B agree with one step's change of gradient, with Powell's damping to keep it positive."""
     Bs = B @ s
     expected, seen = s @ Bs, s @ change

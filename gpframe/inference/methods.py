@@ -10,7 +10,9 @@ from gpframe.inference.map import MAP
 from gpframe.inference.nuts.method import NUTS
 from gpframe.inference.svi import SVI
 
-METHODS: dict[str, type[Inference]] = {method.name: method for method in (AutoInference, MAP, LaplaceApproximation, SVI, NUTS)}
+METHODS: dict[str, type[Inference]] = {
+    method.name: method for method in (AutoInference, MAP, LaplaceApproximation, SVI, NUTS)
+}
 
 
 def read_method(given: Any) -> Inference:
