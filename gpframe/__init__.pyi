@@ -15,6 +15,7 @@ from .estimators.regressor import GPRegressor as GPRegressor
 from .estimators.transformer import RandomFeatures as RandomFeatures
 from .estimators.xgpr import xGPRegression as xGPRegression
 from .fitting.periodogram import find_periods as find_periods
+from .inference.auto import AutoInference as AutoInference
 from .inference.laplace import LaplaceApproximation as LaplaceApproximation
 from .inference.map import MAP as MAP
 from .inference.nuts.method import NUTS as NUTS
@@ -41,6 +42,7 @@ from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.flexible import Flexible as Flexible
 from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.poisson import Poisson as Poisson
 from .likelihoods.student_t import StudentT as StudentT
 from .means import ConstantMean as ConstantMean

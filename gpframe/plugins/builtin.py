@@ -10,6 +10,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.likelihoods.logistic import Logistic
+from gpframe.likelihoods.negative_binomial import NegativeBinomial
 from gpframe.likelihoods.poisson import Poisson
 from gpframe.likelihoods.student_t import StudentT
 from gpframe.means import ConstantMean, LinearMean, Mean, ZeroMean
@@ -45,7 +46,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
 
 @hookimpl
 def gpframe_likelihoods() -> list[type[Likelihood]]:
-    return [Gaussian, Flexible, StudentT, Poisson, Logistic]
+    return [Gaussian, Flexible, StudentT, NegativeBinomial, Poisson, Logistic]
 
 
 @hookimpl
