@@ -15,6 +15,7 @@ from .estimators.regressor import GPRegressor as GPRegressor
 from .estimators.transformer import RandomFeatures as RandomFeatures
 from .estimators.xgpr import xGPRegression as xGPRegression
 from .fitting.periodogram import find_periods as find_periods
+from .inference.auto import AutoInference as AutoInference
 from .inference.laplace import LaplaceApproximation as LaplaceApproximation
 from .inference.map import MAP as MAP
 from .inference.nuts.method import NUTS as NUTS
@@ -26,6 +27,7 @@ from .kernels.compose import SumKernel as SumKernel
 from .kernels.linear import Constant as Constant
 from .kernels.linear import Linear as Linear
 from .kernels.linear import RBFLinear as RBFLinear
+from .kernels.linear import Trend as Trend
 from .kernels.matern import Matern as Matern
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
@@ -38,7 +40,9 @@ from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Likelihood as Likelihood
+from .likelihoods.flexible import Flexible as Flexible
 from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.poisson import Poisson as Poisson
 from .likelihoods.student_t import StudentT as StudentT
 from .means import ConstantMean as ConstantMean
