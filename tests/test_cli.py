@@ -216,7 +216,7 @@ def test_output_is_utf8_whatever_the_code_page(run, monkeypatch):
     ("command", "text", "message"),
     [
         ("fit d.csv --target sale --out m.gpf", CLEAN, "Did you mean 'sales'"),
-        (FIT, CLEAN + "2021-03-01,x,,1\n", "line 42, column 'price'"),
+        (FIT, CLEAN + "2021-03-01,x,1,\n", "line 42, column 'sales'"),
         (FIT, CLEAN + "2021-03-01,x,cheap,1\n", "line 42, column 'price': 'cheap'"),
         (FIT, CLEAN + "1/3/2021,x,1,1\n", "line 42, column 'day'"),
         (FIT, CLEAN + "2021-03-01T00:00Z,x,1,1\n", "has no time zone"),

@@ -167,7 +167,7 @@ def spoilt(array, index, value):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((spoilt(X, (7, 1), np.nan), Y), "X has NaN in row 7, column 1"),
+        ((spoilt(X, (7, 1), np.inf), Y), "X has inf in row 7, column 1"),
         ((X, spoilt(Y, [3, 4, 9], np.inf)), r"y has inf in row 3 \(and 2 more\)"),
         ((X, np.ma.masked_array(Y, np.arange(10) == 2)), "y has NaN in row 2"),
         ((pd.DataFrame(spoilt(X, (4, 0), "n/a"), columns=["a", "b"]), Y), "'n/a' in row 4, column 'a'"),
@@ -195,7 +195,7 @@ def test_bad_queries_are_named():
     model = gp.GPRegressor().fit(X, Y)
     with pytest.raises(gp.InputError, match="X has 1 features.*expecting 2"):
         model.predict(X[:, :1])
-    with pytest.raises(gp.InputError, match="X has NaN in row 7"):
-        model.predict(spoilt(X, (7, 1), np.nan))
+    with pytest.raises(gp.InputError, match="X has inf in row 7"):
+        model.predict(spoilt(X, (7, 1), np.inf))
     with pytest.raises(gp.InputError, match="level"):
         model.predict_interval(X, 95)

@@ -72,7 +72,7 @@ def fit(args: argparse.Namespace) -> None:
         if name in names and name not in categories and len(names) > 1:
             names.remove(name)
             note(f"Column {name!r} has no name and seems to label the rows, so it is left out. Name it to use it")
-    X = pd.DataFrame({name: table.column(name, "category" if name in categories else None) for name in names})
+    X = pd.DataFrame({name: table.input_column(name, "category" if name in categories else None) for name in names})
     if args.forecast and not (args.plot and len(names) == 1 and args.forecast > 0):
         raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
     options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
@@ -132,7 +132,7 @@ def predict(args: argparse.Namespace) -> None:
                 f"The model takes {len(layout.columns)} columns, but {args.data} has {len(names)}: {names}"
             )
     pairs = zip(names, layout.columns, strict=True)
-    X = pd.DataFrame({c.name if layout.names else n: table.column(n, c.kind, c.categories) for n, c in pairs})
+    X = pd.DataFrame({c.name if layout.names else n: table.input_column(n, c.kind, c.categories) for n, c in pairs})
     if isinstance(model, gp.GPClassifier):
         found = model.predict_proba(X)
         results = {"class": model.classes_[found.argmax(1)]} | {

@@ -1,7 +1,9 @@
 """Training data, checked and copied."""
 
 import functools
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 from gpframe import devices
+from gpframe.data import flags
+from gpframe.data.imputation import Imputer, has_gaps
 from gpframe.data.inputs import as_variances, as_vector
 from gpframe.data.layout import Layout
 from gpframe.data.streams import Stream
@@ -20,7 +24,7 @@ _FEWEST_ADMITTED = 256
 # Intervals mix over this many levels of known noise, where new rows come without their own.
 _NOISE_LEVELS = 16
 #: The fields of :class:`Data` that have an entry for each row, unless they are None.
-PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian")
+PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian", "missing", "gap_var")
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,22 @@ class Data:
     noise_scale: Tensor | None = None
     #: What each row adds to the log density of ``y``, to give that of ``observed``.
     log_jacobian: Tensor | None = None
+    #: If any cell was missing, which numbers of X were filled in.
+    missing: Tensor | None = None
+    #: The noise variance that each row's missing cells add to ``y``. A new row's is not taken to be like it.
+    gap_var: Tensor | None = None
+    #: What filled in these rows, or those that they were taken from. It spares :attr:`imputer` the work.
+    filled_by: Imputer | None = field(default=None, repr=False)
 
     @classmethod
-    def read(cls, X: Any, y: Any, y_var: Any, device: torch.device, layout: Layout | None = None) -> "Data":
-        """Private copies, so that nothing the caller does later can change a model."""
-        layout, matrix = (layout, layout.read(X, "X", "the model", known_only=True)) if layout else Layout.parse(X)
+    def read(
+        cls, X: Any, y: Any, y_var: Any, device: torch.device, layout: Layout | None = None, allow_nan: bool = False
+    ) -> "Data":
+        """Private copies, so that nothing the caller does later can change a model. Any NaN is for :meth:`filled`."""
+        if layout:
+            matrix = layout.read(X, "X", "the model", known_only=True, allow_nan=allow_nan)
+        else:
+            layout, matrix = Layout.parse(X, allow_nan=allow_nan)
         vector = as_vector(y, "y", len(matrix))
         known = as_variances(0.0 if y_var is None else y_var, "y_var", len(matrix))
         X_, y_, known = (t.detach().to(device, copy=True).contiguous() for t in (matrix, vector, known))
@@ -55,7 +70,7 @@ class Data:
     def streamed(cls, stream: Stream, keep: float) -> "Data":
         """All the rows in memory if they hold at most ``keep`` numbers, and otherwise a sample and the stream."""
         first = stream.blocks[0].X
-        layout = Layout.parse(first[:1])[0]
+        layout = Layout.parse(first[:1], allow_nan=True)[0]
         count = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // layout.count)
         if not stream.shared and (stream.total <= count or stream.total * layout.count <= keep):
             size, way_out = (
@@ -77,6 +92,33 @@ class Data:
 
     def per_row(self) -> dict[str, Tensor]:
         return {name: values for name in PER_ROW if (values := getattr(self, name)) is not None}
+
+    def filled(self, earlier: "Data | None" = None) -> "Data":
+        """With conditional means in place of NaN, as these rows or else the earlier ones suggest."""
+        if not has_gaps(self.X):
+            return self
+        imputer = Imputer(self.X, self.layout) if earlier is None else earlier.imputer
+        return replace(self, X=imputer.expected(self.X), missing=self.X.isnan(), filled_by=imputer)
+
+    def unfilled(self) -> Tensor:
+        """X with NaN in its missing cells."""
+        return self.X if self.missing is None else self.X.masked_fill(self.missing, math.nan)
+
+    def flagged(self, outputs: Sequence[Tensor]) -> "Data":
+        """With a flag in each column whose being missing says something about these outputs."""
+        if self.missing is None or not (layout := flags.flagged(self.layout, self.X, self.missing, outputs)).flags:
+            return self
+        return replace(self, X=layout.with_flags(self.unfilled()), layout=layout).filled()
+
+    @functools.cached_property
+    def imputer(self) -> Imputer:
+        """It depends only on the cells that are present, so a model file need not hold it."""
+        return self.filled_by or Imputer(self.unfilled(), self.layout)
+
+    @property
+    def known_noise(self) -> Tensor:
+        """Each row's noise variance apart from ``noise_var``."""
+        return self.y_var if self.gap_var is None else self.y_var + self.gap_var
 
     @functools.cached_property
     def usual_y_var(self) -> float:
@@ -103,8 +145,18 @@ class Data:
         kept_as = self.kept_as
         if kept_as is not None:
             kept_as = torch.cat([kept_as, len(self) + torch.arange(len(other), device=kept_as.device)])
-        both: dict[str, Any] = {name: torch.cat([own, getattr(other, name)]) for name, own in self.per_row().items()}
-        return replace(self, kept_as=kept_as, **both)
+        first, second = self._with_fields_of(other), other._with_fields_of(self)
+        both: dict[str, Any] = {name: torch.cat([own, getattr(second, name)]) for name, own in first.per_row().items()}
+        return replace(self, kept_as=kept_as, filled_by=None, **both)
+
+    def _with_fields_of(self, other: "Data") -> "Data":
+        """Complete rows that join incomplete ones say that they lack nothing."""
+        zeros: dict[str, Any] = {
+            name: theirs.new_zeros(len(self), *theirs.shape[1:])
+            for name in ("missing", "gap_var")
+            if getattr(self, name) is None and (theirs := getattr(other, name)) is not None
+        }
+        return replace(self, **zeros)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -119,4 +171,5 @@ class Data:
         first, index = (torch.as_tensor(a, device=self.y.device) for a in np.unique(group, True, True)[1:])
         kept = self.take(first)
         shift = torch.zeros_like(kept.y).index_add_(0, index, self.y - kept.y[index]) / index.bincount()
-        return replace(kept, y=kept.y + shift, kept_as=index)
+        imputer = None if kept.missing is None else Imputer(kept.unfilled(), kept.layout)
+        return replace(kept, y=kept.y + shift, kept_as=index, filled_by=imputer)

@@ -1,20 +1,22 @@
 """The distribution of a row's missing cells, given the cells that it has.
 
 It is a Gaussian copula. Each column becomes normal scores, and a category becomes its indicators. The scores are
-jointly normal, with correlations that EM estimates and that are shrunk towards zero. Ranks have no units, and the
+jointly normal, with correlations that EM estimates and that are shrunk where rows are few. Ranks have no units, and the
 way back from a score to a value never leaves the column's range.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import linalg
 from gpframe.data.layout import Layout
+from gpframe.errors import InputError
 
 #: How many equally likely fillings stand for a row's missing cells. With fewer, 95% intervals come out short.
 FILLINGS = 64
@@ -30,6 +32,21 @@ _SCORED_VALUES = 12
 _EM_STEPS = 15
 # Fillings are made for about this many numbers at once.
 _NUMBERS_AT_ONCE = 2**22
+
+
+def has_gaps(X: Tensor) -> bool:
+    return math.isnan(X.detach().sum().item())  # Checked inputs cannot overflow, and no mask is allocated.
+
+
+def check_filled(check: Callable[[Tensor], None], X: Tensor) -> None:
+    """A component's check of rows that were filled in. The user never saw those values, so a refusal explains them."""
+    try:
+        check(X)
+    except ValueError as error:
+        raise InputError(
+            f"{str(error).rstrip('.')}. X has missing cells, which are filled with numbers between their column's "
+            "values. If that is the cause, give the column the dtype 'category', or fill or drop those rows"
+        ) from error
 
 
 def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
@@ -112,22 +129,40 @@ def _conditional(scores: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
     return known - (covariance @ ((known @ precision) * missing)[:, :, None])[:, :, 0], covariance
 
 
+def _tree(found: np.ndarray) -> np.ndarray:
+    """The correlations that follow from the strongest spanning tree of these (Chow and Liu), by Prim's algorithm."""
+    implied, joined = np.eye(len(found)), np.arange(len(found)) == 0
+    for _ in range(len(found) - 1):
+        strengths = np.where(joined[:, None] & ~joined, np.abs(found).round(12), -1)  # Rounding cannot break a tie.
+        parent, child = np.unravel_index(strengths.argmax(), found.shape)
+        implied[child, joined] = implied[joined, child] = found[parent, child] * implied[parent, joined]
+        joined[child] = True
+    return implied
+
+
 def _correlations(scores: Tensor) -> Tensor:
-    """By EM, with Schäfer and Strimmer's shrinkage: the correlations' sampling variance over their sum of squares."""
+    """By EM, shrunk towards a tree of the clear correlations, so that many weak ones do not drown a strong one.
+
+    The shrinkage is Schäfer and Strimmer's: the sampling variance over the squared distance from the target.
+    """
     missing, known = scores.isnan(), scores.nan_to_num()
     present, identity = (~missing).double(), torch.diag(torch.ones_like(scores[0]))
-    pairs = (present.mT @ present).clamp_min(1)
-    found = (known.mT @ known / pairs).clamp(-1, 1) * (1 - identity)
-    sampling = ((1 - found**2) ** 2 / pairs * (1 - identity)).sum()
-    # One imagined row of independent columns keeps the matrix invertible.
-    shrinkage = (sampling / found.square().sum().clamp_min(1e-300)).clamp(1 / (len(scores) + 1), 1)
-    incomplete, correlations = missing.any(1), identity
+    pairs, squares = (present.mT @ present).clamp_min(1), known.square().mT @ present
+    # One imagined row keeps a correlation from a few shared rows well short of 1, and the matrix invertible.
+    found = known.mT @ known / ((squares + 1) * (squares.mT + 1)).sqrt() * (1 - identity)
+    sampling = (1 - found**2) ** 2 / pairs * (1 - identity)
+    # Among this many independent columns, chance alone gives each a squared correlation of 2 log(columns) variances.
+    clear = found * (1 - 2 * math.log(len(found)) * sampling / found.square().clamp_min(1e-300)).clamp_min(0)
+    target = scores.new_tensor(_tree(clear.cpu().numpy()))
+    distance = (found + identity - target).square().sum().clamp_min(1e-300)
+    shrinkage, trust = (sampling.sum() / distance).clamp_max(1), len(scores) / (len(scores) + 1)
+    incomplete, correlations = missing.any(1), target
     complete = known[~incomplete].mT @ known[~incomplete]
     for _ in range(_EM_STEPS if incomplete.any() else 1):
         mean, covariance = _conditional(scores[incomplete], torch.linalg.inv(correlations))
         sums = complete + mean.mT @ mean + covariance.sum(0) - torch.diag(present[incomplete].sum(0))
         spreads = sums.diagonal().sqrt().clamp_min(1e-6)  # A constant column has only scores of zero.
-        correlations = (1 - shrinkage) * (1 - identity) * sums / spreads / spreads[:, None] + identity
+        correlations = torch.lerp(trust * sums / spreads / spreads[:, None], target, shrinkage).fill_diagonal_(1)
     return correlations
 
 
@@ -186,14 +221,19 @@ class _Block:
 
 
 class Imputer:
-    """Learns from rows with NaN in their missing cells. Each column must have a value in some row."""
+    """Learns from rows with NaN in their missing cells."""
 
     @torch.inference_mode(False)
     def __init__(self, X: Tensor, layout: Layout) -> None:
         sample, sources, start = X[:: math.ceil(len(X) / _MOST_ROWS)], [], 0
-        for column in layout.columns:
+        for index, column in enumerate(layout.columns):
             span, start = slice(start, start + len(column.categories) + 1), start + column.width
             present = X[~X[:, span.start].isnan(), span]
+            if not len(present):
+                name = index if column.name is None else column.name
+                raise InputError(
+                    f"Column {name!r} of X has no value: it is missing (NaN) in every row. Drop the column"
+                )
             sources.append(_Source(span, _Category(present) if column.categories else _Number(present)))
         scores = [source.scores(sample) for source in sources]
         self._blocks = [

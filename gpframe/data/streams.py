@@ -18,6 +18,8 @@ from gpframe.errors import InputError
 
 # Files are read in pieces of about this many numbers.
 _READ_NUMBERS = 2**21
+# Rows that are read in chunks cannot be filled in, since every pass would have to fill them again.
+_NO_GAPS = "files and shards must be complete. Fill those cells in, or fit an array in memory, as from np.load"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Block:
     def read(self, rows: slice, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """``first`` is the number by which errors are to call the block's first row."""
         offset = first + rows.start
-        X = as_matrix(_copy_out(self.X, rows), "X", offset)
+        X = as_matrix(_copy_out(self.X, rows), "X", offset, advice=_NO_GAPS)
         y = as_vector(_copy_out(self.y, rows), "y", len(X), offset)
         known = _copy_out(self.y_var, rows) if np.ndim(self.y_var) else self.y_var
         return X, y, as_variances(known, "y_var", len(X), offset)

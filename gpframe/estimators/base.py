@@ -14,12 +14,14 @@ from torch import Tensor
 
 from gpframe import devices
 from gpframe.data.dataset import Data
+from gpframe.data.imputation import check_filled, has_gaps
 from gpframe.devices import without_autocast
 from gpframe.errors import warn
 from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
 from gpframe.files import storage
 from gpframe.fitting import checks
+from gpframe.fitting.gaps import allowing_for_gaps
 from gpframe.inference.base import Inference
 from gpframe.inference.learn import learn
 from gpframe.inference.methods import read_method
@@ -30,7 +32,7 @@ from gpframe.model.joint import Model
 from gpframe.plugins.expressions import resolve
 from gpframe.posterior import importance
 from gpframe.posterior.fitted import Fitted
-from gpframe.report import diagnostics, export, plots
+from gpframe.report import diagnostics, export, gaps, plots
 from gpframe.report.progress import progress_bar
 from gpframe.report.summary import Summary, summarize
 from gpframe.solvers.base import Solver
@@ -58,6 +60,11 @@ class GPEstimator(Estimator):
         for name in arguments.keys() - {"self", "__class__"}:
             setattr(self, name, arguments[name])
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
     def _solver(self) -> Solver:
         return resolve("solver", self.solver)
 
@@ -67,6 +74,9 @@ class GPEstimator(Estimator):
         seed = np.array([rng.integers(2**31)])
         if data.stream:
             seed = data.stream.agreed(seed)
+        # A kernel or a mean that the user names sees the user's columns and no others.
+        if method and self.kernel is None and self.kernel_choice is None and self.mean == "constant":
+            data = data.flagged(likelihood.outputs(data.y))
         build = functools.partial(
             Model.build,
             options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings),
@@ -81,7 +91,7 @@ class GPEstimator(Estimator):
             seed=int(seed[0]),
         )
         with progress_bar(self.progress) as tick:
-            model = checks.checked(build, data)
+            model = allowing_for_gaps(checks.checked(build, data))
             fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
             uneven = checks.uneven_columns(model, fit.result.x)
         fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + uneven))
@@ -112,9 +122,16 @@ class GPEstimator(Estimator):
 
     def _read(self, X: Any) -> Tensor:
         model = self._fitted.model
-        rows = model.data.layout.read(X, "X", type(self).__name__)
-        model.kernel.check(rows)
-        model.mean_function.check(rows)
+        rows = model.data.layout.read(X, "X", type(self).__name__, allow_nan=True)
+
+        def check(rows: Tensor) -> None:
+            model.kernel.check(rows)
+            model.mean_function.check(rows)
+
+        if has_gaps(rows):
+            check_filled(check, model.data.imputer.expected(rows.detach().to(model.space.device)))
+        else:
+            check(rows)
         return rows
 
     @torch.inference_mode(False)
@@ -122,7 +139,7 @@ class GPEstimator(Estimator):
     def _update(self, X: Any, y: Any, y_var: Any = None) -> Self:
         fit = self._fitted
         y_var = fit.model.data.usual_y_var if y_var is None else y_var
-        more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout)
+        more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout, allow_nan=True)
         with progress_bar(self.progress) as tick:
             self._fit = replace(fit, ensemble=fit.ensemble.extended(more, tick))
         return self
@@ -133,7 +150,8 @@ class GPEstimator(Estimator):
 
     def summary(self) -> Summary:
         """The model, its hyperparameters, and any doubts about the fit, as text."""
-        return summarize(type(self).__name__, self._fitted)
+        blocks = summarize(type(self).__name__, self._fitted), gaps.describe(self._fitted.model.data)
+        return Summary("\n\n".join(filter(None, blocks)))
 
     def importance(self) -> dict[Any, float]:
         """Each column's share in moving the prediction, or each group's for :class:`MiniARD`. They add to 1."""

@@ -56,7 +56,7 @@ def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, 
     if shared and not (solver.streams or solver.name == "auto"):
         raise InputError(f"solver={solver.name!r} needs all the rows in one place. Use 'features' or 'sparse'")
     if not (shared or isinstance(first.X, np.memmap)):
-        data = Data.read(first.X, first.y, first.y_var, device)
+        data = Data.read(first.X, first.y, first.y_var, device, allow_nan=True).filled()
     else:
         keep = 0 if solver.streams else _AUTO_IN_MEMORY if solver.name == "auto" else np.inf
         stream = Stream.of(dataset.blocks, device, shared, dataset.chunk_size)
@@ -68,7 +68,7 @@ def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, 
 
 def _with_first_ranks_columns(stream: Stream) -> Stream:
     """Match the shards' columns by name. Every rank sees every shard's columns, so all raise the same error."""
-    layout = Layout.parse(stream.blocks[0].X[:1])[0]
+    layout = Layout.parse(stream.blocks[0].X[:1], allow_nan=True)[0]
     own = {str(name): name for name in layout.names or ()}
     shards = stream.gathered({"names": list(own), "count": len(layout.columns), "plain": layout.plain})
     if not all(shard["plain"] for shard in shards):

@@ -73,7 +73,8 @@ class Trials:
         self.scored: dict[bytes, Trial] = {}
         self._learns_noise = any(slot.name == "noise_var" for slot in free)
         amplitudes = scales.amplitude_entries(model.kernel, free)
-        self._variances = [*amplitudes, -1] if amplitudes and self._learns_noise and not model.data.y_var.any() else []
+        all_learnt = self._learns_noise and not model.data.known_noise.any()
+        self._variances = [*amplitudes, -1] if amplitudes and all_learnt else []
         self._box = self.space.box()
 
     def free_logs(self, logs: np.ndarray) -> np.ndarray:

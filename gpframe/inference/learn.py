@@ -77,7 +77,8 @@ def _shifted(model: Model, result: Result, shift: np.ndarray | None) -> Result:
 def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> Learnt:
     """With the plan's last correction of the variances, where the user has left the noise wholly to the data."""
     space, learnt = model.space, Learnt(model, result)
-    if not model.likelihood.conjugate or "noise_var" in {*space.fixed, *space.own_priors} or model.data.y_var.any():
+    given = "noise_var" in {*space.fixed, *space.own_priors} or model.data.known_noise.any()
+    if not model.likelihood.conjugate or given:
         return learnt
     tick(f"{model.solver} on {model.data.rows:,} rows")
     plan = model.with_mean_at(result.x).plan

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpframe.data.dataset import Data
+from gpframe.data.imputation import check_filled
 from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
@@ -190,7 +191,7 @@ class Model:
     def _typical_noise(self, x: np.ndarray) -> float:
         """The variance of a row's noise or, for other likelihoods, of a normal noise that would say as much."""
         if self.likelihood.conjugate:
-            return self.noise_var(x) + float(self.data.y_var.median())
+            return self.noise_var(x) + float(self.data.known_noise.median())
         y = self.likelihood.outputs(self.data.y)[0]
         return 1 / float(self.likelihood_at(x).expansion(y, self.guess).precision.mean())
 
@@ -211,7 +212,7 @@ class Model:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
     def targets(self, x: np.ndarray) -> Targets:
-        return Targets(self.data.y, self.data.y_var, self.noise_var(x), self.data.noise_scale)
+        return Targets(self.data.y, self.data.known_noise, self.noise_var(x), self.data.noise_scale)
 
     @functools.cached_property
     def latest_targets(self) -> dict[tuple[int, int], Targets]:
@@ -230,7 +231,10 @@ class Model:
 
 def _prepared(component: C, data: Data) -> C:
     component = component.resolved(data.layout)
-    component.check(data.X)
+    if data.missing is None:
+        component.check(data.X)
+    else:
+        check_filled(component.check, data.X)
     return scales.standardized(component, data.X)
 
 

@@ -4,9 +4,8 @@ import math
 
 from torch import Tensor
 
-from gpframe.moments import Moments, mix
+from gpframe.moments import Moments
 from gpframe.parameters.naming import summand_labels
-from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Uncertainty
 from gpframe.solvers.contributions import Contribution
@@ -21,9 +20,6 @@ def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
     summands: dict[str, int | None] = {label: i for i, label in enumerate(summand_labels(fit.model.kernel))}
     summands["mean function" if "mean" in summands else "mean"] = None
     return {
-        label: mix(
-            latent_moments(m.posteriors[0], X, Uncertainty.VARIANCE, Contribution(summand, reference))
-            for m in fit.ensemble
-        )
+        label: fit.ensemble.latent(X, Uncertainty.VARIANCE, Contribution(summand, reference))
         for label, summand in summands.items()
     }

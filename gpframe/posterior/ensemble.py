@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,13 +11,17 @@ from torch import Tensor
 
 from gpframe import devices, linalg
 from gpframe.data.dataset import Data
+from gpframe.data.imputation import has_gaps
 from gpframe.devices import without_autocast
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
+from gpframe.model.gaps import gap_variances
 from gpframe.model.joint import Model
 from gpframe.moments import Moments, mix, normal_quantile
+from gpframe.posterior import fillings
+from gpframe.posterior.fillings import Rows
 from gpframe.solvers.base import Plan, Posterior, Targets, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
 
@@ -120,9 +124,31 @@ class Ensemble:
         """The likelihood at each member's hyperparameters."""
         return [self.model.likelihood_at(member.x) for member in self.members]
 
-    def latent(self, X: Tensor, spread: Uncertainty = Uncertainty.VARIANCE) -> Moments:
-        """The moments of f itself."""
-        return mix(latent_moments(member.posteriors[0], X, spread) for member in self)
+    def _cases(self, filled: Tensor) -> Iterator[tuple[Member, Likelihood, Tensor]]:
+        """The equally likely parts of a mixture over the members and over these fillings of some rows."""
+        shares = fillings.shared_out(len(filled), len(self))
+        for member, likelihood, own in zip(self, self.likelihoods, shares, strict=True):
+            yield from ((member, likelihood, filled[index]) for index in own)
+
+    def averaged(
+        self, X: Tensor, spread: Uncertainty, predict: Callable[[Member, Likelihood, Tensor, Rows], Moments]
+    ) -> Moments:
+        """Mix over the members and over any missing cells. ``predict`` gets complete rows, and their places in X."""
+        if not has_gaps(X):
+            return mix(predict(member, own, X, slice(None)) for member, own in zip(self, self.likelihoods, strict=True))
+        data, rows = self.model.data, X.to(self.model.space.device)
+        if spread is Uncertainty.COVARIANCE:
+            parts = (predict(*case, slice(None)) for case in self._cases(data.imputer.fillings(rows)))
+            return fillings.mix_independently(parts, rows.isnan().any(1)).to(X.device)
+        pieces = [
+            (places, mix(predict(*case, places) for case in self._cases(filled)))
+            for places, filled in fillings.groups(data, rows)
+        ]
+        return fillings.gathered(pieces).to(X.device)
+
+    def latent(self, X: Tensor, spread: Uncertainty = Uncertainty.VARIANCE, part: Contribution = WHOLE) -> Moments:
+        """The moments of f itself, or of one part of it."""
+        return self.averaged(X, spread, lambda m, _, rows, __: latent_moments(m.posteriors[0], rows, spread, part))
 
     def moments(self, X: Tensor, spread: Uncertainty, latent: bool, y_var: Tensor | None = None) -> Moments:
         # Where the link bends, even the mean of an observation depends on the latent variance.
@@ -130,30 +156,32 @@ class Ensemble:
         needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and bends else spread
         if not bends and (latent or needed is Uncertainty.NONE):
             return self.latent(X, needed)
-        rows, usual = X.to(self.model.space.device), self.model.data.usual_y_var
+        usual = self.model.data.usual_y_var
 
-        def predict(member: Member, likelihood: Likelihood) -> Moments:
+        def predict(member: Member, likelihood: Likelihood, rows: Tensor, places: Rows) -> Moments:
             found = latent_moments(member.posteriors[0], rows, needed)
             likelihood = likelihood.at_rows(rows, found.mean)
             if latent:
                 return likelihood.curve_moments(found)
             if y_var is not None:
-                found = found.plus_variance(likelihood.on_latent_scale(y_var.to(rows.device), found.mean))
+                found = found.plus_variance(likelihood.on_latent_scale(y_var.to(rows.device)[places], found.mean))
             return likelihood.observe(found.plus_variance(usual) if y_var is None and usual else found)
 
-        return mix(map(predict, self, self.likelihoods)).to(X.device)
+        return self.averaged(X.to(self.model.space.device), needed, predict).to(X.device)
 
     def _mixtures(
         self, X: Tensor, y_var: Tensor | None, most: int = _QUANTILE_NUMBERS
-    ) -> Iterator[tuple[slice, list[Likelihood], Moments]]:
+    ) -> Iterator[tuple[Tensor, list[Likelihood], Moments]]:
         """By spans of rows: the members' likelihoods, and their latent moments with the known noise added."""
         X = X.to(self.model.space.device)
         # Without its own y_var a new row may be like any training row, so the mixture runs over those too.
         levels = self.model.data.y_var_levels()[:, None] if y_var is None else y_var.to(X.device)[None]
-        for rows in linalg.spans(len(X), min(_QUANTILE_NUMBERS // (len(self) * len(levels)), most)):
-            parts = [latent_moments(member.posteriors[0], X[rows], Uncertainty.VARIANCE) for member in self]
+        for rows, filled in fillings.spans(self.model.data, X, _QUANTILE_NUMBERS // len(levels), len(self), most):
+            parts, likelihoods = [], []
+            for member, likelihood, inputs in self._cases(filled):
+                parts.append(latent_moments(member.posteriors[0], inputs, Uncertainty.VARIANCE))
+                likelihoods.append(likelihood.at_rows(inputs, parts[-1].mean))
             means, variances = torch.stack([p.mean for p in parts]), torch.stack([p.variance for p in parts])
-            likelihoods = [one.at_rows(X[rows], mean) for one, mean in zip(self.likelihoods, means, strict=True)]
             known = levels.expand(-1, len(X))[:, None, rows]
             if y_var is not None:
                 known = self.model.likelihood.on_latent_scale(known, means)
@@ -168,7 +196,7 @@ class Ensemble:
                 ends = likelihoods[0].curve(torch.stack([normal_quantile(parts, level) for level in levels]))
             else:
                 ends = self.model.likelihood.quantiles(likelihoods, parts, levels)
-            found[:, rows] = ends.to(found.device)
+            found[:, rows.to(found.device)] = ends.to(found.device)
         return found
 
     def log_density(self, X: Tensor, y: Tensor, y_var: Tensor | None = None) -> Tensor:
@@ -179,15 +207,18 @@ class Ensemble:
                 likelihood.log_predictive(y[rows], Moments(mean, variance))
                 for likelihood, mean, variance in zip(likelihoods, parts.mean, parts.variance, strict=True)
             ]
-            found[rows] = (torch.stack(each).logsumexp(0) - math.log(len(each))).to(found.device)
+            found[rows.to(found.device)] = (torch.stack(each).logsumexp(0) - math.log(len(each))).to(found.device)
         return found
 
     def sample(self, X: Tensor, count: int, rng: np.random.Generator, curve: bool = True) -> Tensor:
         """Joint draws of the latent function, each from a random member. ``curve`` undoes any transform of y."""
-        owners, draws = rng.integers(len(self), size=count), X.new_empty(count, len(X))
-        for index in np.unique(owners):
+        filled = fillings.shuffled(self.model.data, X, rng)
+        cases = [(i, k) for i, own in enumerate(fillings.shared_out(len(filled), len(self))) for k in own]
+        owners, draws = rng.integers(len(cases), size=count), X.new_empty(count, len(X))
+        for case in np.unique(owners):
+            index, X = cases[case][0], filled[cases[case][1]]
             found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Uncertainty.COVARIANCE)
-            rows = np.flatnonzero(owners == index).tolist()
+            rows = np.flatnonzero(owners == case).tolist()
             f = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
             if curve and self.model.likelihood.transforms_y:
                 inputs, mean, f = (t.to(self.model.space.device) for t in (X, found.mean, f))
@@ -196,7 +227,10 @@ class Ensemble:
         return draws
 
     def extended(self, more: Data, tick: Tick) -> "Ensemble":
-        """The same hyperparameters, conditioned on further rows too."""
+        """The same hyperparameters, conditioned on further rows too. They may have missing cells."""
+        if (more := more.filled(self.model.data)).missing is not None and self.model.likelihood.conjugate:
+            posterior = self.members[0].posteriors[0]
+            more = replace(more, gap_var=gap_variances(posterior, more.imputer, more.unfilled()))
         if isinstance(likelihood := self.likelihoods[0], Flexible):
             more = likelihood.normalized(more, None if self.model.data.noise_scale is None else self.latent(more.X))
         model, plan = self.model.joined(more), self.model.plan
@@ -211,7 +245,7 @@ class Ensemble:
         members: list[Member] = []
         for member in self.members:
             targets = model.targets(member.x)
-            added = Targets(more.y, more.y_var, targets.noise_var, more.noise_scale)
+            added = Targets(more.y, more.known_noise, targets.noise_var, more.noise_scale)
             grown = [posterior.extended(model.problem, targets, more.X, added, plan) for posterior in member.posteriors]
             if any(posterior is None for posterior in grown):
                 return None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe import linalg
 from gpframe.data.dataset import Data
 from gpframe.data.imputation import has_gaps
 from gpframe.moments import Moments, mix
@@ -14,14 +15,21 @@ from gpframe.moments import Moments, mix
 Rows = slice | Tensor
 
 
-def groups(data: Data, X: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+def groups(data: Data, X: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Some rows and their fillings, until there are no more. A complete row is its own only filling."""
     if not has_gaps(X):
-        yield slice(None), X[None]
+        yield torch.arange(len(X), device=X.device), X[None]
         return
     if len(complete := (~X.isnan().any(1)).nonzero()[:, 0]):
         yield complete, X[complete][None]
     yield from data.imputer.in_chunks(X)
+
+
+def spans(data: Data, X: Tensor, numbers: int, members: int, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Those groups in pieces of at most ``most`` rows, whose mixtures have at most this many numbers."""
+    for rows, filled in groups(data, X):
+        for span in linalg.spans(len(rows), min(numbers // max(members, len(filled)), most)):
+            yield rows[span], filled[:, span]
 
 
 def shared_out(fillings: int, members: int) -> list[list[int]]:

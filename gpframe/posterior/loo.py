@@ -61,7 +61,7 @@ def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior])
     likelihood, density = model.likelihood_at(x), torch.zeros_like(model.data.y)
     for posterior, y in zip(posteriors, likelihood.outputs(model.data.given_y), strict=True):
         found = posterior.leave_one_out()
-        latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.y_var)
+        latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.known_noise)
         for rows in linalg.spans(len(y), _ROWS_AT_ONCE):
             own = Moments(latent.mean[rows], latent.variance[rows])
             density[rows] += likelihood.at_rows(model.data.X[rows], own.mean).log_predictive(y[rows], own)

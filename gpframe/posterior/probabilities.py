@@ -16,7 +16,7 @@ from gpframe import linalg
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model.latent.variational import Sites
 from gpframe.moments import Moments
-from gpframe.posterior.ensemble import latent_moments
+from gpframe.posterior.ensemble import Member, latent_moments
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Uncertainty
 
@@ -50,11 +50,11 @@ def _scores(likelihood: Likelihood, latents: Iterable[Moments]) -> Tensor:
 
 
 def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
-    total = X.new_zeros(())
-    for member in fit.ensemble:
-        latents = (latent_moments(posterior, X, Uncertainty.VARIANCE) for posterior in member.posteriors)
-        total = total + (sharpness * _scores(fit.ensemble.likelihoods[0], latents)).softmax(1)
-    return total / len(fit.ensemble)
+    def shares(member: Member, likelihood: Likelihood, rows: Tensor, _: object) -> Moments:
+        latents = (latent_moments(posterior, rows, Uncertainty.VARIANCE) for posterior in member.posteriors)
+        return Moments((sharpness * _scores(likelihood, latents)).softmax(1))
+
+    return fit.ensemble.averaged(X, Uncertainty.NONE, shares).mean
 
 
 def calibrate(fit: Fitted) -> float:

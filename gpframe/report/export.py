@@ -55,7 +55,7 @@ def _replicates(fit: Fitted, count: int) -> np.ndarray:
         for rows in linalg.spans(len(model.data), _JOINT_ROWS):
             X = model.data.X[rows]
             f = torch.stack([function.sample(X, int(own.sum()), rng, curve=False) for function in functions])
-            f = f + model.data.y_var[rows].sqrt() * f.new_tensor(rng.standard_normal(f.shape))
+            f = f + model.data.known_noise[rows].sqrt() * f.new_tensor(rng.standard_normal(f.shape))
             found[own, rows] = likelihood.at_rows(X, f[0].mean(0)).draw(f, int(rng.integers(2**31))).cpu().numpy()
     return found
 

@@ -92,11 +92,13 @@ class _Sweep:
             if request.X is None
             else torch.cat([training[:, self.place], request.X[:, self.place]])
         )
+        seen = seen[~seen.isnan()]
         margin = 0.05 * float(seen.max() - seen.min()) * (request.X is None) + float(seen.max() == seen.min())
         typical = training.median(0).values
+        typical[list(layout.flags)] = 0
         for source, described in enumerate(layout.columns):
             if described.kind == "category":
-                span = layout.select([source])[1]
+                span = layout.select([source])[1][: len(described.categories) + 1]
                 typical[span] = torch.eye(len(span), dtype=typical.dtype)[training[:, span].sum(0).argmax()]
         self.rows = typical.repeat(_GRID, 1)
         self.rows[:, self.place] = torch.linspace(seen.min() - margin, seen.max() + margin, _GRID, dtype=typical.dtype)
@@ -130,11 +132,13 @@ def _fit(request: _Request) -> Any:
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
     axes.plot(x, ensemble.moments(sweep.rows, Uncertainty.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
-        (data.X, data.given_y, GREY, "Training data"),
+        (data.unfilled(), data.given_y, GREY, "Training data"),
         (request.X, request.y, ORANGE, "Held-out data"),
     ]:
         if rows is not None and y is not None:
-            step, size = math.ceil(len(y) / _MOST_DOTS), float(np.clip(2000 / len(data), 3, 14))
+            present = ~rows[:, sweep.place].isnan()
+            rows, y = rows[present], y[present]
+            step, size = max(math.ceil(len(y) / _MOST_DOTS), 1), float(np.clip(2000 / len(data), 3, 14))
             faint = 0.8 if sweep.alone else 0.25  # These rows differ in the other columns too.
             axes.scatter(
                 sweep.along(rows[::step]),
@@ -173,7 +177,10 @@ def _calibration(request: _Request) -> Any:
     held_out = X is not None and y is not None
     y = y if X is not None and y is not None else fit.model.data.given_y.cpu()
     if request.classifies:
-        found = request.estimator.predict_proba(X).numpy() if held_out else request.estimator.loo().probabilities
+        if X is not None and held_out:
+            found = probabilities.predict(fit, X, request.estimator.sharpness_).numpy()
+        else:
+            found = request.estimator.loo().probabilities
         claimed, happened = found.ravel(), np.eye(found.shape[1])[y.long()].ravel()
         bins = np.unique(np.minimum(claimed * 10, 9).astype(int), return_inverse=True)[1]
         counts, names = np.bincount(bins), ("Predicted probability", "Observed frequency")
