@@ -16,6 +16,7 @@ from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.laplace import inverse_root, unbounded
 from gpframe.inference.normals import Normal, sigma_points
 from gpframe.inference.target import Target
+from gpframe.model.joint import Model
 
 # With less than this share of the variance left out, a 95% interval loses under a quarter of a point of coverage.
 _NEGLIGIBLE = 0.02
@@ -23,6 +24,8 @@ _NEGLIGIBLE = 0.02
 _SHARE_A_PAIR = 0.015
 # More pairs than this changed neither coverage nor CRPS, even with eight rows.
 _MOST_PAIRS = 8
+# Without a Gaussian likelihood, each pair costs nearly as much as the search for the mode.
+_MOST_LATENT_PAIRS = 2
 # A member's log density may be this many standard deviations lower than is typical of a draw.
 _UNUSUAL = 3.0
 # A member that is lower still moves towards the mode, at most this many times before the mode takes its place.
@@ -39,28 +42,48 @@ class AutoInference(Inference):
     seeks_modes = False
 
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result:
-        missing = effective_number(mode) / mode.rows
+        varied = _varied(mode.model)
+        missing = effective_number(mode, varied) / mode.rows if varied.any() else 0.0
         if not missing >= _NEGLIGIBLE:
             return Result(mode.x, mode.converged)
-        pairs = min(math.ceil(missing / _SHARE_A_PAIR), _MOST_PAIRS)
+        most = _MOST_PAIRS if mode.model.likelihood.conjugate else _MOST_LATENT_PAIRS
+        pairs = min(math.ceil(missing / _SHARE_A_PAIR), most)
         # The mode is a member too, and adds no spread. And as in Student's t, few rows widen the posterior's tails.
         widening = math.sqrt((1 + 0.5 / pairs) * (1 + min(missing, 1)))
         target = Target(mode.model, tick, "averaging")
-        members = _around(target, mode, widening * sigma_points(pairs, len(mode.x)))
+        members = _around(target, mode, varied, widening * sigma_points(pairs, varied.sum()))
         return Result(mode.x, mode.converged, members=np.array([mode.x, *members]))
 
 
-def effective_number(mode: Mode) -> float:
-    """How many hyperparameters the rows determine, and not the prior."""
-    root = inverse_root(mode.information)
-    left_to_prior = ((root @ mode.model.space.prior_precision(mode.x)) * root).sum(1)
+def _varied(model: Model) -> np.ndarray:
+    """Which free values to average over.
+
+    Under a log link the mean of y grows with exp(variance / 2), whose average over a log-normal variance is infinite.
+    So unless the mean of y is the latent function itself, the kernel's variances stay at their mode.
+    """
+    slots = [slot for slot in model.space.free_slots for _ in range(slot.size)]
+    amplitudes = np.array([slot.owner.kind == "kernel" and slot.hyper.unit == "variance" for slot in slots])
+    return ~amplitudes | model.likelihood.additive
+
+
+def _root(information: np.ndarray, varied: np.ndarray) -> np.ndarray:
+    """A root of the varied values' covariance given the others, with a row of zeros for each of those."""
+    root = np.zeros((len(varied), varied.sum()))
+    root[varied] = inverse_root(information[varied][:, varied])
+    return root
+
+
+def effective_number(mode: Mode, varied: np.ndarray) -> float:
+    """How many of the varied hyperparameters the rows determine, and not the prior."""
+    root = _root(mode.information, varied)
+    left_to_prior = (mode.model.space.prior_precision(mode.x) @ root * root).sum(0)
     return float(np.clip(1 - left_to_prior, 0, 1).sum())
 
 
-def _around(target: Target, mode: Mode, points: np.ndarray) -> list[np.ndarray]:
+def _around(target: Target, mode: Mode, varied: np.ndarray, points: np.ndarray) -> list[np.ndarray]:
     """Carry points of the standard normal to the posterior near a mode."""
     u, information, _ = unbounded(target, mode)
-    normal, top = Normal(u, inverse_root(information)), target.value(u)
+    normal, top = Normal(u, _root(information, varied)), target.value(u)
     found = (_typical(target, normal, _tilted(target, normal, z), top, z @ z / 2) for z in points)
     return [mode.x if u is None else target.constrain(u) for u in found]
 

@@ -10,6 +10,9 @@ import torch
 
 from gpframe.devices import on_host
 
+# Alternating between equal variances and right angles this many times gives both to within a few percent.
+_BALANCING_ROUNDS = 30
+
 
 @dataclass(frozen=True)
 class Normal:
@@ -89,11 +92,17 @@ def normal_draws(count: int, p: int, rng: np.random.Generator) -> np.ndarray:
     return np.stack([half, -half], 1).reshape(-1, p)[:count]
 
 
+@functools.lru_cache(maxsize=64)
 def sigma_points(pairs: int, p: int) -> np.ndarray:
-    """Fixed points of the standard normal, each followed by its negative. Their mean square is p.
+    """Fixed points that stand for the standard normal, each followed by its negative.
 
-    With at least p pairs their covariance is the identity, and with fewer the pairs are at right angles.
+    With at least p pairs their covariance is the identity. With fewer, the pairs are at right angles to each other,
+    and each coordinate still has a variance of about 1.
     """
-    left, _, right = np.linalg.svd(np.random.default_rng(0).standard_normal((pairs, p)), full_matrices=False)
-    half = left @ right * math.sqrt(max(pairs, p))
-    return np.stack([half, -half], 1).reshape(-1, p)
+    half = np.random.default_rng(0).standard_normal((pairs, p))
+    for _ in range(_BALANCING_ROUNDS):
+        left, _, right = np.linalg.svd(half / np.linalg.norm(half, axis=0), full_matrices=False)
+        half = left @ right * math.sqrt(max(pairs, p))
+    points = np.stack([half, -half], 1).reshape(-1, p)
+    points.flags.writeable = False
+    return points
