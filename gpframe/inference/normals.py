@@ -10,7 +10,7 @@ import torch
 
 from gpframe.devices import on_host
 
-# Alternating between equal variances and right angles this many times gives both to within a few percent.
+# Alternating between equal variances and right angles this many times gives both to within a fifth.
 _BALANCING_ROUNDS = 30
 
 
