@@ -32,8 +32,9 @@ class GPRegressor(RegressorMixin, GPEstimator):
         kernel_choice: A registered name or an expression, in place of ``kernel``.
         kernel_settings: Keywords for the named kernels.
         solver: ``"auto"``, ``"exact"``, ``"features"``, ``"sparse"`` or ``"neighbors"``, or a solver object.
-        inference: ``"map"``, ``"laplace"``, ``"svi"`` or ``"nuts"``, or an inference object. None keeps the
-            given hyperparameters and only conditions.
+        inference: ``"auto"`` finds the hyperparameters' mode, and averages predictions over their posterior where
+            rows are few. ``"map"`` uses the mode alone. ``"laplace"``, ``"svi"``, ``"nuts"`` and inference objects
+            give posterior draws. None keeps the given hyperparameters and only conditions.
         priors: Distributions by name, on a hyperparameter (``"length_scale"``) or its log (``"log_length_scale"``).
         fixed: Names of hyperparameters to keep as given.
         mean: ``"constant"``, ``"zero"``, ``"linear"``, a plugin's name or a :class:`Mean`. Its coefficients are
@@ -72,7 +73,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         kernel_choice: str | None = None,
         kernel_settings: Mapping[str, Any] | None = None,
         solver: str | Solver = "auto",
-        inference: str | Inference | None = "map",
+        inference: str | Inference | None = "auto",
         priors: Mapping[str, torch.distributions.Distribution] | None = None,
         fixed: Iterable[str] = (),
         mean: str | Mean = "constant",

@@ -30,7 +30,7 @@ class Fitted:
     def of(cls, method: Inference | None, learnt: Learnt, tick: Tick) -> "Fitted":
         model, result = learnt.model, learnt.result
         points = result.representatives(member_count(model))
-        if model.data.stream and len(points) > 1:
+        if model.data.stream and result.draws is not None:
             points = np.vstack([result.x, points])  # The median's likelihood cannot be found later.
         ensemble = Ensemble.of(model, points, tick)
         if stream := model.data.stream:
