@@ -90,7 +90,7 @@ def scores(X: pd.DataFrame, y: np.ndarray, rows: int, informative: bool, seed: i
 
 def main() -> None:
     args = arguments(__doc__, ["development", "untouched", "informative"])
-    announce(["gpframe", "scikit-learn"])
+    announce(["scikit-learn"])
     warnings.simplefilter("ignore")
     for part in args.only:
         row(part, "Rows", "RMSE over the peer's", "Coverage, complete", "Coverage, incomplete", "Seconds")
