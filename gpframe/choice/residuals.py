@@ -10,9 +10,10 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from gpframe.fitting import newton
-from gpframe.likelihoods.noise import PREDICTION, Noise, NoiseCurve
+from gpframe.likelihoods.noise import PREDICTION, Noise, NoiseCurve, normal_terms
 from gpframe.model.points import Slope
 
 # A curve is a sum of this many cosines of its input's rank, so it can follow a change over a twelfth of the rows.
@@ -34,6 +35,10 @@ _NORMAL_COST = 5.0
 _NORMAL_CENTRE, _NORMAL_WIDTH = np.array([-2.0, 1.0, 0.0]), 1.5
 # The prior standard deviation of the log noise variance, around the GP's own.
 _LEVEL_WIDTH = 3.0
+# A curve gets a climb if one step promises this many nats. Koenker's test understates a strong effect, so it is low.
+_PROMISING = 1.0
+# A further normal gets a climb if the residuals' skewness or kurtosis is this many standard errors above the normal's.
+_SUSPECT = 1.5
 # A climb stops this many nats from the top.
 _TOLERANCE = 0.1
 
@@ -47,6 +52,8 @@ class Residuals:
     variance: np.ndarray
     values: np.ndarray
     noise_var: float
+    #: Which rows are censored and on which side, if any are.
+    sides: np.ndarray | None = None
 
     @functools.cached_property
     def inputs(self) -> np.ndarray:
@@ -82,7 +89,7 @@ class Shape:
         amplitudes: For each input that has a curve, the prior variance of its coefficients.
         coefficients: The log variance of the first normal, and then each curve's coefficients.
         normals: For a mixture, the first normal's mean, and then each further one's log odds, log width and mean.
-        gains: The nats that the curves and the further normals gained when they were added.
+        gains: The nats that the curves and the further normals gained when they were added, net of their cost.
     """
 
     amplitudes: dict[int, float]
@@ -105,14 +112,16 @@ class _Density:
     """The log density of the residuals and of the prior, at one shape."""
 
     def __init__(self, rows: Residuals, shape: Shape, design: np.ndarray, prior: tuple[np.ndarray, np.ndarray]) -> None:
-        self.shape, self.design, self.precision = shape, design, prior[1]
+        self.rows, self.shape, self.design, self.precision = rows, shape, design, prior[1]
         self.weights, means, variances = (part[:, None] for part in shape.mixture())
         self.std = np.exp(0.5 * np.clip(design @ shape.coefficients, -600, 600))
         noise, self.shift = variances * self.std**2, means * self.std
         total = rows.variance + noise
-        gap = rows.values - self.shift
-        self.share, self.pull, self.squares = noise / total, gap / total, gap * gap / total
-        joint = np.log(self.weights) - 0.5 * (self.squares + np.log(2 * math.pi * total))
+        arrays = (None if a is None else torch.from_numpy(a) for a in (rows.values - self.shift, total, rows.sides))
+        log_densities, self.pull, curvatures = (term.numpy() for term in normal_terms(*arrays))  # type: ignore[arg-type]
+        self.share, self.informative = noise / total, curvatures * total
+        self.excess = self.pull**2 * total - self.informative
+        joint = np.log(self.weights) + log_densities
         top = joint.max(0)
         density = (odds := np.exp(joint - top)).sum(0)
         self.responsibilities, self.log_likelihood = odds / density, float((top + np.log(density)).sum())
@@ -121,7 +130,7 @@ class _Density:
 
     @functools.cached_property
     def _by_log_width(self) -> np.ndarray:
-        return self.responsibilities * self.share * (self.squares - 1)
+        return self.responsibilities * self.share * self.excess
 
     def in_log_variance(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's slope in its log noise variance, and that slope's variance.
@@ -129,15 +138,26 @@ class _Density:
         The variances are scaled to the slopes' own, as in Koenker's test, so that heavy tails do not pass for a curve.
         """
         slopes = 0.5 * (self._by_log_width + self.responsibilities * self.pull * self.shift).sum(0)
-        weights = (self.weights * self.share**2).sum(0) + 1e-300
+        weights = (self.weights * self.share**2 * self.informative).sum(0) + 1e-300
         return slopes, weights * (slopes @ slopes / weights.sum())
+
+    @functools.cached_property
+    def score(self) -> float:
+        """The value, with the curves' coefficients integrated out and less the cost of each curve and normal."""
+        shape, own = self.shape, slice(1, len(self.shape.coefficients))
+        cost = len(shape.amplitudes) * (_CURVE_COST + math.log(len(self.rows.inputs)))
+        if shape.amplitudes:
+            information = self.slope(False).information
+            assert information is not None
+            cost += 0.5 * (np.linalg.slogdet(information[own, own])[1] - np.log(self.precision[own]).sum())
+        return self.value - cost - len(shape.normals) // 3 * _NORMAL_COST
 
     def slope(self, rough: bool) -> Slope:
         """The information is the sum of the rows' outer products of slopes, as in Berndt, Hall, Hall and Hausman."""
         slopes, weights = self.in_log_variance()
         scores = self.design * slopes[:, None]
         if len(self.weights) == 1:
-            information = self.design.T @ (self.design * (0.5 * self.share.T**2))
+            information = self.design.T @ (self.design * (0.5 * self.share**2 * self.informative).T)
         else:
             by_mean = self.responsibilities * self.pull * self.std
             further = np.stack([self.responsibilities - self.weights, self._by_log_width, by_mean], 1)[1:]
@@ -161,51 +181,59 @@ def _climb(rows: Residuals, shape: Shape) -> _Density:
     return found.point or at(found.x)
 
 
-def _curve_evidence(rows: Residuals, fit: _Density) -> np.ndarray:
-    """Laplace's evidence for a curve against none, one Newton step from the fit. It is shaped (input, amplitude)."""
+def _curve_evidence(rows: Residuals, fit: _Density, inputs: list[int] | None = None) -> np.ndarray:
+    """Laplace's evidence for a curve against none, one Newton step from the fit. It is shaped (input, amplitude).
+
+    It is for further curves, or else for the fit's own, whose ``inputs`` are given.
+    """
     slopes, weights = fit.in_log_variance()
-    basis = rows.cosines - (weights @ rows.cosines)[:, None] / weights.sum()
+    basis = rows.cosines if inputs is None else rows.cosines[inputs]
+    basis = basis - (weights @ basis)[:, None] / weights.sum()
     curvature, pull = basis.transpose(0, 2, 1) @ (basis * weights[:, None]), slopes @ basis
-    for index, own in zip(fit.shape.amplitudes, fit.shape.coefficients[1:].reshape(-1, len(_COSINES)), strict=True):
-        pull[index] += curvature[index] @ own
+    if inputs is not None:
+        pull += (curvature @ fit.shape.coefficients[1:].reshape(len(inputs), -1, 1))[..., 0]
     values, axes = np.linalg.eigh(curvature)
     along, stiffness = np.einsum("ik,ikj->ij", pull, axes)[..., None], 1 + values.clip(0)[..., None] * _AMPLITUDES
     return 0.5 * (along**2 * _AMPLITUDES / stiffness - np.log(stiffness)).sum(1)
 
 
-def _with_curve(rows: Residuals, fit: _Density, forced: bool) -> _Density | None:
-    """With the best further curve if it is worth its cost, and with each curve's best amplitude."""
-    shape, evidence = fit.shape, _curve_evidence(rows, fit)
-    gains, amplitudes = evidence.max(1), _AMPLITUDES[evidence.argmax(1)]
+def _with_curve(fit: _Density, forced: bool) -> _Density | None:
+    """With the most promising further curve, if any is."""
+    rows, shape = fit.rows, fit.shape
+    gains = (evidence := _curve_evidence(rows, fit)).max(1)
     gains[[*shape.amplitudes, *(index for index, own in enumerate(rows.knots) if len(own[0]) < 2)]] = -math.inf
     best = int(gains.argmax())
-    if len(shape.amplitudes) < _MOST_CURVES and gains[best] > (-math.inf if forced else _curve_cost(rows)):
-        coefficients = np.append(shape.coefficients, np.zeros(len(_COSINES)))
-        shape = replace(shape, coefficients=coefficients, gains=(shape.gains[0] + gains[best], shape.gains[1]))
-        return _climb(rows, replace(shape, amplitudes={i: amplitudes[i] for i in (*shape.amplitudes, best)}))
-    if any(amplitudes[index] > own for index, own in shape.amplitudes.items()):
-        return _climb(rows, replace(shape, amplitudes={i: max(amplitudes[i], a) for i, a in shape.amplitudes.items()}))
-    return None
-
-
-def _curve_cost(rows: Residuals) -> float:
-    return _CURVE_COST + math.log(len(rows.inputs))
-
-
-def _with_normal(rows: Residuals, fit: _Density, forced: bool) -> _Density | None:
-    """With a further normal, which starts out wide enough for the worst residual, if it is worth its cost."""
-    shape, (weights, _, _) = fit.shape, fit.shape.mixture()
-    if len(weights) == _MOST_NORMALS:
+    least = -math.inf if forced else _PROMISING + 0.5 * math.log(len(gains))
+    if len(shape.amplitudes) == _MOST_CURVES or not gains[best] > least:
         return None
-    narrower = 0.7 if len(weights) == 1 else 0.0
+    amplitudes = shape.amplitudes | {best: _AMPLITUDES[evidence[best].argmax()]}
+    coefficients = np.append(shape.coefficients, np.zeros(len(_COSINES)))
+    return _with_best_amplitudes(_climb(rows, replace(shape, amplitudes=amplitudes, coefficients=coefficients)))
+
+
+def _with_best_amplitudes(fit: _Density) -> _Density:
+    """One step from no curve understates a steep one, so the amplitudes are chosen again while they rise."""
+    while True:
+        own = [*fit.shape.amplitudes]
+        best = _AMPLITUDES[_curve_evidence(fit.rows, fit, own).argmax(1)]
+        if (best <= (now := np.array([*fit.shape.amplitudes.values()]))).all():
+            return fit
+        fit = _climb(fit.rows, replace(fit.shape, amplitudes=dict(zip(own, np.maximum(best, now), strict=True))))
+
+
+def _with_normal(fit: _Density, forced: bool) -> _Density | None:
+    """With a further normal, which starts out wide enough for the worst residual, if one may help."""
+    rows, shape, count = fit.rows, fit.shape, len(fit.weights)
+    z = (rows.values / np.sqrt(rows.variance + fit.std**2))[slice(None) if rows.sides is None else rows.sides == 0]
+    z = (z - z.mean()) / (z.std() or 1)
+    suspect = max(abs(np.mean(z**3)) / math.sqrt(6), (np.mean(z**4) - 3) / math.sqrt(24)) * math.sqrt(len(z)) > _SUSPECT
+    if count == _MOST_NORMALS or not (forced or suspect):
+        return None
+    narrower = math.log(2) * (count == 1)
     width = math.log(max(np.abs(rows.values / fit.std).max() / 2, 2)) + narrower / 2
-    normals = np.append(shape.normals if len(shape.normals) else 0.0, [_NORMAL_CENTRE[0] - len(weights), width, 0.0])
+    normals = np.append(shape.normals if count > 1 else 0.0, [_NORMAL_CENTRE[0] - count, width, 0.0])
     coefficients = np.append(shape.coefficients[0] - narrower, shape.coefficients[1:])
-    found = _climb(rows, replace(shape, coefficients=coefficients, normals=normals))
-    if not forced and (found.value - fit.value) < _NORMAL_COST:
-        return None
-    found.shape = replace(found.shape, gains=(shape.gains[0], shape.gains[1] + found.value - fit.value))
-    return found
+    return _climb(rows, replace(shape, coefficients=coefficients, normals=normals))
 
 
 @dataclass(frozen=True)
@@ -221,19 +249,19 @@ class NoiseFit:
 def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Shape | None = None) -> NoiseFit:
     """``varying`` and ``heavy`` are each True, False or ``"auto"``. What ``start`` has is kept."""
     fit = _climb(rows, start or Shape({}, np.log([rows.noise_var]), np.empty(0)))
+    steps = [(_with_curve, varying), (_with_normal, heavy)]
     while True:
-        shape = fit.shape
-        better = varying and _with_curve(rows, fit, varying is True and not shape.amplitudes)
-        if not (better := better or (heavy and _with_normal(rows, fit, heavy is True and not len(shape.normals)))):
-            break
-        assert isinstance(better, _Density)
-        fit = better
-    size = len(shape.coefficients)
-    information = fit.slope(False).information
-    assert information is not None
-    occam = 0.5 * (np.linalg.slogdet(information[1:size, 1:size])[1] - np.log(fit.precision[1:size]).sum())
-    cost = occam + len(shape.amplitudes) * _curve_cost(rows) + len(shape.normals) // 3 * _NORMAL_COST
-    return NoiseFit(shape, *_as_noise(rows, fit), fit.value - cost)
+        lacking = not fit.shape.amplitudes, not len(fit.shape.normals)
+        trials = []
+        for kind, (step, wanted) in enumerate(steps):
+            forced = wanted is True and lacking[kind]
+            if wanted and (trial := step(fit, forced)) and (forced or trial.score > fit.score):
+                trials.append((trial.score, kind, trial))
+        if not trials:
+            return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score)
+        score, kind, better = max(trials, key=lambda trial: trial[0])
+        gains = np.add(fit.shape.gains, (score - fit.score) * np.eye(2)[kind])
+        fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))
 
 
 def _as_noise(rows: Residuals, fit: _Density) -> tuple[Noise, float]:

@@ -14,7 +14,7 @@ from gpframe import linalg
 from gpframe.data.dataset import Data
 from gpframe.likelihoods import predictive
 from gpframe.likelihoods.gaussian import Gaussian
-from gpframe.likelihoods.noise import Noise
+from gpframe.likelihoods.noise import Noise, normal_terms
 from gpframe.likelihoods.transforms import Transform
 from gpframe.moments import Moments, normal_quantile
 from gpframe.parameters import hyperparameters
@@ -28,6 +28,11 @@ _SERIES_TERMS = 12
 _LATENT_REACH = 5.0
 # Averages over the nodes are taken for this many values at once, which stay in cache.
 _VALUES_AT_ONCE = 2048
+# A row that may or may not be an outlier has a negative curvature, which no normal has. It keeps this share of the
+# curvature that it would have if that were settled.
+_LEAST_CURVATURE = float(__import__("os").environ.get("LC", 0.3))
+# A row that is censored far beyond its bound says nothing. It keeps this share of an ordinary row's precision.
+_WEAKEST_SITE = 1e-4
 
 
 class Flexible(Gaussian):
@@ -52,12 +57,13 @@ class Flexible(Gaussian):
     def registry_name(cls) -> str:
         return "flexible" if cls is Flexible else cls.__name__
 
-    @classmethod
-    def of(cls, transform: Transform | None, noise: Noise) -> Self:
-        """With every setting decided."""
-        found = cls(transform or "none", varying_noise=bool(noise.curves), heavy_tails=not noise.is_normal)
-        found.noise = noise
-        return found
+    def decided(self, transform: Transform | None, noise: Noise) -> Self:
+        """A copy with every setting decided."""
+        twin = self.copy()
+        choices = {"transform": transform or "none", "varying_noise": bool(noise.curves)}
+        twin.settings = self.settings.model_copy(update=choices | {"heavy_tails": not noise.is_normal})
+        twin.noise = noise
+        return twin
 
     @property
     def transform(self) -> Transform | None:
@@ -69,35 +75,41 @@ class Flexible(Gaussian):
 
     # Fitting.
 
+    def sides(self, y: Tensor) -> Tensor | None:
+        """Which rows are censored and on which side, if any may be."""
+        return self.transform.sides(y) if self.transform and any(self.transform.censored) else None
+
     def normalized(self, data: Data, held_out: Moments | None) -> Data:
         """The rows as the Gaussian solver is to see them.
 
-        Given each row's prediction from the other rows, it also gets its own noise. With heavy tails that is the normal
-        noise which would move the prediction as far as the mixture does, so an outlier hardly moves it.
+        Given each row's prediction from the other rows, it also gets its own noise. An outlier or a censored row
+        becomes the normal observation that would move that prediction just as it does: expectation propagation's site.
         """
         y = z = data.given_y
         log_jacobian, stream, known = torch.zeros_like(y), data.stream, data.y_var
         if transform := self.transform:
             transform.check(y)
-            z, log_jacobian = transform(y), transform.log_slope(y)
-            known = known * (2 * log_jacobian).exp() if data.observed is None else known
-        if stream:
-            stream = replace(stream, transform=transform)
-        data = replace(data, y=z, y_var=known, observed=y, log_jacobian=log_jacobian, noise_scale=None, stream=stream)
+            z, log_jacobian = transform(y), transform.log_jacobian(y)
+            known = known * (2 * transform.log_slope(y)).exp() if data.observed is None else known
+        stream = stream and replace(stream, transform=transform)
+        data = replace(data, y=z, y_var=known, observed=y, log_jacobian=log_jacobian, stream=stream)
         if held_out is None:
-            return data
-        scale = self.noise.scale(data.X, held_out.mean)
-        if self.noise.is_normal:
-            return replace(data, noise_scale=scale)
+            return replace(data, noise_scale=None, site_var=None)
+        scale, sides = self.noise.scale(data.X, held_out.mean), self.sides(y)
+        if self.noise.is_normal and sides is None:
+            return replace(data, noise_scale=scale, site_var=None)
         weights, means, noises = self.noise.normals(self.noise_var * scale)
-        gap, spread = z - held_out.mean, held_out.variance + data.y_var
-        joint = weights.log() + _log_normal(gap - means, spread + noises)
-        precisions = joint.softmax(0) / (spread + noises)
-        shares = precisions / precisions.sum(0)
-        shift, noise = (shares * means).sum(0), (shares * noises).sum(0)
-        # As in expectation propagation, the evidence is corrected by what the normal misses of the mixture's density.
-        log_jacobian = log_jacobian + joint.logsumexp(0) - _log_normal(gap - shift, spread + noise)
-        return replace(data, y=z - shift, noise_scale=noise / self.noise_var, log_jacobian=log_jacobian)
+        spread = held_out.variance + data.known_noise
+        log_densities, slopes, curvatures = normal_terms(z - held_out.mean - means, spread + noises, sides)
+        shares = (joint := weights.log() + log_densities).softmax(0)
+        slope, within = (shares * slopes).sum(0), (shares * curvatures).sum(0)
+        noise = (shares * noises / (spread + noises)).sum(0) / (shares / (spread + noises)).sum(0)
+        curvature = (within - (shares * (slopes - slope) ** 2).sum(0)).maximum(_LEAST_CURVATURE * within)
+        total = 1 / curvature.maximum(_WEAKEST_SITE / (spread + noise))
+        # The evidence is corrected by what the normal observation's density misses of the true one.
+        log_jacobian = log_jacobian + joint.logsumexp(0) - normal_terms(slope * total, total, None)[0]
+        sites = {"noise_scale": noise / self.noise_var, "site_var": (total - spread - noise).relu()}
+        return replace(data, y=held_out.mean + slope * total, log_jacobian=log_jacobian, **sites)  # type: ignore[arg-type]
 
     # Prediction.
 
@@ -171,10 +183,11 @@ class Flexible(Gaussian):
     def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
         weights, means, noises = self.noise.normals(self.noise_var.expand_as(y))
         z = self.transform(y) if self.transform else y
-        found = (weights.log() + _log_normal(z - latent.mean - means, latent.variance + noises)).logsumexp(0)
+        each = normal_terms(z - latent.mean - means, latent.variance + noises, self.sides(y))[0]
+        found = (weights.log() + each).logsumexp(0)
         if not self.transform:
             return found
-        return (found + self.transform.log_slope(y)).masked_fill(~self.transform.allows(y), -math.inf)
+        return (found + self.transform.log_jacobian(y)).masked_fill(~self.transform.allows(y), -math.inf)
 
     def draw(self, f: Tensor, seed: int) -> Tensor:
         rng, noise = np.random.default_rng(seed), self.noise
@@ -182,7 +195,3 @@ class Flexible(Gaussian):
         standard = f.new_tensor(rng.normal(np.take(noise.means, which), np.sqrt(np.take(noise.variances, which))))
         z = f[0] + standard * self.noise_var**0.5
         return self.transform.inverse(z) if self.transform else z
-
-
-def _log_normal(gap: Tensor, variance: Tensor) -> Tensor:
-    return -0.5 * (gap * gap / variance + torch.log(2 * math.pi * variance))

@@ -1,5 +1,6 @@
 """Noise whose size differs from row to row, and whose distribution is a mixture of normals."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -55,3 +56,23 @@ class Noise:
             3, -1, *[1] * variance.ndim
         )
         return weights, means * variance.sqrt(), variances * variance
+
+
+def normal_terms(gap: Tensor, variance: Tensor, sides: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """A normal's log density at this distance from its mean, its slope in the mean, and minus its curvature.
+
+    Where ``sides`` is -1 or 1, they are those of the probability of lying at least that low or that high.
+    """
+    precision = 1 / variance
+    slope = gap * precision
+    log_density = -0.5 * (gap * slope + torch.log(2 * math.pi * variance))
+    if sides is None:
+        return log_density, slope, precision
+    z = -sides * gap * precision.sqrt()
+    log_mass, exact = torch.special.log_ndtr(z), sides == 0
+    mills = math.sqrt(2 / math.pi) / torch.special.erfcx(-z / math.sqrt(2))
+    return (
+        torch.where(exact, log_density, log_mass),
+        torch.where(exact, slope, sides * mills * precision.sqrt()),
+        torch.where(exact, precision, (mills * (mills + z)).clamp(0, 1) * precision),
+    )
