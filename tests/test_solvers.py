@@ -8,7 +8,7 @@ from support import GRID, SOLVERS, Gneiting, Quadratic, any_kernel, build, diffe
 
 import gpframe as gp
 from gpframe.data import dataset as data
-from gpframe.solvers import auto, features, nearest
+from gpframe.solvers import auto, features, nearest, searches
 from gpframe.solvers.base import Need
 
 SIZES = {"features": (gp.Features, 16, 8192), "sparse": (gp.Sparse, 3, 80), "neighbors": (gp.Neighbors, 2, 78)}
@@ -120,7 +120,7 @@ def test_a_solver_that_cannot_take_a_kernel_says_what_would(kernel, solver, mess
 
 @pytest.mark.parametrize("rows_per_corner", [1, 10**9])
 def test_the_tree_and_the_scan_find_the_nearest_rows(rows_per_corner, monkeypatch):
-    monkeypatch.setattr(nearest, "_ROWS_PER_CORNER", rows_per_corner)
+    monkeypatch.setattr(searches, "_ROWS_PER_CORNER", rows_per_corner)
     X, queries = torch.tensor(table(2003, 2)[0]), torch.tensor(table(20, 2, seed=1)[0])
     lengths = torch.tensor([0.5, 3.0]).double()
     finder = nearest.NeighborIndex(gp.RBF([1, 1]).bind(torch.tensor([0.5, 3, 1]).double().log()), X)

@@ -110,6 +110,10 @@ class SumKernel(_Pair):
     def diagonal(self, X: Tensor) -> Tensor:
         return reduce(add, (part.diag(X) for part in self.parts))
 
+    def coordinates(self, X: Tensor) -> Tensor | None:
+        # Each of its summands is a sum of one part.
+        return self.parts[0].coordinates(self.parts[0].select(X)) if len(self.parts) == 1 else None
+
     def _linearize(self, pairs: Pairs) -> Linearization:
         a, b = (part.linearize(pairs) for part in self.parts)
         return Linearization(

@@ -54,9 +54,9 @@ def _bisect(points: np.ndarray, count: int) -> list[np.ndarray]:
 def _most_correlated(search: NeighborIndex, count: int) -> list[Tensor]:
     """Give the first row that is left the rows most like it, again and again. These may be whole periods away."""
     X, blocks = search.X, []
-    left, weights = torch.arange(len(X), device=X.device), search.kernel.diag(X).clamp_min(1e-290).rsqrt()
+    left = torch.arange(len(X), device=X.device)
     for remaining in range(count, 0, -1):
-        score = search.kernel.matrix(X[left[:1]], X[left])[0].abs() * weights[left]
+        score = search.correlation.scores(X[left[:1]], left)[0]
         taken = torch.zeros_like(left, dtype=torch.bool)
         taken[score.topk(len(left) // remaining).indices] = True
         blocks.append(left[taken])

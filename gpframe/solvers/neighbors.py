@@ -105,34 +105,37 @@ class Neighbors(Solver):
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         if len(problem.X) <= self.num_neighbors + 1:
             return Exact().prepare(problem)
-        return NeighborsPlan(problem, self, state["blocks"] if state else None)
+        return NeighborsPlan(problem, self, state or {})
 
 
 class NeighborsPlan(Plan):
     """``blocks`` has a row of indices for each conditional: the neighbours, then the row itself.
 
-    The first block is the first rows in the order, and all of its rows count.
+    The first block is the first rows in the order, and all of its rows count. ``weights`` has an entry for each block.
     """
 
-    def __init__(self, problem: Problem, options: Neighbors, blocks: Tensor | None = None) -> None:
+    def __init__(self, problem: Problem, options: Neighbors, state: Mapping[str, Tensor]) -> None:
         super().__init__(problem)
         self.options, n, m = options, len(problem.X), options.num_neighbors
         self.complete = n - m - 1 <= options.num_conditionals
+        # A model that was saved before format 3 keeps the neighbours from which it has always predicted.
+        self.plain = bool(state) and "by_terms" not in state
+        blocks, weights = state.get("blocks"), state.get("weights")
         if blocks is None:
             rng = np.random.default_rng(problem.seed)
             order = torch.as_tensor(rng.permutation(n), device=problem.X.device)
-            # A prefix of one permutation, so that a smaller sample is part of a larger.
-            rows = np.sort(m + 1 + rng.permutation(n - m - 1)[: options.num_conditionals])
+            rows, shares = _sampled(rng, np.arange(m + 1, n), options.num_conditionals, problem.X.shape[1])
+            weights = problem.X.new_tensor(shares)
             found = NeighborIndex(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
             blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
-        self.blocks = blocks
+        self.blocks, self.weights = blocks, problem.X.new_ones(len(blocks)) if weights is None else weights
         #: The latest held-out errors and their hyperparameters. Tuning and calibration ask for the same ones.
         self.held_out: tuple[list[float], Moments] | None = None
 
     @functools.cached_property
     def search(self) -> NeighborIndex:
         with torch.inference_mode(False):
-            return NeighborIndex(self.problem.bound_kernel(), self.problem.X)
+            return NeighborIndex(self.problem.bound_kernel(), self.problem.X, self.plain)
 
     def groups(self) -> Sequence[tuple[Plan, Tensor]]:
         return self._groups
@@ -143,11 +146,11 @@ class NeighborsPlan(Plan):
             self.search, self.problem, self.options.predict_count(self.problem), self.options.num_conditionals
         )
 
-    def batches(self) -> Iterator[tuple[Tensor, int]]:
-        """Blocks, and how many of each one's last rows count."""
-        yield self.blocks[:1], self.blocks.shape[1]
+    def batches(self) -> Iterator[tuple[Tensor, int, Tensor]]:
+        """Blocks, how many of each one's last rows count, and their weights, shaped to multiply matrices."""
+        yield self.blocks[:1], self.blocks.shape[1], self.weights[:1, None, None]
         for rows in _batches(len(self.blocks) - 1, self.blocks.shape[1], self.blocks.device):
-            yield self.blocks[1:][rows], 1
+            yield self.blocks[1:][rows], 1, self.weights[1:][rows, None, None]
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> Evaluation:
         return NeighborsEvaluation(self, kernel, y, noise, need)
@@ -164,7 +167,28 @@ class NeighborsPlan(Plan):
         return Calibration(factor, factor) if abs(factor - 1) > 3 * standard_error else None
 
     def state(self) -> dict[str, Tensor]:
-        return {"blocks": self.blocks}
+        if self.plain:
+            return {"blocks": self.blocks}
+        state = {"blocks": self.blocks, "by_terms": self.blocks.new_ones(1)}
+        return state if self.complete else state | {"weights": self.weights}
+
+
+def _sampled(rng: np.random.Generator, places: np.ndarray, count: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """Places in the order, and weights: first that of a block that is sure to be taken, and then one for each place.
+
+    Only early rows have distant neighbours, so an even sample would see the long range in a few rows, by chance.
+    Here a place's chance goes with the spacing of the rows before it, and its weight undoes that (priority sampling).
+    The weighted sum estimates what an even sample's does, with less noise. A smaller sample is part of a larger.
+    """
+    if count >= len(places):
+        return places, np.ones(len(places) + 1)
+    # In one column, following the spacing would leave too few late rows to show the finest detail.
+    spacings = places ** (-1 / max(columns, 2))
+    keys = rng.random(len(places)) / spacings
+    ranked = np.argpartition(keys, count)
+    taken = np.sort(ranked[:count])
+    chances = np.append(1.0, np.minimum(keys[ranked[count]] * spacings[taken], 1))
+    return places[taken], count / len(places) / chances
 
 
 def _held_out_errors(evaluation: Evaluation) -> Moments | None:
@@ -210,13 +234,13 @@ class NeighborsEvaluation(Evaluation):
         self._kept: list[tuple[Tensor, ...]] = []
         gram, value = X.new_zeros(mean.size + 1, mean.size + 1), X.new_zeros(())
         failed = X.new_zeros((), dtype=torch.bool)
-        for blocks, counted in plan.batches():
+        for blocks, counted, weights in plan.batches():
             rows = X[blocks]
             L, floor_derivatives = _factorize(kernel(rows, rows), noise[blocks], failed)
             whitened = torch.linalg.solve_triangular(L, mean.columns(rows, y[blocks]), upper=False)
             residuals = whitened[:, -counted:].clone()
-            gram += residuals.flatten(0, 1).mT @ residuals.flatten(0, 1)
-            value -= (L.diagonal(0, -2, -1)[:, -counted:].log() + 0.5 * math.log(2 * math.pi)).sum()
+            gram += (weights * residuals).flatten(0, 1).mT @ residuals.flatten(0, 1)
+            value -= (weights[:, 0] * (L.diagonal(0, -2, -1)[:, -counted:].log() + 0.5 * math.log(2 * math.pi))).sum()
             if need is not Need.VALUE:
                 whitened[:, -counted:] = 0
                 picks = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)[:, -counted:].expand(len(L), -1, -1)
@@ -240,14 +264,14 @@ class NeighborsEvaluation(Evaluation):
         total, by_noise, U = torch.zeros_like(params), torch.zeros_like(self.y), X.new_zeros(len(X), len(T))
         information = params.new_zeros(len(params) + 1, len(params) + 1)
         curvature = self.need is Need.CURVATURE and len(params) > 0
-        for (blocks, counted), (b, a, residuals, floor_derivatives) in zip(
+        for (blocks, counted, weights), (b, a, residuals, floor_derivatives) in zip(
             self.plan.batches(), self._kept, strict=True
         ):
             in_noise, in_diagonal = floor_derivatives
             # a is K⁻¹[H r]T for the neighbours alone. The gradient is Σ W ∘ ∂K for W = b cᵀ.
             a, e = a @ T, residuals @ T
-            U.index_add_(0, blocks.flatten(), (b @ e).flatten(0, 1))
-            c = a @ e.mT + 0.5 * (b @ (e @ e.mT) - b)
+            U.index_add_(0, blocks.flatten(), (weights * b @ e).flatten(0, 1))
+            c = weights * (a @ e.mT + 0.5 * (b @ (e @ e.mT) - b))
             linear = kernel.linearize(Pairs(rows := X[blocks], rows))
             W = b * c.mT if counted == 1 else b @ c.mT
             W.diagonal(0, -2, -1).mul_(1 + in_diagonal)
@@ -255,11 +279,12 @@ class NeighborsEvaluation(Evaluation):
             if curvature and counted == 1:
                 # Fisher's information for a normal: from its log variance, and from its standardised mean.
                 dK_b = torch.cat([*(tangent.apply(b) for tangent in linear.tangents()), b * in_noise[..., None]], -1)
-                scores = (torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ dK_b).flatten(0, 1)
+                scores = (weights.sqrt() * torch.cat([b * math.sqrt(0.5), a[..., -1:]], -1).mT @ dK_b).flatten(0, 1)
                 information += scores.mT @ scores
             total += linear.pull(W)
-        conditionals, size = len(self.plan.blocks) - 1, self.plan.blocks.shape[1]
-        return Gradient(total, by_noise, U, information * (1 + size / conditionals) if curvature else None)
+        # The first block's rows are taken to be as informative as the others.
+        first = self.plan.blocks.shape[1] * self.plan.weights[0] / self.plan.weights[1:].sum()
+        return Gradient(total, by_noise, U, information * (1 + first) if curvature else None)
 
 
 class NeighborsPosterior(Posterior):
@@ -283,7 +308,7 @@ class NeighborsPosterior(Posterior):
         return 8 * self.count
 
     def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
-        return self._krige(X, self.plan.search.nearest(X.detach(), self.count), uncertainty, part)
+        return self._krige(X, self.plan.search.around(X.detach(), self.count), uncertainty, part)
 
     def leave_one_out(self) -> Moments:
         parts = [self.held_out(rows) for rows in torch.arange(len(self.problem.X), device=self.y.device).split(4096)]
