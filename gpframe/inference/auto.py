@@ -23,7 +23,7 @@ _NEGLIGIBLE = 0.02
 # There is a pair of members for each such share of the variance, so that few pairs only ever estimate a small term.
 _SHARE_A_PAIR = 0.015
 # More pairs than this changed neither coverage nor CRPS, even with eight rows.
-_MOST_PAIRS = 8
+_MOST_PAIRS = 6
 # Without a Gaussian likelihood, each pair costs nearly as much as the search for the mode.
 _MOST_LATENT_PAIRS = 2
 # A member's log density may be this many standard deviations lower than is typical of a draw.
@@ -48,8 +48,9 @@ class AutoInference(Inference):
             return Result(mode.x, mode.converged)
         most = _MOST_PAIRS if mode.model.likelihood.conjugate else _MOST_LATENT_PAIRS
         pairs = min(math.ceil(missing / _SHARE_A_PAIR), most)
-        # The mode is a member too, and adds no spread. And as in Student's t, few rows widen the posterior's tails.
-        widening = math.sqrt((1 + 0.5 / pairs) * (1 + min(missing, 1)))
+        # The mode is a member too, and adds no spread. And with n rows the posterior is more like Student's t than a
+        # normal, which makes its variance larger by about 2/n.
+        widening = math.sqrt((1 + 0.5 / pairs) * (1 + 2 / mode.rows))
         target = Target(mode.model, tick, "averaging")
         members = _around(target, mode, varied, widening * sigma_points(pairs, varied.sum()))
         return Result(mode.x, mode.converged, members=np.array([mode.x, *members]))
