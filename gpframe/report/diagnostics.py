@@ -1,13 +1,16 @@
 """Doubts about a fit, each with what to try."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from gpframe.errors import GPFrameError
+from gpframe.inference.auto import AutoInference
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
+from gpframe.report import validation
 from gpframe.solvers.base import Uncertainty
 from gpframe.solvers.contributions import Contribution
 
@@ -28,13 +31,34 @@ def concerns(fit: Fitted) -> list[str]:
 
 def notes(fit: Fitted) -> list[str]:
     found, model = concerns(fit) + list(_at_bounds(fit)), fit.model
+    found += _attempted(validation.doubts, fit, "Leave-one-out predictions")
     if model.likelihood.has_noise:
-        found += _empty_parts(fit)
+        found += _attempted(_empty_parts, fit, "The kernel's components")
         if (jitter := fit.ensemble.members[0].posteriors[0].jitter) > 0.01 * model.noise_var(fit.result.x):
             found.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
     if (kept_as := model.data.kept_as) is not None:
         found.append(f"{len(kept_as) - len(model.data):,} rows are copies of others, and were counted once")
     return found
+
+
+def averaging(fit: Fitted) -> str | None:
+    """Under ``inference="auto"``, whether the predictions are averaged over the hyperparameters, and why."""
+    if not isinstance(fit.method, AutoInference) or not len(fit.result.x):
+        return None
+    if len(fit.ensemble) == 1:
+        return "Predictions use the hyperparameters' most probable values, since averaging would hardly change them"
+    return (
+        f"Predictions are averaged over {len(fit.ensemble)} plausible settings of the hyperparameters, since the rows "
+        "were too few to settle them. The table shows the most probable setting"
+    )
+
+
+def _attempted(check: Callable[[Fitted], Iterable[str]], fit: Fitted, subject: str) -> list[str]:
+    """A summary is needed most when a fit is broken, so a check that fails is one more doubt and not an error."""
+    try:
+        return list(check(fit))
+    except (GPFrameError, ArithmeticError, MemoryError, RuntimeError, ValueError) as error:
+        return [f"{subject} could not be checked: {str(error).rstrip('.')}"]
 
 
 def _at_bounds(fit: Fitted) -> Iterator[str]:
