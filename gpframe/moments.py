@@ -29,6 +29,10 @@ class Moments:
             return self
         return Moments(self.mean.to(device), None if self.spread is None else self.spread.to(device))
 
+    def shifted(self, offset: Tensor | None) -> "Moments":
+        """With any offset added to the mean."""
+        return self if offset is None else Moments(self.mean + offset.to(self.mean.device), self.spread)
+
     def plus_variance(self, variance: Tensor | float) -> "Moments":
         """With independent noise of this variance added to each row."""
         if self.variance.ndim > self.mean.ndim:

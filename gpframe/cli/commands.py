@@ -65,6 +65,8 @@ def fit(args: argparse.Namespace) -> None:
     table.refuse_totals()
     target, categories = table.find(args.target), [table.find(name) for name in args.categories]
     names = [table.find(name) for name in args.columns] if args.columns else list(table.cells.columns.drop(target))
+    exposure = _training_exposure(args, table, target)
+    names = [name for name in names if args.columns or name != table.style.exposure]
     if target in names or not names:
         raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
     # Row numbers are an input only if they are asked for, or if there is no other.
@@ -82,7 +84,7 @@ def fit(args: argparse.Namespace) -> None:
         model = gp.GPClassifier(**options).fit(X, table.column(target, "category").astype(str))
     else:
         y = table.column(target, "number")
-        model = gp.GPRegressor(likelihood=args.likelihood, **options).fit(X, y)
+        model = gp.GPRegressor(likelihood=args.likelihood, **options).fit(X, y, exposure=exposure)
     model.csv_style_ = dataclasses.asdict(table.style)
     model.save(args.out)
     print(model.summary())
@@ -93,9 +95,36 @@ def fit(args: argparse.Namespace) -> None:
             ahead += pd.Timedelta(days=args.forecast) if X.dtypes.iloc[0].kind == "M" else args.forecast
         figure = model.plot("fit", ahead)
         if not classes:
-            figure.axes[0].set_ylabel(target, parse_math=False)
+            figure.axes[0].set_ylabel(
+                target if exposure is None else f"{target} per unit of {table.style.exposure}", parse_math=False
+            )
         figure.savefig(args.plot)
         print(f"Saved {args.plot}", file=sys.stderr)
+
+
+def _training_exposure(args: argparse.Namespace, table: Any, target: str) -> Any:
+    if args.exposure is None:
+        return None
+    if args.likelihood.lower() == "classes":
+        raise InputError("Classes take no --exposure. For counts, use --likelihood negative_binomial")
+    if table.find(args.exposure) == target:
+        raise InputError(f"--exposure and --target must be different columns; both are {target!r}")
+    return table.exposure(args.exposure)
+
+
+def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
+    """From the column that is named, or else from the one that training used, if the file has it."""
+    from gpframe.cli.cells import note
+
+    if args.exposure is not None:
+        if isinstance(model, gp.GPClassifier):
+            raise InputError("A classifier takes no --exposure")
+        return table.exposure(args.exposure)
+    if (trained := table.trained.exposure) and trained.casefold() in map(str.casefold, table.cells.columns):
+        return table.exposure(trained)
+    if model._fitted.model.data.log_exposure is not None:
+        note("The predictions are per unit of exposure. For each row's own, name its column with --exposure")
+    return None
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -122,9 +151,9 @@ def predict(args: argparse.Namespace) -> None:
     layout = model._fitted.model.data.layout
     names = [str(name) for name in layout.names or ()]
     table = Table.read(args, names, Style(**getattr(model, "csv_style_", {})))
-    labels = table.row_labels()
+    labels, exposure = table.row_labels(), _new_exposure(args, table, model)
     if not names:  # Fitted to an array, so the columns go by position.
-        names = list(table.cells.columns)
+        names = [name for name in table.cells.columns if name != table.style.exposure]
         if len(names) == len(layout.columns) + 1 and names[0] in labels and names[1] != "Unnamed: 1":
             cells.note(f"Column {names.pop(0)!r} has no name and seems to label the rows, so it is not an input")
         if len(names) != len(layout.columns):
@@ -139,8 +168,8 @@ def predict(args: argparse.Namespace) -> None:
             f"p({c})": p for c, p in zip(model.classes_, found.T, strict=True)
         }
     else:
-        low, high = model.predict_interval(X, args.level, latent=args.latent)
-        mean, std = model.predict(X, return_std=True, latent=args.latent)
+        low, high = model.predict_interval(X, args.level, latent=args.latent, exposure=exposure)
+        mean, std = model.predict(X, return_std=True, latent=args.latent, exposure=exposure)
         results = {"mean": mean, "std": std, "lower": low, "upper": high}
     # The row numbers that pandas writes add nothing to the output, which has the same rows in the same order.
     counting = [str(row) for row in range(len(X))]

@@ -33,12 +33,13 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--out", required=True, metavar="MODEL.gpf")
     fit.add_argument("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
     fit.add_argument("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
+    fit.add_argument("--exposure", metavar="COLUMN", help="for counts, the time, area or population behind each")
     fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
     fit.add_argument("--inference", default="auto", type=str.lower, choices=["auto", "map", "laplace", "svi", "nuts"])
     for kind, default, example in [
         ("solver", "auto", "'sparse(num_inducing=64)'"),
         ("mean", "constant", "'linear'"),
-        ("likelihood", "gaussian", "'student_t(df=3)', or 'classes' for a classifier"),
+        ("likelihood", "gaussian", "'negative_binomial' or 'student_t(df=3)', or 'classes' for a classifier"),
     ]:
         text = f"any that `gpframe {kind}s` lists, such as {example} (default: {default})"
         fit.add_argument(f"--{kind}", default=default, metavar="EXPRESSION", help=text)
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("model", metavar="MODEL.gpf")
     predict.add_argument("data", metavar="NEW.csv")
     predict.add_argument("--level", type=float, default=0.95, help="the interval's probability (default: 0.95)")
+    predict.add_argument("--exposure", metavar="COLUMN", help="for counts (default: the column that fit was given)")
     predict.add_argument("--latent", action="store_true", help="leave the noise out")
 
     for command in (fit, predict):

@@ -27,6 +27,8 @@ class Style:
     date_formats: dict[str, str] = field(default_factory=dict)
     #: By column, the currency or percent sign of its numbers.
     units: dict[str, str] = field(default_factory=dict)
+    #: The column that held the counts' exposure.
+    exposure: str | None = None
 
 
 def _stated_decimal(args: argparse.Namespace) -> str | None:
@@ -102,6 +104,13 @@ class Table:
         text = self.cells[self.find(name)]
         self._require(text, self._missing(text, kind, ()), "is missing. Fill it in, or drop the row")
         return self._values(name, text, kind)
+
+    def exposure(self, name: str) -> pd.Series:
+        values, self.style.exposure = self.column(name, "number"), self.find(name)
+        self._require(
+            self.cells[self.find(name)], values <= 0, "is not a positive exposure. Correct it, or drop the row"
+        )
+        return values
 
     def input_column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
         """A column of X, with NaN or NaT in its missing cells."""

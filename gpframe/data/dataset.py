@@ -24,7 +24,7 @@ _FEWEST_ADMITTED = 256
 # Intervals mix over this many levels of known noise, where new rows come without their own.
 _NOISE_LEVELS = 16
 #: The fields of :class:`Data` that have an entry for each row, unless they are None.
-PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian", "missing", "gap_var")
+PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian", "missing", "gap_var", "log_exposure")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Data:
     missing: Tensor | None = None
     #: The noise variance that each row's missing cells add to ``y``. A new row's is not taken to be like it.
     gap_var: Tensor | None = None
+    #: If counts have an exposure, its log, which is added to the latent function.
+    log_exposure: Tensor | None = None
     #: What filled in these rows, or those that they were taken from. It spares :attr:`imputer` the work.
     filled_by: Imputer | None = field(default=None, repr=False)
 
@@ -89,6 +91,10 @@ class Data:
     def given_y(self) -> Tensor:
         """y as the user gave it."""
         return self.y if self.observed is None else self.observed
+
+    def exposed(self, f: Tensor, rows: Any = slice(None)) -> Tensor:
+        """What the likelihood sees of the latent function at these rows."""
+        return f if self.log_exposure is None else f + self.log_exposure[rows]
 
     def per_row(self) -> dict[str, Tensor]:
         return {name: values for name in PER_ROW if (values := getattr(self, name)) is not None}
@@ -150,10 +156,10 @@ class Data:
         return replace(self, kept_as=kept_as, filled_by=None, **both)
 
     def _with_fields_of(self, other: "Data") -> "Data":
-        """Complete rows that join incomplete ones say that they lack nothing."""
+        """Complete rows that join incomplete ones say that they lack nothing. Rows without an exposure have 1."""
         zeros: dict[str, Any] = {
             name: theirs.new_zeros(len(self), *theirs.shape[1:])
-            for name in ("missing", "gap_var")
+            for name in ("missing", "gap_var", "log_exposure")
             if getattr(self, name) is None and (theirs := getattr(other, name)) is not None
         }
         return replace(self, **zeros)

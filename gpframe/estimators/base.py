@@ -28,9 +28,10 @@ from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean
+from gpframe.model import exposure as exposures
 from gpframe.model.joint import Model
 from gpframe.plugins.expressions import resolve
-from gpframe.posterior import importance
+from gpframe.posterior import dispersion, importance
 from gpframe.posterior.fitted import Fitted
 from gpframe.report import diagnostics, export, gaps, plots
 from gpframe.report.progress import progress_bar
@@ -93,8 +94,8 @@ class GPEstimator(Estimator):
         with progress_bar(self.progress) as tick:
             model = allowing_for_gaps(checks.checked(build, data))
             fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
-            uneven = checks.uneven_columns(model, fit.result.x)
-        fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + uneven))
+            doubts = checks.uneven_columns(model, fit.result.x) + dispersion.concerns(fit)
+        fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + doubts))
         for concern in diagnostics.concerns(fit):
             warn(concern)
         self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
@@ -136,10 +137,12 @@ class GPEstimator(Estimator):
 
     @torch.inference_mode(False)
     @without_autocast
-    def _update(self, X: Any, y: Any, y_var: Any = None) -> Self:
+    def _update(self, X: Any, y: Any, y_var: Any = None, exposure: Any = None) -> Self:
         fit = self._fitted
         y_var = fit.model.data.usual_y_var if y_var is None else y_var
         more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout, allow_nan=True)
+        if (found := exposures.read_with_y(exposure, len(more), fit.model.likelihood, fit.model.data)) is not None:
+            more = replace(more, log_exposure=found.detach())
         with progress_bar(self.progress) as tick:
             self._fit = replace(fit, ensemble=fit.ensemble.extended(more, tick))
         return self
@@ -173,7 +176,9 @@ class GPEstimator(Estimator):
         """
         return export.to_tree(self._fitted, pointwise)
 
-    def plot(self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None) -> Any:
+    def plot(
+        self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None, exposure: Any = None
+    ) -> Any:
         """Draw the model, and return the matplotlib figure.
 
         Args:
@@ -181,8 +186,9 @@ class GPEstimator(Estimator):
             X: Held-out rows. A fit extends over them, and calibration is judged on them.
             y: Their observations.
             column: The column to draw along. The default is the most important one.
+            exposure: That of the held-out counts.
         """
-        return plots.draw(self, kind, X, y, column)
+        return plots.draw(self, kind, X, y, column, exposure)
 
     def _stored(self) -> dict[str, Any]:
         """Fitted attributes that do not follow from the fit."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from torch import Tensor
 
 from gpframe import devices
@@ -20,6 +21,7 @@ from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean
+from gpframe.model import exposure as exposures
 from gpframe.posterior import components, loo
 from gpframe.solvers.base import Solver, Uncertainty
 
@@ -40,7 +42,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
         mean: ``"constant"``, ``"zero"``, ``"linear"``, a plugin's name or a :class:`Mean`. Its coefficients are
             integrated out, so their uncertainty is part of the prediction.
         noise_var: A starting value, learnt unless it is fixed.
-        likelihood: ``"gaussian"``, ``"student_t"``, ``"poisson"``, a plugin's name or a :class:`Likelihood`.
+        likelihood: ``"gaussian"``, ``"student_t"``, ``"negative_binomial"`` for counts, ``"poisson"``, a plugin's
+            name or a :class:`Likelihood`.
         device: ``"cpu"`` or ``"cuda"``.
         dtype: ``"float64"`` or ``"float32"``, for the large matrices.
         random_state: Seeds every random choice. None gives fresh ones.
@@ -90,16 +93,18 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
     @torch.inference_mode(False)
     @without_autocast
-    def fit(self, X: Any, y: Any = None, y_var: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, y_var: Any = None, *, exposure: Any = None) -> Self:
         """Learn the hyperparameters and condition on the data. If that fails, an earlier fit is kept.
 
         Args:
             X: Rows and columns: an array, tensor, list, DataFrame, memory map or .npy file's path.
             y: One value for each row.
             y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
+            exposure: For counts, the time, area or population behind each. The mean count is proportional to it.
         """
         likelihood = options.read_likelihood(self.likelihood)
         data = read_data(X, y, y_var, self._solver(), devices.as_device(self.device), self.distributed)
+        data = exposures.attached(data, exposure, likelihood)
         return self._adopt(self._learn(data, likelihood, self.noise_var))
 
     def predict(
@@ -110,6 +115,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         *,
         latent: bool = False,
         y_var: Any = None,
+        exposure: Any = None,
     ) -> Any:
         """The mean of a new observation, and its standard deviation or covariance if asked.
 
@@ -118,6 +124,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         Args:
             latent: Describe the latent function, without the noise.
             y_var: Known noise of the new observations. The default is that of a random training row.
+            exposure: That of the new counts. The default is 1, so that the mean is a rate per unit of exposure.
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both")
@@ -125,20 +132,24 @@ class GPRegressor(RegressorMixin, GPEstimator):
         # Only a tensor can want a gradient, and without autograd's bookkeeping one row is a fifth quicker.
         with contextlib.nullcontext() if isinstance(X, Tensor) else torch.inference_mode():
             rows = self._read(X)
-            found = self._fit.ensemble.moments(rows, spread, latent, self._known_noise(y_var, rows))
+            known, offset = self._known_noise(y_var, rows), self._log_exposure(exposure, rows)
+            found = self._fit.ensemble.moments(rows, spread, latent, known, offset)
             if spread is Uncertainty.NONE:
                 return like(found.mean, X)
             return like(found.mean, X), like(found.variance if return_cov else found.std, X)
 
     def predict_interval(
-        self, X: Any, level: float = 0.95, *, latent: bool = False, y_var: Any = None
+        self, X: Any, level: float = 0.95, *, latent: bool = False, y_var: Any = None, exposure: Any = None
     ) -> tuple[Any, Any]:
         """The central interval that holds a new observation, or the latent function, with this probability."""
         require_share(level, "level")
-        found = self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2], latent=latent, y_var=y_var)
+        levels = [(1 - level) / 2, (1 + level) / 2]
+        found = self.predict_quantiles(X, levels, latent=latent, y_var=y_var, exposure=exposure)
         return found[:, 0], found[:, 1]
 
-    def predict_quantiles(self, X: Any, quantiles: Any, *, latent: bool = False, y_var: Any = None) -> Any:
+    def predict_quantiles(
+        self, X: Any, quantiles: Any, *, latent: bool = False, y_var: Any = None, exposure: Any = None
+    ) -> Any:
         """The values that a new observation falls below with these probabilities, shaped (len(X), len(quantiles))."""
         levels = np.ravel(to_host(quantiles)).tolist()
         if not levels:
@@ -146,18 +157,25 @@ class GPRegressor(RegressorMixin, GPEstimator):
         for level in levels:
             require_share(level, "quantiles")
         rows = self._read(X)
-        return like(self._fit.ensemble.quantiles(rows, levels, latent, self._known_noise(y_var, rows)).mT, X)
+        known, offset = self._known_noise(y_var, rows), self._log_exposure(exposure, rows)
+        return like(self._fit.ensemble.quantiles(rows, levels, latent, known, offset).mT, X)
 
-    def log_predictive_density(self, X: Any, y: Any, *, y_var: Any = None) -> Any:
+    def log_predictive_density(self, X: Any, y: Any, *, y_var: Any = None, exposure: Any = None) -> Any:
         """The log density of each y as a new observation, in y's own units. For counts it is a log probability."""
         rows = self._read(X)
         observed = as_vector(y, "y", len(rows))
         self._fit.model.likelihood.check_targets(observed.to(self._fit.model.space.device))
-        return like(self._fit.ensemble.log_density(rows, observed, self._known_noise(y_var, rows)), X)
+        offset = exposures.read_with_y(exposure, len(rows), self._fit.model.likelihood, self._fit.model.data)
+        return like(self._fit.ensemble.log_density(rows, observed, self._known_noise(y_var, rows), offset), X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
         """The coefficient of determination, R², of the predicted means."""
-        return super().score(to_host(X), to_host(y), to_host(sample_weight))
+        exposures.require_given(exposure, self._fitted.model.data)
+        means = self.predict(to_host(X), **({} if exposure is None else {"exposure": to_host(exposure)}))
+        return r2_score(to_host(y), means, sample_weight=to_host(sample_weight))
+
+    def _log_exposure(self, exposure: Any, rows: Tensor) -> Tensor | None:
+        return exposures.read(exposure, len(rows), self._fit.model.likelihood, self._fit.model.space.device)
 
     def _known_noise(self, y_var: Any, rows: Tensor) -> Tensor | None:
         if y_var is None:
@@ -181,9 +199,9 @@ class GPRegressor(RegressorMixin, GPEstimator):
         rng = options.read_generator(self.random_state if random_state is None else random_state)
         return like(self._fitted.ensemble.sample(self._read(X), num_samples, rng), X)
 
-    def update(self, X_new: Any, y_new: Any, y_var: Any = None) -> Self:
+    def update(self, X_new: Any, y_new: Any, y_var: Any = None, *, exposure: Any = None) -> Self:
         """Condition on more rows, in place, keeping the hyperparameters. ``y_var`` defaults to training's mean."""
-        return self._update(X_new, y_new, y_var)
+        return self._update(X_new, y_new, y_var, exposure)
 
     def loo(self, level: float = 0.95) -> loo.LeaveOneOut:
         """Predict each training row from all the others, in closed form, and score the predictions."""

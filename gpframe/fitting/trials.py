@@ -71,7 +71,9 @@ class Trials:
         self.depths = {slot.name: self._depth(slot) for slot in self.lengths}
         #: Every trial so far.
         self.scored: dict[bytes, Trial] = {}
-        self._learns_noise = any(slot.name == "noise_var" for slot in free)
+        # A dispersion is a noise too. Either is the last of the logs.
+        last = self.space.slots[-1]
+        self._learns_noise = last in free and last.hyper.unit == "noise" and last.owner.kind == "likelihood"
         amplitudes = scales.amplitude_entries(model.kernel, free)
         all_learnt = self._learns_noise and not model.data.known_noise.any()
         self._variances = [*amplitudes, -1] if amplitudes and all_learnt else []

@@ -27,8 +27,8 @@ _OUTLIER_SHARE = 0.05
 SAFE_LOG_VARIANCE = 6.0
 # What a class may write for speed. Each describes one distribution, so a subclass with another does not inherit it.
 _CLOSED_FORMS = (
-    *("conjugate", "additive", "log_prob", "expansion", "positive_curvature", "safe_variance", "check_targets"),
-    *("proxy", "outputs", "draw", "observe", "cdf", "quantiles", "log_predictive"),
+    *("conjugate", "additive", "log_link", "log_prob", "expansion", "positive_curvature", "safe_variance"),
+    *("check_targets", "proxy", "outputs", "draw", "observe", "cdf", "quantiles", "log_predictive"),
 )
 
 
@@ -54,6 +54,8 @@ class Likelihood(Component, ABC):
     conjugate: ClassVar[bool] = False
     #: Whether the mean of y is f itself, so that predicting it needs no latent variance.
     additive: ClassVar[bool] = False
+    #: Whether the mean of y is proportional to exp(f), so that an exposure can be given.
+    log_link: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -12,7 +12,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.likelihoods import distributions
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean, MeanBasis
-from gpframe.model import mean_fit, scales, scans
+from gpframe.model import exposure, mean_fit, scales, scans
 from gpframe.parameters.component import Component
 from gpframe.parameters.hyperparameters import Hyper
 from gpframe.parameters.naming import Slot, joint_slots
@@ -22,6 +22,9 @@ from gpframe.solvers.base import Problem
 
 #: The default prior's median noise, as a share of y's variance.
 TYPICAL_NOISE = 0.03
+# Counting adds a variance of about 1/y to log y. A noise far below that has no effect, and so no gradient to climb out
+# by. So a count's median noise is at least this share of it.
+_COUNTING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def read(
     noise_var: float | None,
     learn: bool,
 ) -> Defaults:
-    X, guess, components = data.X, likelihood.proxy(data.y), (kernel, function, likelihood)
+    X, guess, components = data.X, exposure.latent_guess(likelihood, data), (kernel, function, likelihood)
     slots = joint_slots(components)
     own = read_priors(priors, slots, X.device)
     fixed = read_fixed(fixed, slots, own) if learn else frozenset(slot.name for slot in slots)
@@ -78,6 +81,8 @@ def read(
         raise InputError(f"{error}. Give it other values, or rescale X") from None
     variance = mean_fit.signal_variance(mean)
     noise = math.log(TYPICAL_NOISE * min(variance, spread or variance))
+    if likelihood.log_link and likelihood.is_discrete(guess):
+        noise = max(noise, math.log(_COUNTING_SHARE / (float(data.y.mean()) + 0.5)))
     if likelihood.has_noise:
         name = slots[-1].name
         if noise_var is not None or name not in chosen:
@@ -98,7 +103,8 @@ def read(
         from_data = at_scale(start, held) if own or len(start) else typical.copy()
         if not likelihood.conjugate and (free := free_slots(likelihood)):
             span = slice(-likelihood.num_params(), None)
-            from_data[span] = scans.of_likelihood(likelihood, from_data[span], free, data.y, guess, math.exp(noise))
+            seen = data.exposed(guess)
+            from_data[span] = scans.of_likelihood(likelihood, from_data[span], free, data.y, seen, math.exp(noise))
         for slot in slots:
             # The user chose no centre for this prior, so it follows the scans.
             if slot.owner.kind != "kernel" and slot.hyper.unit is None and slot.name not in {*chosen, *own}:

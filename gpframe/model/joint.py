@@ -17,7 +17,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.means import Mean, MeanBasis
-from gpframe.model import defaults, mean_fit, scales
+from gpframe.model import defaults, exposure, mean_fit, scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
 from gpframe.parameters.component import DECLARE_WEIGHTS, Component
 from gpframe.parameters.space import Space
@@ -140,7 +140,7 @@ class Model:
     @functools.cached_property
     def guess(self) -> Tensor:
         """A crude guess at the latent function in each row."""
-        return self.likelihood.proxy(self.data.y)
+        return exposure.latent_guess(self.likelihood, self.data)
 
     @functools.cached_property
     def residual(self) -> Tensor:
@@ -161,7 +161,7 @@ class Model:
             return self.likelihood.bind(self.data.y.new_tensor(self.space.full(x)[self.likelihood_span]))
 
     def _mean_on(self, data: Data) -> MeanBasis:
-        guess = self.likelihood.proxy(data.y)
+        guess = exposure.latent_guess(self.likelihood, data)
         return mean_fit.fit(self.mean.function, data.X, guess, self.mean.intercept, self.likelihood)
 
     def fresh(self) -> "Model":
@@ -193,7 +193,7 @@ class Model:
         if self.likelihood.conjugate:
             return self.noise_var(x) + float(self.data.known_noise.median())
         y = self.likelihood.outputs(self.data.y)[0]
-        return 1 / float(self.likelihood_at(x).expansion(y, self.guess).precision.mean())
+        return 1 / float(self.likelihood_at(x).expansion(y, self.data.exposed(self.guess)).precision.mean())
 
     def joined(self, more: Data) -> "Model":
         self.kernel.check(more.X)

@@ -153,11 +153,12 @@ class LatentPoint(Point):
         """Each latent function at its mode on one group of rows, and its evidence there."""
         model, likelihood, (plan, rows) = self.model, self._bound(self._params), self.local.plan.groups()[group]
         outputs = likelihood.outputs(model.data.y[rows])
+        log_exposure = None if model.data.log_exposure is None else model.data.log_exposure[rows]
         for index, y in enumerate(outputs):
             if (start := model.latest_targets.get((group, index))) is None:
                 known = torch.full_like(y, model.signal_variance / 4)
                 start = Targets(model.guess[rows] if len(outputs) == 1 else 4 * y - 2, known)
-            ascent = Ascent(plan, likelihood, self._logs, y, start)
+            ascent = Ascent(plan, likelihood, self._logs, y, start, log_exposure)
             value = laplace.evidence(ascent, need)
             model.latest_targets[group, index] = ascent.targets
             yield ascent, value

@@ -150,16 +150,24 @@ class Ensemble:
         """The moments of f itself, or of one part of it."""
         return self.averaged(X, spread, lambda m, _, rows, __: latent_moments(m.posteriors[0], rows, spread, part))
 
-    def moments(self, X: Tensor, spread: Uncertainty, latent: bool, y_var: Tensor | None = None) -> Moments:
+    def moments(
+        self,
+        X: Tensor,
+        spread: Uncertainty,
+        latent: bool,
+        y_var: Tensor | None = None,
+        log_exposure: Tensor | None = None,
+    ) -> Moments:
         # Where the link bends, even the mean of an observation depends on the latent variance.
         bends = self.model.likelihood.transforms_y or not (latent or self.model.likelihood.additive)
         needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and bends else spread
         if not bends and (latent or needed is Uncertainty.NONE):
-            return self.latent(X, needed)
+            return self.latent(X, needed).shifted(log_exposure)
         usual = self.model.data.usual_y_var
 
         def predict(member: Member, likelihood: Likelihood, rows: Tensor, places: Rows) -> Moments:
             found = latent_moments(member.posteriors[0], rows, needed)
+            found = found.shifted(_at(log_exposure, places))
             likelihood = likelihood.at_rows(rows, found.mean)
             if latent:
                 return likelihood.curve_moments(found)
@@ -170,7 +178,7 @@ class Ensemble:
         return self.averaged(X.to(self.model.space.device), needed, predict).to(X.device)
 
     def _mixtures(
-        self, X: Tensor, y_var: Tensor | None, most: int = _QUANTILE_NUMBERS
+        self, X: Tensor, y_var: Tensor | None, log_exposure: Tensor | None, most: int = _QUANTILE_NUMBERS
     ) -> Iterator[tuple[Tensor, list[Likelihood], Moments]]:
         """By spans of rows: the members' likelihoods, and their latent moments with the known noise added."""
         X = X.to(self.model.space.device)
@@ -186,12 +194,19 @@ class Ensemble:
             if y_var is not None:
                 known = self.model.likelihood.on_latent_scale(known, means)
             noisy = Moments(means.repeat(len(levels), 1), (variances + known).flatten(0, 1))
-            yield rows, likelihoods * len(levels), noisy
+            yield rows, likelihoods * len(levels), noisy.shifted(_at(log_exposure, rows))
 
-    def quantiles(self, X: Tensor, levels: Sequence[float], latent: bool, y_var: Tensor | None = None) -> Tensor:
+    def quantiles(
+        self,
+        X: Tensor,
+        levels: Sequence[float],
+        latent: bool,
+        y_var: Tensor | None = None,
+        log_exposure: Tensor | None = None,
+    ) -> Tensor:
         """The mixture's quantiles, one row for each level."""
         found = X.new_empty(len(levels), len(X))
-        for rows, likelihoods, parts in self._mixtures(X, X.new_zeros(len(X)) if latent else y_var):
+        for rows, likelihoods, parts in self._mixtures(X, X.new_zeros(len(X)) if latent else y_var, log_exposure):
             if latent:
                 ends = likelihoods[0].curve(torch.stack([normal_quantile(parts, level) for level in levels]))
             else:
@@ -199,10 +214,12 @@ class Ensemble:
             found[:, rows.to(found.device)] = ends.to(found.device)
         return found
 
-    def log_density(self, X: Tensor, y: Tensor, y_var: Tensor | None = None) -> Tensor:
+    def log_density(
+        self, X: Tensor, y: Tensor, y_var: Tensor | None = None, log_exposure: Tensor | None = None
+    ) -> Tensor:
         """The mixture's log density at each row's y."""
         found, y = X.new_empty(len(X)), y.to(self.model.space.device)
-        for rows, likelihoods, parts in self._mixtures(X, y_var, _DENSITY_ROWS):
+        for rows, likelihoods, parts in self._mixtures(X, y_var, log_exposure, _DENSITY_ROWS):
             each = [
                 likelihood.log_predictive(y[rows], Moments(mean, variance))
                 for likelihood, mean, variance in zip(likelihoods, parts.mean, parts.variance, strict=True)
@@ -251,6 +268,10 @@ class Ensemble:
                 return None
             members.append(self.member(model, len(members), member.x, [targets], [p for p in grown if p]))
         return members
+
+
+def _at(log_exposure: Tensor | None, rows: Rows) -> Tensor | None:
+    return None if log_exposure is None else log_exposure[rows]
 
 
 def _root(covariance: Tensor) -> Tensor:

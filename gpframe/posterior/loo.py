@@ -44,7 +44,7 @@ class HeldOut:
 
     Attributes:
         likelihood: The likelihood, at the average hyperparameters if there are several draws.
-        latent: The latent function, with any known noise added.
+        latent: The latent function, with any known noise and the log of any exposure added.
     """
 
     likelihood: Likelihood
@@ -62,6 +62,7 @@ def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior])
     for posterior, y in zip(posteriors, likelihood.outputs(model.data.given_y), strict=True):
         found = posterior.leave_one_out()
         latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.known_noise)
+        latent = latent.shifted(model.data.log_exposure)
         for rows in linalg.spans(len(y), _ROWS_AT_ONCE):
             own = Moments(latent.mean[rows], latent.variance[rows])
             density[rows] += likelihood.at_rows(model.data.X[rows], own.mean).log_predictive(y[rows], own)

@@ -34,6 +34,8 @@ def to_tree(fit: Fitted, pointwise: bool | None) -> Any:
         "posterior": xarray.Dataset(variables, coordinates),
         "observed_data": xarray.Dataset({"y": ("row", model.data.given_y.cpu().numpy().copy())}),
     }
+    if model.data.log_exposure is not None:
+        groups["constant_data"] = xarray.Dataset({"exposure": ("row", model.data.log_exposure.exp().cpu().numpy())})
     statistics = {"diverging": result.diverging, "energy": result.energy}
     if known := {name: (axes, values.copy()) for name, values in statistics.items() if values is not None}:
         groups["sample_stats"] = xarray.Dataset(known, coordinates)
@@ -55,7 +57,9 @@ def _replicates(fit: Fitted, count: int) -> np.ndarray:
         for rows in linalg.spans(len(model.data), _JOINT_ROWS):
             X = model.data.X[rows]
             f = torch.stack([function.sample(X, int(own.sum()), rng, curve=False) for function in functions])
-            f = f + model.data.known_noise[rows].sqrt() * f.new_tensor(rng.standard_normal(f.shape))
+            f = model.data.exposed(f, rows) + model.data.known_noise[rows].sqrt() * f.new_tensor(
+                rng.standard_normal(f.shape)
+            )
             found[own, rows] = likelihood.at_rows(X, f[0].mean(0)).draw(f, int(rng.integers(2**31))).cpu().numpy()
     return found
 

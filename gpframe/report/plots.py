@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpframe.data.inputs import as_vector
 from gpframe.errors import InputError, require_extra, unknown
+from gpframe.model import exposure as exposures
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.report.summary import entry_names
@@ -42,13 +43,14 @@ class _Request:
     y: Tensor | None
     column: int | str | None
     pyplot: Any
+    log_exposure: Tensor | None = None
 
     @property
     def classifies(self) -> bool:
         return hasattr(self.estimator, "classes_")
 
 
-def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None) -> Any:
+def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None, exposure: Any) -> Any:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise unknown("kind of plot", kind, _KINDS)
     fit, pyplot = estimator._fitted, require_extra("matplotlib.pyplot", "plot")
@@ -57,8 +59,11 @@ def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None) ->
         if rows is None:
             raise InputError("plot was given y without X")
         y = as_vector(estimator._codes(y) if hasattr(estimator, "classes_") else y, "y", len(rows)).cpu()
+        exposure = exposures.read_with_y(exposure, len(rows), fit.model.likelihood, fit.model.data)
+    elif exposure is not None:
+        raise InputError("plot was given exposure without the held-out X and y that it belongs to")
     with pyplot.rc_context(_STYLE), torch.no_grad():
-        figure = _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot))
+        figure = _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot, exposure))
         figure.draw_without_rendering()  # Tick labels are made late, and must be made under this style.
     return figure
 
@@ -127,13 +132,16 @@ def _fit(request: _Request) -> Any:
         )
         axes.set(ylabel="Probability", ylim=(-0.02, 1.02))
         return figure
-    low, inner_low, inner_high, high = ensemble.quantiles(sweep.rows, [0.025, 0.25, 0.75, 0.975], False)
+    # Counts are drawn per unit of exposure. Their scatter depends on the exposure, so the bands take a typical one.
+    typical = None if data.log_exposure is None else data.log_exposure.median().expand(_GRID)
+    bands = ensemble.quantiles(sweep.rows, [0.025, 0.25, 0.75, 0.975], False, None, typical)
+    low, inner_low, inner_high, high = _per_unit(bands, typical)
     axes.fill_between(x, low, high, color=BLUE, alpha=0.18, linewidth=0, label="95% interval")
     axes.fill_between(x, inner_low, inner_high, color=BLUE, alpha=0.3, linewidth=0, label="50% interval")
     axes.plot(x, ensemble.moments(sweep.rows, Uncertainty.NONE, False).mean, color=BLUE, linewidth=1.2, label="Mean")
     for rows, y, colour, label in [
-        (data.unfilled(), data.given_y, GREY, "Training data"),
-        (request.X, request.y, ORANGE, "Held-out data"),
+        (data.unfilled(), _per_unit(data.given_y, data.log_exposure), GREY, "Training data"),
+        (request.X, None if request.y is None else _per_unit(request.y, request.log_exposure), ORANGE, "Held-out data"),
     ]:
         if rows is not None and y is not None:
             present = ~rows[:, sweep.place].isnan()
@@ -150,9 +158,15 @@ def _fit(request: _Request) -> Any:
                 label=label,
                 zorder=3,
             )
-    axes.set_ylabel("y")
+    axes.set_ylabel("y" if typical is None else "y per unit of exposure")
+    if typical is not None:
+        axes.set_title(f"Intervals are at the median exposure, {typical[0].exp():,.4g}", fontsize="small", loc="left")
     figure.legend(loc="outside upper center", ncols=5, markerscale=1.8)
     return figure
+
+
+def _per_unit(counts: Tensor, log_exposure: Tensor | None) -> Tensor:
+    return counts if log_exposure is None else counts / log_exposure.exp().to(counts.device)
 
 
 def _components(request: _Request) -> Any:
@@ -192,7 +206,7 @@ def _calibration(request: _Request) -> Any:
             ("Stated probability of the interval", "Share of rows inside it"),
         )
         if X is not None and held_out:
-            ends = fit.ensemble.quantiles(X, levels, False)
+            ends = fit.ensemble.quantiles(X, levels, False, None, request.log_exposure)
         else:
             ends = loo.held_out(fit)[0].quantiles(levels).cpu()
         observed = ((ends[:10] <= y) & (y <= ends[10:])).double().mean(1).numpy()

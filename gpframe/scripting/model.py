@@ -16,6 +16,7 @@ from gpframe.fitting import checks
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean
+from gpframe.model import exposure as exposures
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import Prior
@@ -40,6 +41,7 @@ def pyro_model(
     solver: str | Solver = "exact",
     anchor: Kernel | None = None,
     y_var: Any = None,
+    exposure: Any = None,
     fixed: Iterable[str] = (),
     noise_var: float | None = None,
     device: str | torch.device = "cpu",
@@ -49,11 +51,13 @@ def pyro_model(
     Its hyperparameters' sites are named as in :func:`sample_kernel`, and its observed site is ``"y"``. A likelihood
     other than the Gaussian adds the sites of ``sample_latent("f", ...)``, and needs the exact solver. If the model is
     called with new rows, it also draws the function's values there at ``"f_new"``, and observations at ``"y_new"``.
+    Their exposure may follow as a second argument, and is otherwise 1.
 
     ``solver`` and ``anchor`` are as for :class:`Marginal`, and the other arguments as for the estimator.
     """
     data = Data.read(X, y, y_var, devices.as_device(device))
     solver, likelihood = resolve("solver", solver), resolve("likelihood", likelihood)
+    data = exposures.attached(data, exposure, likelihood)
     if not (likelihood.conjugate or solver.quality == "exact" or solver == "auto"):
         raise InputError(
             f"In a Pyro model, the {likelihood.name()} likelihood's latent values are sampled by the full covariance "
@@ -67,7 +71,7 @@ def pyro_model(
     chosen = {slot.name: _prior(space, slot) for slot in space.free_slots}
     given = data.y.new_tensor(space.given)
 
-    def model(X_new: Any = None) -> Tensor:
+    def model(X_new: Any = None, exposure_new: Any = None) -> Tensor:
         params = sample_params(space.slots, chosen, given, None)
         sampled, own = (
             SampledKernel(built.kernel, params[..., : built.mean_span.start]),
@@ -80,11 +84,13 @@ def pyro_model(
             y = known = pyro.sample("y", prior, obs=data.y)
         else:
             known = sample_non_centred("f", prior := latent_prior(sampled, data.X, trend))
-            y = pyro.sample("y", _Observations(built.likelihood, own, known), obs=data.y)
+            y = pyro.sample("y", _Observations(built.likelihood, own, data.exposed(known)), obs=data.y)
         if X_new is not None:
             f = pyro.sample("f_new", prior.condition(known).distribution(X_new))
             if likelihood.conjugate:
                 own = (own.exp() + data.usual_y_var).log()
+            if (offset := exposures.read(exposure_new, f.shape[-1], likelihood, f.device)) is not None:
+                f = f + offset
             pyro.sample("y_new", _Observations(built.likelihood, own, f))
         return y
 

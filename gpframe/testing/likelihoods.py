@@ -110,6 +110,10 @@ def _closed_forms(likelihood: Likelihood) -> None:
             require(close(found[0][name], expected, tolerance), f"its {name} disagrees with its distribution")
         if bound.additive:
             require(close(observed.mean, f, _QUADRATURE_ERROR), "it says that it is additive, but y's mean is not f")
+        if bound.log_link:
+            doubled = bound.observe(Moments(f + np.log(2), variance)).mean
+            message = "it says that it has a log link, but y's mean is not proportional to exp(f)"
+            require(close(doubled, 2 * observed.mean, _QUADRATURE_ERROR), message)
         if bound.conjugate:
             require(bound.has_noise, "it says that it is conjugate, but has no noise_var of the unit 'noise'")
             normal = torch.distributions.Normal(f, bound.noise_var.sqrt())  # type: ignore[attr-defined]

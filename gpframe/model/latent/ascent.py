@@ -30,8 +30,17 @@ class Ascent:
         local: The likelihood's expansion at f.
     """
 
-    def __init__(self, plan: Plan, likelihood: Likelihood, logs: Tensor, y: Tensor, targets: Targets) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        likelihood: Likelihood,
+        logs: Tensor,
+        y: Tensor,
+        targets: Targets,
+        log_exposure: Tensor | None = None,
+    ) -> None:
         self.plan, self.likelihood, self.logs, self.y = plan, likelihood, logs, y
+        self._log_exposure = log_exposure
         mean = plan.problem.mean
         self.least_precision = _LEAST_PRECISION / mean.variance
         self._offset = mean.offset(plan.problem.X)
@@ -54,8 +63,12 @@ class Ascent:
             raise self.plan.refusal(f"fit the {self.likelihood.name()} likelihood", reason)
         self.gaussian, self.targets = evaluation, targets
 
+    def exposed(self, f: Tensor) -> Tensor:
+        """What the likelihood sees: f, plus the log of each row's exposure if there is one."""
+        return f if self._log_exposure is None else f + self._log_exposure
+
     def _at(self, f: Tensor, a: Tensor) -> tuple[Expansion, float]:
-        local = self.likelihood.expansion(self.y, f, self.variance)
+        local = self.likelihood.expansion(self.y, self.exposed(f), self.variance)
         return local, float(local.log_prob.sum() - 0.5 * a @ (f - self._offset))
 
     def solve(self, force: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,7 @@ class Sensitivity:
         self.ascent, self._weights = ascent, -0.5 * ascent.gaussian.variances()
         f, self._params = ascent.f.detach().requires_grad_(), params.detach().requires_grad_()
         with torch.enable_grad():
-            self._local = bind(self._params).expansion(ascent.y, f)
+            self._local = bind(self._params).expansion(ascent.y, ascent.exposed(f))
         (by_mode,) = linalg.pullback(self._local.precision, self._weights, [f])
         self._x, self.u = ascent.solve_with(by_mode, self._local.curvature.detach(), 1e-12)
 
