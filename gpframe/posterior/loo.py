@@ -57,26 +57,29 @@ class HeldOut:
 
 
 @without_autocast
-def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior]) -> HeldOut:
-    likelihood, density = model.likelihood_at(x), torch.zeros_like(model.data.y)
-    for posterior, y in zip(posteriors, likelihood.outputs(model.data.given_y), strict=True):
-        found = posterior.leave_one_out()
-        latent = Moments(found.mean, found.variance.clamp_min(0) + model.data.known_noise)
-        latent = latent.shifted(model.data.log_exposure)
+def at_one_setting(model: Model, x: np.ndarray, posteriors: Sequence[Posterior], only: Tensor | None = None) -> HeldOut:
+    """``only`` holds the indices of the rows to predict. The default is all of them."""
+    data = model.data if only is None else model.data.take(only)
+    likelihood, density = model.likelihood_at(x), torch.zeros_like(data.y)
+    for posterior, y in zip(posteriors, likelihood.outputs(data.given_y), strict=True):
+        found = posterior.leave_one_out() if only is None else posterior.held_out(only)
+        latent = Moments(found.mean, found.variance.clamp_min(0) + data.known_noise)
+        latent = latent.shifted(data.log_exposure)
         for rows in linalg.spans(len(y), _ROWS_AT_ONCE):
             own = Moments(latent.mean[rows], latent.variance[rows])
-            density[rows] += likelihood.at_rows(model.data.X[rows], own.mean).log_predictive(y[rows], own)
-    return HeldOut(likelihood.at_rows(model.data.X, latent.mean), latent, density)
+            density[rows] += likelihood.at_rows(data.X[rows], own.mean).log_predictive(y[rows], own)
+    return HeldOut(likelihood.at_rows(data.X, latent.mean), latent, density)
 
 
-def held_out(fit: Fitted) -> tuple[HeldOut, Moments]:
+def held_out(fit: Fitted, only: Tensor | None = None) -> tuple[HeldOut, Moments]:
     """Averaged over the draws, and with the moments of each observation.
 
     Posterior draws have seen the row that is left out. Weighting by one over its density undoes that.
     """
     if len(fit.model.data) <= fit.model.mean.size:
         raise InputError("Leaving a row out needs more rows than the mean function has coefficients")
-    parts = [at_one_setting(fit.model, member.x, member.posteriors) for member in fit.ensemble]
+    data = fit.model.data if only is None else fit.model.data.take(only)
+    parts = [at_one_setting(fit.model, member.x, member.posteriors, only) for member in fit.ensemble]
     density = torch.stack([part.log_density for part in parts])
     weights = (-density).softmax(0).clamp_max(1 / math.sqrt(len(parts)))  # Ionides' truncation.
     weights = weights / weights.sum(0)
@@ -88,7 +91,7 @@ def held_out(fit: Fitted) -> tuple[HeldOut, Moments]:
 
     likelihood = fit.model.likelihood_at(np.mean([member.x for member in fit.ensemble.members], 0))
     latent = mixed([part.latent for part in parts])
-    found = HeldOut(likelihood.at_rows(fit.model.data.X, latent.mean), latent, (weights.log() + density).logsumexp(0))
+    found = HeldOut(likelihood.at_rows(data.X, latent.mean), latent, (weights.log() + density).logsumexp(0))
     return found, mixed([part.likelihood.observe(part.latent) for part in parts])
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpframe.errors import FactorizationError
 from gpframe.inference.nuts import chains
 from gpframe.parameters.naming import Slot
 from gpframe.posterior import importance
@@ -40,7 +41,11 @@ def summarize(title: str, fit: Fitted) -> Summary:
     ]
     quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
     if len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.on_all_rows(model.problem) is model.solver:
-        facts.append(["Log marginal likelihood", f"{fit.log_marginal_likelihood:.6g} ({quality})"])
+        try:
+            evidence = f"{fit.log_marginal_likelihood:.6g} ({quality})"
+        except FactorizationError:  # As when y is constant, and a likelihood has become infinitely sharp.
+            evidence = "lost in rounding"
+        facts.append(["Log marginal likelihood", evidence])
     if fit.result.elbo is not None:
         facts.append(["ELBO", f"{fit.result.elbo:.6g}"])
     if (diverging := fit.result.diverging) is not None:
@@ -52,6 +57,8 @@ def summarize(title: str, fit: Fitted) -> Summary:
         table(facts),
         table(rows),
     ]
+    if averaging := diagnostics.averaging(fit):
+        blocks.append(f"{averaging}.")
     blocks += _mode_blocks(fit)
     if len(groups := importance.column_groups(model)) not in (1, columns):
         shares = importance.shares(fit, groups)

@@ -101,7 +101,9 @@ def _coverage(fit: Fitted, found: loo.HeldOut, predicted: Tensor, y: Tensor) -> 
         yield f"{opening} {float(inside.mean()):.1%} of the rows, so they are {verdict}. {_advice(fit, few)}"
         return
     fifths = predicted.argsort(stable=True).tensor_split(5)
-    short = [i for i, rows in enumerate(fifths) if _is_short(inside[rows], due[rows], _TOLERATED_IN_A_FIFTH, _CHANCE / 5)]
+    short = [
+        i for i, rows in enumerate(fifths) if _is_short(inside[rows], due[rows], _TOLERATED_IN_A_FIFTH, _CHANCE / 5)
+    ]
     if short:
         rows = fifths[min(short, key=lambda i: float(inside[fifths[i]].mean()))]
         yield (

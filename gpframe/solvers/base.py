@@ -199,6 +199,11 @@ class Posterior(ABC):
         variance = 1 / gradient.precision_diagonal
         return Moments(old.y + gradient.y * variance, variance - old.noise)
 
+    def held_out(self, rows: Tensor) -> Moments:
+        """The same at the training rows with these indices, for a solver that can spare itself the others."""
+        found = self.leave_one_out()
+        return Moments(found.mean[rows], found.variance[rows])
+
     def log_marginal_likelihood(self) -> float:
         """The log marginal likelihood of all the rows."""
         return self.evaluation.value

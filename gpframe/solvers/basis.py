@@ -11,6 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -278,19 +279,30 @@ class BasisPosterior(Posterior):
                 spread = spread + (prior - linalg.outer(Phi, joint))
         return self.with_mean(X, part, Phi @ self.solved, spread)
 
-    def at_own_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+    def at_own_rows(self, only: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the variance that the weights and coefficients give, and the unexplained variance."""
-        X, parts = self.problem.X, []
-        for rows, Phi, unexplained in self.plan.own_features(self.basis, self.params):
+        X, plan, parts = self.problem.X, self.plan, []
+        chunks: Iterator[tuple[Any, Tensor, Tensor]] = (
+            plan.own_features(self.basis, self.params)
+            if only is None
+            else ((rows, *plan.features(self.basis, X[rows])) for rows in only.split(plan.chunk))
+        )
+        for rows, Phi, unexplained in chunks:
             mean, root = self.regression.predict(self.problem.mean.basis(X[rows]), Phi.double() @ self.solved)
             parts.append((mean, WeightVariance(self.L)(Phi.double()) + linalg.outer(root), unexplained))
         mean, variance, unexplained = map(torch.cat, zip(*parts, strict=True))
         return mean, variance, unexplained.clamp_min(0)
 
     def leave_one_out(self) -> Moments:
-        mean, variance, unexplained = self.at_own_rows()
-        remaining = (1 - variance / self.plan.floored(self.targets.noise)).clamp_min(1e-12)
-        return Moments(self.targets.y - (self.targets.y - mean) / remaining, variance / remaining + unexplained)
+        return self._without(slice(None), *self.at_own_rows())
+
+    def held_out(self, rows: Tensor) -> Moments:
+        return self._without(rows, *self.at_own_rows(rows))
+
+    def _without(self, rows: slice | Tensor, mean: Tensor, variance: Tensor, unexplained: Tensor) -> Moments:
+        y, noise = self.targets.y[rows], self.plan.floored(self.targets.noise)[rows]
+        remaining = (1 - variance / noise).clamp_min(1e-12)
+        return Moments(y - (y - mean) / remaining, variance / remaining + unexplained)
 
     @torch.no_grad()
     def extended(

@@ -42,6 +42,8 @@ _PEAK = 1.25
 _KEPT_NUMBERS = 2**22
 # A non-Gaussian likelihood factorises the same tiles many times, so keeping them pays up to this many numbers.
 _KEPT_NUMBERS_LATENT = 2**25
+# Rows are left out this many at a time: enough for a solve to run at full speed, and little memory beside the factor.
+_HELD_OUT_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -291,6 +293,13 @@ class ExactPosterior(Posterior):
         devices.require_memory(_PEAK * self.nbytes(), U.device, "Leaving each row out", "Use solver='neighbors'")
         precision = linalg.invert_(self.factors.L.dense()).diagonal() - linalg.outer(U[:, :-1])
         return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
+
+    def held_out(self, rows: Tensor) -> Moments:
+        U, n = self.factors.U[rows], len(self.noise)
+        columns = (torch.nn.functional.one_hot(some, n).mT.double() for some in rows.split(_HELD_OUT_AT_ONCE))
+        precision = torch.cat([self.factors.L.solve(unit).square().sum(0) for unit in columns])
+        precision = precision - linalg.outer(U[:, :-1])
+        return Moments(self.factors.y[rows] - U[:, -1] / precision, 1 / precision - self.noise[rows])
 
     @torch.no_grad()
     def extended(

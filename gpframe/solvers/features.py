@@ -230,6 +230,9 @@ class Guarded(Posterior):
     def leave_one_out(self) -> Moments:
         return self.inner.leave_one_out()
 
+    def held_out(self, rows: Tensor) -> Moments:
+        return self.inner.held_out(rows)
+
     def log_marginal_likelihood(self) -> float:
         return self.inner.log_marginal_likelihood()
 
