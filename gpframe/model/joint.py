@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from gpframe.data.dataset import Data
+from gpframe.data.imputation import check_filled
 from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.means import Mean, MeanBasis
-from gpframe.model import defaults, mean_fit, scales
+from gpframe.model import defaults, exposure, mean_fit, scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
 from gpframe.parameters.component import DECLARE_WEIGHTS, Component
 from gpframe.parameters.space import Space
@@ -139,7 +140,7 @@ class Model:
     @functools.cached_property
     def guess(self) -> Tensor:
         """A crude guess at the latent function in each row."""
-        return self.likelihood.proxy(self.data.y)
+        return exposure.latent_guess(self.likelihood, self.data)
 
     @functools.cached_property
     def residual(self) -> Tensor:
@@ -160,7 +161,7 @@ class Model:
             return self.likelihood.bind(self.data.y.new_tensor(self.space.full(x)[self.likelihood_span]))
 
     def _mean_on(self, data: Data) -> MeanBasis:
-        guess = self.likelihood.proxy(data.y)
+        guess = exposure.latent_guess(self.likelihood, data)
         return mean_fit.fit(self.mean.function, data.X, guess, self.mean.intercept, self.likelihood)
 
     def fresh(self) -> "Model":
@@ -190,9 +191,9 @@ class Model:
     def _typical_noise(self, x: np.ndarray) -> float:
         """The variance of a row's noise or, for other likelihoods, of a normal noise that would say as much."""
         if self.likelihood.conjugate:
-            return self.noise_var(x) + float(self.data.y_var.median())
+            return self.noise_var(x) + float(self.data.known_noise.median())
         y = self.likelihood.outputs(self.data.y)[0]
-        return 1 / float(self.likelihood_at(x).expansion(y, self.guess).precision.mean())
+        return 1 / float(self.likelihood_at(x).expansion(y, self.data.exposed(self.guess)).precision.mean())
 
     def joined(self, more: Data) -> "Model":
         self.kernel.check(more.X)
@@ -211,7 +212,7 @@ class Model:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
     def targets(self, x: np.ndarray) -> Targets:
-        return Targets(self.data.y, self.data.y_var, self.noise_var(x), self.data.noise_scale)
+        return Targets(self.data.y, self.data.known_noise, self.noise_var(x), self.data.noise_scale)
 
     @functools.cached_property
     def latest_targets(self) -> dict[tuple[int, int], Targets]:
@@ -230,7 +231,10 @@ class Model:
 
 def _prepared(component: C, data: Data) -> C:
     component = component.resolved(data.layout)
-    component.check(data.X)
+    if data.missing is None:
+        component.check(data.X)
+    else:
+        check_filled(component.check, data.X)
     return scales.standardized(component, data.X)
 
 
