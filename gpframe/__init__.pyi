@@ -38,6 +38,7 @@ from .kernels.stationary import Cauchy as Cauchy
 from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
+from .kernels.unskewed import Unskewed as Unskewed
 from .kernels.warp import InputWarp as InputWarp
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.flexible import Flexible as Flexible

@@ -8,12 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpframe.data.dataset import Data
+from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum, Tick
 from gpframe.fitting.search import ModeFinder
+from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
+from gpframe.model.points import Point
 from gpframe.moments import Moments
+
+#: Unconstrained values by the hyperparameters' names.
+Logs = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,8 @@ class Candidate:
     reasons: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def logs(self) -> dict[str, np.ndarray]:
-        """Each hyperparameter's unconstrained values."""
-        logs = self.model.space.full(self.best.x)
-        return {slot.name: logs[slot.span] for slot in self.model.space.slots}
+    def logs(self) -> Logs:
+        return named_logs(self.model, self.best.x)
 
     @property
     def noise_var(self) -> float:
@@ -49,11 +53,15 @@ class Candidate:
         """Laplace's approximation to the log marginal likelihood, with the hyperparameters integrated out too."""
         return self.best.value - 0.5 * np.linalg.slogdet(self.best.information / (2 * math.pi))[1]
 
+    @property
+    def point(self) -> Point:
+        self.best.point = self.best.point or self.model.at(self.best.x)
+        return self.best.point
+
     @functools.cached_property
     def held_out(self) -> Moments:
         """The latent function at each row, given the other rows."""
-        found = (self.best.point or self.model.at(self.best.x)).posteriors()[0].leave_one_out()
-        return Moments(found.mean, found.variance.clamp_min(0))
+        return self.point.posteriors()[0].leave_one_out()
 
     def because(self, **reasons: str) -> "Candidate":
         twin = replace(self, reasons={**self.reasons, **reasons})
@@ -61,7 +69,12 @@ class Candidate:
         return twin
 
 
-def start_from(model: Model, logs: Mapping[str, np.ndarray]) -> np.ndarray:
+def named_logs(model: Model, x: np.ndarray) -> Logs:
+    logs = model.space.full(x)
+    return {slot.name: logs[slot.span] for slot in model.space.slots}
+
+
+def start_from(model: Model, logs: Logs) -> np.ndarray:
     """The model's free values: these where it has them, and otherwise those at the data's scale."""
     space = model.space
     return np.concatenate([[], *(logs.get(slot.name, space.from_data[slot.span]) for slot in space.free_slots)])
@@ -69,22 +82,44 @@ def start_from(model: Model, logs: Mapping[str, np.ndarray]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Fits candidates on all their rows, by the solver that ``build`` gives them."""
+    """Fits candidates. ``build`` gives each its model.
+
+    Attributes:
+        pilot: If the rows are too many to fit each candidate fully, an exact fit of some of them. The models' own
+            solver then scores the candidates in its quickest way.
+    """
 
     build: Callable[[Structure], Model]
     tick: Tick
+    pilot: Candidate | None = None
 
     def climber(self, model: Model) -> Climber:
         return Climber(model, np.random.default_rng(model.seed), self.tick)
 
     def search(self, structure: Structure) -> Candidate:
         model = self.build(structure)
+        if not len(model.space.free):
+            return self._as_given(structure, model, {})
         return Candidate(structure, model, ModeFinder(model, self.climber(model)).find())
 
     def climb(
-        self, structure: Structure, before: Candidate, moved: Mapping[str, np.ndarray], to_beat: float = -math.inf
-    ) -> Candidate:
+        self, structure: Structure, before: Candidate, moved: Logs | None = None, to_beat: float = -math.inf
+    ) -> Candidate | None:
         """From the values of ``before``, but for those in ``moved``. It gives up once ``to_beat`` is out of reach."""
         model = self.build(structure)
-        start = start_from(model, {**before.logs, **moved})
-        return Candidate(structure, model, self.climber(model).climb(model, start, to_beat=to_beat), before.reasons)
+        x, climber = start_from(model, {**before.logs, **(moved or {})}), self.climber(model)
+        try:
+            if not len(x):
+                return self._as_given(structure, model, before.reasons)
+            if self.pilot is None:
+                return Candidate(structure, model, climber.climb(model, x, to_beat=to_beat), before.reasons)
+            start = Tuned(self.pilot.model, Optimum(x, -math.inf, False, np.eye(len(x))))
+            scored = model.solver.score(ModelTuner(model, climber), start)
+        except FactorizationError:
+            return None
+        assert isinstance(scored, Tuned)
+        return Candidate(structure, scored.model, scored.best, before.reasons)
+
+    def _as_given(self, structure: Structure, model: Model, reasons: Mapping[str, str]) -> Candidate:
+        point = model.at(x := np.empty(0))
+        return Candidate(structure, model, Optimum(x, point.value, True, np.empty((0, 0)), point), reasons)

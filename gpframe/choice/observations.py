@@ -1,87 +1,162 @@
 """Choose the transform of y and the shape of the noise."""
 
 import math
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from gpframe.choice import transforms
-from gpframe.choice.candidates import Candidate, Fitter, Structure
+from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure
+from gpframe.choice.kernels import CLEAR, K, nats
 from gpframe.choice.residuals import NoiseFit, Residuals, Shape, fit_noise
+from gpframe.data.dataset import Data
 from gpframe.likelihoods.flexible import Flexible
-from gpframe.likelihoods.noise import Noise
+from gpframe.likelihoods.noise import PREDICTION, Noise
 from gpframe.likelihoods.transforms import Transform
 from gpframe.model.points import GaussianPoint
 from gpframe.moments import Moments
 
-import os
-K = lambda n, d: float(os.environ.get(n, d))
-_TRANSFORM_COST = K("TC", 3)
+# A logit or a Yeo-Johnson transform is picked from more options than a power is, and must gain this many nats more.
+_FAMILY_COST = 2.0
+# A transform is tried if its quick score gains this many nats. That score favours the transform that was fitted.
+_WORTH_A_FIT = K("TS", 0.0)
+# The rows' weights have settled once a round changes the residuals' log density by less than this many nats a row.
+_SETTLED = 0.02
+# They are given at most this many rounds.
+_MOST_ROUNDS = 6
 
 
-def residuals(candidate: Candidate) -> Residuals:
-    data, found, likelihood = candidate.model.data, candidate.held_out, candidate.structure.likelihood
-    z = likelihood.transform(data.given_y) if likelihood.transform else data.given_y
-    arrays = (t.cpu().numpy() for t in (data.X, found.mean, found.variance + data.y_var, z - found.mean))
-    return Residuals(*arrays, candidate.noise_var)
+def flexible(structure: Structure) -> Flexible:
+    assert isinstance(structure.likelihood, Flexible)
+    return structure.likelihood
 
 
-def transformed(structure: Structure, transform: Transform | None) -> Structure:
-    likelihood = Flexible.of(transform, Noise())
-    return Structure(structure.kernel, likelihood, likelihood.normalized(structure.data, None))
+@dataclass(frozen=True)
+class Observations:
+    """What the user's likelihood leaves open, for a y between ``ends``."""
+
+    given: Flexible
+    ends: tuple[float, float]
+
+    def transformed(self, structure: Structure, transform: Transform | None) -> Structure:
+        likelihood = self.given.decided(transform, Noise())
+        return Structure(structure.kernel, likelihood, likelihood.normalized(structure.data, None))
+
+    def first_transform(self, y: torch.Tensor) -> Transform | None:
+        """The one that the user gave or named, and otherwise none but for any bounds that the rows pile up on."""
+        if (given := self.given.transform) or (name := self.given.settings.transform) == "none":
+            return given and transforms.reaching(given, self.ends)
+        bounds = transforms.bounded(y, self.ends)
+        return bounds if name == "auto" else transforms.named(name, y, self.ends, bounds)
+
+    def fit_noise(self, likelihood: Flexible, data: Data, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
+        """From these rows' predictions given the other rows."""
+        y, sides = data.given_y, likelihood.sides(data.given_y)
+        z = likelihood.transform(y) if likelihood.transform else y
+        tensors = data.X, held_out.mean, held_out.variance.relu() + data.known_noise, z - held_out.mean
+        X, mean, variance, values = (tensor.cpu().numpy() for tensor in tensors)
+        rows = Residuals(X, mean, variance, values, noise_var, None if sides is None else sides.cpu().numpy())
+        return fit_noise(rows, self.given.settings.varying_noise, self.given.settings.heavy_tails, start)
+
+    def noise_of(self, candidate: Candidate, start: Shape | None = None) -> NoiseFit:
+        structure = candidate.structure
+        return self.fit_noise(flexible(structure), structure.data, candidate.held_out, candidate.noise_var, start)
+
+    def with_best_transform(
+        self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
+    ) -> tuple[Candidate, NoiseFit]:
+        """The transform is judged with the noise's shape fitted too, since either could explain an uneven spread.
+
+        ``refit`` may improve a transformed candidate's kernel.
+        """
+        y, own, noise = plain.structure.data.given_y, flexible(plain.structure).transform, self.noise_of(plain)
+        options = transforms.candidates(y, self.ends, "auto", own) if self.given.settings.transform == "auto" else []
+        if not options:
+            return plain, noise
+        costs = np.array([_FAMILY_COST * (option.family != "power") for option in options])
+        first, *others = _quick_scores(plain, [own, *options])
+        if not (others - costs).max() > first + _WORTH_A_FIT:
+            return plain, noise
+        index = int((others - costs).argmax())
+        if not (rival := self._under(fitter, plain, options[index])):
+            return plain, noise
+        rival = refit(rival)
+        if (again := int((_quick_scores(rival, [*options]) - costs).argmax())) != index:
+            rival, index = (better, again) if (better := self._under(fitter, rival, options[again])) else (rival, index)
+        rival_noise = self.noise_of(rival)
+        gain = _score(rival, rival_noise) - _score(plain, noise)
+        if os.environ.get("V"): print("   ", options[index].describe(), round(gain, 1))
+        if not gain > CLEAR + costs[index]:
+            return plain, noise
+        reason = f"The GP models {options[index].describe()}, which predicts rows that are left out better by {nats(gain)}"
+        return rival.because(transform=reason), rival_noise
+
+    def _under(self, fitter: Fitter, before: Candidate, transform: Transform) -> Candidate | None:
+        structure = self.transformed(before.structure, transform)
+        shift = math.log(float(structure.data.y.var() / before.structure.data.y.var()))
+        if (gap_var := structure.data.gap_var) is not None:
+            structure = replace(structure, data=replace(structure.data, gap_var=gap_var * math.exp(shift)))
+        variances = [slot.name for slot in before.model.space.slots if slot.hyper.unit in ("variance", "noise")]
+        return fitter.climb(structure, before, {name: before.logs[name] + shift for name in variances})
+
+    def weighted(self, structure: Structure, noise: NoiseFit, held_out: Moments | None) -> tuple[Structure, Logs]:
+        """With this noise, and with each row's share of it, given its prediction from the others."""
+        likelihood, logs = self.given.decided(flexible(structure).transform, noise.noise), np.log([noise.noise_var])
+        data = likelihood.bind(structure.data.y.new_tensor(logs)).normalized(structure.data, held_out)
+        return Structure(structure.kernel, likelihood, data), {"noise_var": logs}
+
+    def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit) -> tuple[Candidate, NoiseFit]:
+        """Weight the rows, fit the GP again and learn the noise again, in turn."""
+        for _ in range(_MOST_ROUNDS if needs_weights(candidate.structure, noise) else 0):
+            structure, moved = self.weighted(candidate.structure, noise, candidate.held_out)
+            if not (better := fitter.climb(structure, candidate, moved)):
+                break
+            candidate, before, noise = better, noise, self.noise_of(better, noise.shape)
+            if noise.score - before.score < _SETTLED * len(structure.data):
+                break
+        return candidate, noise
 
 
-def reweighted(fitter, candidate, fit: NoiseFit):
-    likelihood = Flexible.of(candidate.structure.likelihood.transform, fit.noise)
-    logs = np.log([fit.noise_var])
-    data = likelihood.bind(candidate.model.data.y.new_tensor(logs)).normalized(candidate.structure.data, candidate.held_out)
-    return fitter.climb(Structure(candidate.structure.kernel, likelihood, data), candidate, {"noise_var": logs})
+def needs_weights(structure: Structure, noise: NoiseFit) -> bool:
+    return not noise.shape.is_plain or flexible(structure).sides(structure.data.given_y[:1]) is not None
 
 
-def best_transform(candidate, options):
-    point = candidate.best.point or candidate.model.at(candidate.best.x)
-    candidate.held_out
-    s = transforms.scores(options, candidate.model.data.given_y, point._evaluation)
-    candidate.best.point = None
-    return s.cpu().numpy()
+def _quick_scores(candidate: Candidate, options: list[Transform | None]) -> np.ndarray:
+    point, held_out = candidate.point, candidate.held_out
+    assert isinstance(point, GaussianPoint)
+    return transforms.scores(options, candidate.structure.data.given_y, point.evaluation, held_out.variance).cpu().numpy()
 
 
-def score(c, fit):
-    return fit.score + float(c.model.data.log_jacobian.sum())
+def _score(candidate: Candidate, noise: NoiseFit) -> float:
+    """The log density of y itself, each row given the others."""
+    jacobians = candidate.structure.data.log_jacobian
+    assert jacobians is not None
+    return noise.score + float(jacobians.sum())
 
 
-def choose(fitter, c, log=lambda *a: None):
-    y = c.model.data.given_y
-    options = transforms.candidates(y, (float(y.min()), float(y.max())), "auto")
-    fit = fit_noise(residuals(c), "auto", "auto")
-    if options:
-        costs = np.array([2.0 * (o.family != "power") for o in options])
-        s = best_transform(c, [None, *options])
-        gain = s[1:] - costs - s[0]
-        i = int(gain.argmax())
-        log("propose", options[i].describe(), round(gain[i], 1))
-        if gain[i] > K("TS", -3):
-            rival, tried = c, set()
-            while i not in tried and len(tried) < 2:
-                tried.add(i)
-                st = transformed(c.structure, options[i])
-                if K("SEARCH", 0) and rival is c: rival = fitter.search(st)
-                else:
-                    shift = math.log(float(st.data.y.var() / rival.structure.data.y.var()))
-                    moved = {s.name: rival.logs[s.name] + shift for s in rival.model.space.slots if s.hyper.unit in ("variance", "noise")}
-                    rival = fitter.climb(st, rival, moved)
-                used = i
-                i = int((best_transform(rival, options) - costs).argmax())
-            other = fit_noise(residuals(rival), "auto", "auto")
-            g = score(rival, other) - score(c, fit) - costs[used]
-            log(options[used].describe(), round(g, 1))
-            if g > _TRANSFORM_COST:
-                c, fit = rival, other
-    for _ in range(int(K("ROUNDS", 2))):
-        if fit.shape.is_plain:
-            break
-        c = reweighted(fitter, c, fit)
-        fit = fit_noise(residuals(c), "auto", "auto", fit.shape)
-    log("curves", list(fit.shape.amplitudes), "K", len(fit.noise.weights), np.round(fit.shape.gains))
-    return c, fit
+def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
+    """What was chosen about the bounds and the noise, and why."""
+    data, transform, found = structure.data, flexible(structure).transform, {}
+    if (sides := flexible(structure).sides(data.given_y)) is not None and transform:
+        piles = [
+            f"{float((sides == side).double().mean()):.0%} of the rows are at {bound:g}, the {word} value"
+            for side, bound, word in [(-1, transform.low, "least"), (1, transform.high, "greatest")]
+            if (sides == side).any()
+        ]
+        found["bounds"] = " and ".join(piles) + ", so y is taken to be cut off there"
+    if curves := noise.noise.curves:
+        columns = [None if c.column == PREDICTION else data.layout.sources[c.column] for c in curves]
+        names = ["the prediction" if i is None else str(data.layout.columns[i].name or f"column {i}") for i in columns]
+        found["noise"] = (
+            f"The noise's size varies with {', '.join(dict.fromkeys(names))}, about {noise.ratio:.2g}-fold, "
+            f"which fits the residuals better by {nats(noise.shape.gains[0])}. noise_var is its average"
+        )
+    if not noise.noise.is_normal:
+        found["tails"] = (
+            "The noise has heavy tails, so outliers count for less in the fit and widen the far quantiles. That fits "
+            f"the residuals better by {nats(noise.shape.gains[1])}"
+        )
+    return found

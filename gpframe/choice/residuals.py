@@ -244,6 +244,8 @@ class NoiseFit:
     noise: Noise
     noise_var: float
     score: float
+    #: The noise's standard deviation in the noisiest twentieth of the rows, over that in the quietest.
+    ratio: float
 
 
 def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Shape | None = None) -> NoiseFit:
@@ -258,7 +260,8 @@ def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Sh
             if wanted and (trial := step(fit, forced)) and (forced or trial.score > fit.score):
                 trials.append((trial.score, kind, trial))
         if not trials:
-            return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score)
+            quiet, noisy = np.quantile(fit.std, [0.025, 0.975])
+            return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet)
         score, kind, better = max(trials, key=lambda trial: trial[0])
         gains = np.add(fit.shape.gains, (score - fit.score) * np.eye(2)[kind])
         fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))

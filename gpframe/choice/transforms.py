@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.errors import InputError
 from gpframe.likelihoods.transforms import Transform
+from gpframe.solvers.base import Evaluation
 from gpframe.solvers.factorization import Factorization
 
 # The log, the fourth root and the square root. Finer steps change the predictions too little to tell.
@@ -66,6 +68,16 @@ def candidates(y: Tensor, ends: tuple[float, float], name: str, bounds: Transfor
     return [reaching(transform.model_copy(update=kept), ends) for transform in found]
 
 
+def named(name: str, y: Tensor, ends: tuple[float, float], bounds: Transform | None) -> Transform:
+    """The transform that the user named, moved clear of any zeros."""
+    if not (found := candidates(y, ends, name, bounds)):
+        raise InputError(
+            f"The {name} transform needs a y that varies and is never negative, but y runs from {ends[0]:g} to "
+            f"{ends[1]:g}. Use transform='auto'"
+        )
+    return found[0]
+
+
 def _margins(gaps: np.ndarray, most: float) -> list[float]:
     return np.quantile(np.append(gaps[gaps > 0], most), [0.05, 0.5]).tolist()
 
@@ -102,14 +114,18 @@ def reaching(transform: Transform, ends: tuple[float, float]) -> Transform:
     return transform.model_copy(update={"straight_from": _HEADROOM * furthest if furthest > 0 else 1.0})
 
 
-def scores(transforms: list[Transform | None], y: Tensor, evaluation: Factorization) -> Tensor:
-    """Each one's leave-one-out log density of y, up to a constant, under one covariance with its scale refitted."""
+def scores(transforms: list[Transform | None], y: Tensor, evaluation: Evaluation, variances: Tensor) -> Tensor:
+    """Each one's leave-one-out log density of y, up to a constant, under one covariance with its scale refitted.
+
+    ``variances`` are those of the latent function at each row, given the others.
+    """
+    assert isinstance(evaluation, Factorization)
     Z = torch.stack([transform(y) if transform else y for transform in transforms], 1)
     jacobians = torch.stack([one.log_jacobian(y).sum() if one else y.new_zeros(()) for one in transforms])
     exact = transforms[-1].sides(y) == 0 if transforms[-1] else slice(None)
     Z, U, noise = Z - Z.mean(0) * evaluation.problem.mean.intercept, evaluation.U[:, :-1], evaluation.noise
     alphas = evaluation.solve(Z) - U @ (U.mT @ Z)
-    precision = ((1 - evaluation.variances() / noise) / noise).abs() + 1e-300
+    precision = 1 / (variances + noise).abs()
     squares = (alphas**2 / precision[:, None])[exact]
     variance = squares.mean(0)
     for _ in range(10):  # The EM algorithm for the scale of a t distribution.

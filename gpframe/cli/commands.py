@@ -80,7 +80,7 @@ def fit(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
     options |= {"kernel_choice": args.kernel, "random_state": args.seed}
     model: Any
-    if classes := args.likelihood.lower() == "classes":
+    if classes := str(args.likelihood).lower() == "classes":
         model = gp.GPClassifier(**options).fit(X, table.column(target, "category").astype(str))
     else:
         y = table.column(target, "number")
@@ -105,7 +105,7 @@ def fit(args: argparse.Namespace) -> None:
 def _training_exposure(args: argparse.Namespace, table: Any, target: str) -> Any:
     if args.exposure is None:
         return None
-    if args.likelihood.lower() == "classes":
+    if str(args.likelihood).lower() == "classes":
         raise InputError("Classes take no --exposure. For counts, use --likelihood negative_binomial")
     if table.find(args.exposure) == target:
         raise InputError(f"--exposure and --target must be different columns; both are {target!r}")

@@ -39,10 +39,15 @@ def _parser() -> argparse.ArgumentParser:
     for kind, default, example in [
         ("solver", "auto", "'sparse(num_inducing=64)'"),
         ("mean", "constant", "'linear'"),
-        ("likelihood", "gaussian", "'negative_binomial' or 'student_t(df=3)', or 'classes' for a classifier"),
     ]:
         text = f"any that `gpframe {kind}s` lists, such as {example} (default: {default})"
         fit.add_argument(f"--{kind}", default=default, metavar="EXPRESSION", help=text)
+    fit.add_argument(
+        "--likelihood",
+        metavar="EXPRESSION",
+        help="any that `gpframe likelihoods` lists, such as 'negative_binomial', or 'classes' for a classifier "
+        "(default: 'auto', which chooses from the data, or 'gaussian' with --kernel)",
+    )
     fit.add_argument("--plot", metavar="FILE", help="draw the fit, as .png, .svg or .pdf")
     fit.add_argument(
         "--forecast", type=float, default=0.0, metavar="SPAN", help="draw this far past the data's one column"

@@ -24,7 +24,7 @@ _FEWEST_ADMITTED = 256
 # Intervals mix over this many levels of known noise, where new rows come without their own.
 _NOISE_LEVELS = 16
 #: The fields of :class:`Data` that have an entry for each row, unless they are None.
-PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "log_jacobian", "missing", "gap_var", "log_exposure")
+PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "site_var", "log_jacobian", "missing", "gap_var", "log_exposure")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Data:
     observed: Tensor | None = None
     #: If the noise differs between rows, each row's factor on ``noise_var``.
     noise_scale: Tensor | None = None
+    #: Further noise that only the solver sees, in a row that stands for a censored or an outlying observation.
+    site_var: Tensor | None = None
     #: What each row adds to the log density of ``y``, to give that of ``observed``.
     log_jacobian: Tensor | None = None
     #: If any cell was missing, which numbers of X were filled in.

@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from gpframe import devices
+from gpframe.choice import procedure
 from gpframe.data.dataset import Data
 from gpframe.data.imputation import check_filled, has_gaps
 from gpframe.devices import without_autocast
@@ -21,9 +22,7 @@ from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
 from gpframe.files import storage
 from gpframe.fitting import checks
-from gpframe.fitting.gaps import allowing_for_gaps
 from gpframe.inference.base import Inference
-from gpframe.inference.learn import learn
 from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
@@ -69,10 +68,11 @@ class GPEstimator(Estimator):
     def _solver(self) -> Solver:
         return resolve("solver", self.solver)
 
-    def _learn(self, data: Data, likelihood: Likelihood, noise_var: float | None = None) -> Fitted:
+    def _learn(
+        self, data: Data, likelihood: Likelihood, noise_var: float | None = None, chooses_kernel: bool = False
+    ) -> Fitted:
         method = None if self.inference is None else read_method(self.inference)
-        rng = options.read_generator(self.random_state)
-        seed = np.array([rng.integers(2**31)])
+        seed = np.array([options.read_generator(self.random_state).integers(2**31)])
         if data.stream:
             seed = data.stream.agreed(seed)
         # A kernel or a mean that the user names sees the user's columns and no others.
@@ -80,9 +80,6 @@ class GPEstimator(Estimator):
             data = data.flagged(likelihood.outputs(data.y))
         build = functools.partial(
             Model.build,
-            options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings),
-            solver=self._solver(),
-            likelihood=likelihood,
             mean=self.mean,
             priors=self.priors,
             fixed=self.fixed,
@@ -91,22 +88,17 @@ class GPEstimator(Estimator):
             dtype=devices.as_dtype(self.dtype),
             seed=int(seed[0]),
         )
+        kernel = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings)
+        earlier = vars(self).get("_fit") if self.warm_start else None
         with progress_bar(self.progress) as tick:
-            model = allowing_for_gaps(checks.checked(build, data))
-            fit = Fitted.of(method, learn(model, method, np.random.default_rng(seed), tick, self._start(model)), tick)
-            doubts = checks.uneven_columns(model, fit.result.x) + dispersion.concerns(fit)
+            asked = build, kernel, chooses_kernel, likelihood, self._solver(), method, int(seed[0]), tick, earlier
+            fit = procedure.fit(procedure.Request(*asked), data)
+            doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
         fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + doubts))
         for concern in diagnostics.concerns(fit):
             warn(concern)
         self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
-
-    def _start(self, model: Model) -> np.ndarray | None:
-        """The last fit's values, for a warm start on a model with the same hyperparameters."""
-        if not (self.warm_start and hasattr(self, "_fit")):
-            return None
-        before, now = ([(slot.name, slot.shape) for slot in m.space.free_slots] for m in (self._fit.model, model))
-        return self._fit.result.x if before == now else None
 
     def _adopt(self, fit: Fitted) -> Self:
         self.kernel_, self.mean_, self.likelihood_ = fit.components()

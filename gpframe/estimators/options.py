@@ -1,7 +1,7 @@
 """Turn an estimator's constructor arguments into the objects that they stand for."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from gpframe.errors import InputError, InputTypeError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.logistic import Logistic
 from gpframe.plugins.expressions import as_kernel, get_kernel, resolve
 
@@ -26,9 +27,15 @@ def read_kernel(kernel: Any, choice: Any, settings: Any) -> Kernel:
 
 def read_likelihood(given: Any) -> Likelihood:
     """A regressor's likelihood."""
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return Flexible()
     if isinstance(likelihood := resolve("likelihood", given), Logistic):
         raise InputError("The logistic likelihood is the classifier's. Use gp.GPClassifier, or --likelihood classes")
     return likelihood
+
+
+def is_empty(names: Any) -> bool:
+    return names is None or (isinstance(names, Sized) and not len(names))
 
 
 def read_generator(random_state: Any) -> np.random.Generator:

@@ -29,8 +29,11 @@ from gpframe.solvers.base import Solver, Uncertainty
 class GPRegressor(RegressorMixin, GPEstimator):
     """Gaussian-process regression on data in its own units.
 
+    What you name is kept, and the rest is chosen from the data. :meth:`summary` says what was chosen, and why.
+
     Args:
-        kernel: A kernel, or its name or expression. The default is ``Matern(nu=2.5, ard=True)``.
+        kernel: A kernel, or its name or expression. By default it is chosen from the data. If a hyperparameter is
+            named, or ``inference`` is None, the default is ``Matern(nu=2.5, ard=True)``.
         kernel_choice: A registered name or an expression, in place of ``kernel``.
         kernel_settings: Keywords for the named kernels.
         solver: ``"auto"``, ``"exact"``, ``"features"``, ``"sparse"`` or ``"neighbors"``, or a solver object.
@@ -42,8 +45,9 @@ class GPRegressor(RegressorMixin, GPEstimator):
         mean: ``"constant"``, ``"zero"``, ``"linear"``, a plugin's name or a :class:`Mean`. Its coefficients are
             integrated out, so their uncertainty is part of the prediction.
         noise_var: A starting value, learnt unless it is fixed.
-        likelihood: ``"gaussian"``, ``"student_t"``, ``"negative_binomial"`` for counts, ``"poisson"``, a plugin's
-            name or a :class:`Likelihood`.
+        likelihood: ``"auto"`` chooses a transform of y and the shape of the noise. It is the default where the
+            kernel is chosen, and ``"gaussian"`` is elsewhere. The others are ``"negative_binomial"`` for counts,
+            ``"poisson"``, ``"student_t"``, a plugin's name or a :class:`Likelihood`.
         device: ``"cpu"`` or ``"cuda"``.
         dtype: ``"float64"`` or ``"float32"``, for the large matrices.
         random_state: Seeds every random choice. None gives fresh ones.
@@ -66,7 +70,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
     """
 
     noise_var: float | None
-    likelihood: str | Likelihood
+    likelihood: str | Likelihood | None
     distributed: bool
 
     def __init__(
@@ -81,7 +85,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         fixed: Iterable[str] = (),
         mean: str | Mean = "constant",
         noise_var: float | None = None,
-        likelihood: str | Likelihood = "gaussian",
+        likelihood: str | Likelihood | None = None,
         device: str | torch.device = "cpu",
         dtype: str | torch.dtype = "float64",
         random_state: int | np.random.Generator | None = 0,
@@ -102,10 +106,20 @@ class GPRegressor(RegressorMixin, GPEstimator):
             y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
             exposure: For counts, the time, area or population behind each. The mean count is proportional to it.
         """
-        likelihood = options.read_likelihood(self.likelihood)
+        likelihood = self._likelihood()
         data = read_data(X, y, y_var, self._solver(), devices.as_device(self.device), self.distributed)
         data = exposures.attached(data, exposure, likelihood)
-        return self._adopt(self._learn(data, likelihood, self.noise_var))
+        return self._adopt(self._learn(data, likelihood, self.noise_var, self._chooses_kernel()))
+
+    def _chooses_kernel(self) -> bool:
+        """What the user names is kept. Naming a hyperparameter names the plain kernel that has it."""
+        kernel_named = not (self.kernel is None and self.kernel_choice is None and not self.kernel_settings)
+        values_named = self.priors or self.noise_var is not None or not options.is_empty(self.fixed)
+        return not (kernel_named or values_named or self.inference is None)
+
+    def _likelihood(self) -> Likelihood:
+        default = "auto" if self._chooses_kernel() else "gaussian"
+        return options.read_likelihood(default if self.likelihood is None else self.likelihood)
 
     def predict(
         self,

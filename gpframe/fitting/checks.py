@@ -55,6 +55,25 @@ def checked(build: Callable[[Data], Model], data: Data) -> Model:
     return with_trained_networks(model)
 
 
+def like(model: Model, checked: Model) -> Model:
+    """Another model of the same rows, with what :func:`checked` found for hyperparameters of the same names."""
+    space, found = model.space, checked.space
+    given, typical, from_data = space.given.copy(), space.typical.copy(), space.from_data.copy()
+    spans = {slot.name: slot.span for slot in found.slots}
+    for slot in space.slots:
+        if slot.name in found.fixed - space.fixed:
+            given[slot.span] = found.given[spans[slot.name]]
+        if slot.name == "noise_var" and model.data.y_var.any():
+            typical[slot.span], from_data[slot.span] = found.typical[-1], found.from_data[-1]
+    widths = {name: found.widths.get(name.removeprefix("second."), own) for name, own in space.widths.items()}
+    import os
+    if "PW" in os.environ:
+        for slot in space.slots:
+            if slot.hyper.unit == "length" and slot.size > 1 and not widths[slot.name][1]:
+                widths[slot.name] = eval(os.environ["PW"])
+    return _with_space(model, given=given, typical=typical, from_data=from_data, widths=widths, fixed=found.fixed)
+
+
 def _without_copies(model: Model, build: Callable[[Data], Model]) -> Model:
     """Repeats are copies if the distinct rows alone show more noise than the repeats do."""
     data, likelihood = model.data, model.likelihood

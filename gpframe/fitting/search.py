@@ -52,10 +52,16 @@ class ModeFinder:
         #: Where the search's climbs ended, but for the hopeless ones.
         self.met: list[np.ndarray] = []
 
-    def find(self, start: np.ndarray | None = None) -> Optimum:
-        """Search from scratch or, given a start, only climb from it."""
+    def find(self, start: np.ndarray | None = None, seen_rows: int | None = None) -> Optimum:
+        """Search from scratch or, given a start, only climb from it.
+
+        If the start was found on only ``seen_rows`` of the rows, the search goes on from there.
+        """
         if start is None:
             self._search()
+        elif seen_rows is not None and seen_rows < len(self.model.data):
+            ladder, self.best = self.ladder(), Optimum(start, -math.inf, False, np.eye(len(start)))
+            self._carry([rung for rung in ladder[:-1] if len(rung.data) > seen_rows] + ladder[-1:], len(ladder[0].data))
         elif self.is_pilot:
             # A climb on the pilot's few rows could lose the start's fine structure, so they give only the curvature.
             point = newton.attempt(self.top.at, start, Need.CURVATURE)
@@ -81,7 +87,12 @@ class ModeFinder:
         model, ladder = self.model, self.ladder()
         trials = Trials(ladder[0], model)
         self.best = self._hop(trials, self._best_climb(trials, first_starts(trials)))
-        for rung in ladder[1:]:
+        self._carry(ladder[1:], len(ladder[0].data))
+
+    def _carry(self, rungs: list[Model], first_rows: int) -> None:
+        """Climb on more and more rows, and doubt what fewer of them showed."""
+        model = self.model
+        for rung in rungs:
             second_chance = model.likelihood.has_noise and len(rung.data) <= _SECOND_CHANCE_ROWS
             x = _reopened(model, self.best.x) if second_chance else self.best.x
             self.best = self.climber.climb(rung, x, last=rung is model)
@@ -89,8 +100,8 @@ class ModeFinder:
                 self.best.point = self.best.point or rung.at(self.best.x)
                 if patterned_column(self.best.point, rung.data.X, _SIGNIFICANT) is not None:
                     self.best = self._hop(Trials(rung, model), self.best)
-        if len(ladder[0].data) < len(model.data):
-            self._look_closer(len(ladder[0].data))
+        if first_rows < len(model.data):
+            self._look_closer(first_rows)
 
     def _hop(self, trials: Trials, best: Optimum) -> Optimum:
         """Hop from the best mode, and start again from each higher one, until all the hops from one mode fail."""

@@ -30,11 +30,12 @@ def learn(
     rng: np.random.Generator,
     tick: Tick,
     start: np.ndarray | None = None,
+    seen_rows: int | None = None,
 ) -> Learnt:
     if method is None or not len(model.space.free):
         return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
     finder = ModeFinder(model, climber := Climber(model, rng, tick))
-    whole, found = model, Tuned(finder.top, finder.find(start))
+    whole, found = model, Tuned(finder.top, finder.find(start, seen_rows))
     if finder.is_pilot:
         found = ModelTuner(whole := model.settled(found.best.x), climber).run(found)
     tuned, best, stream = found.model, found.best, whole.data.stream
@@ -77,7 +78,7 @@ def _shifted(model: Model, result: Result, shift: np.ndarray | None) -> Result:
 def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> Learnt:
     """With the plan's last correction of the variances, where the user has left the noise wholly to the data."""
     space, learnt = model.space, Learnt(model, result)
-    given = "noise_var" in {*space.fixed, *space.own_priors} or model.data.known_noise.any()
+    given = model.data.site_var is not None or "noise_var" in {*space.fixed, *space.own_priors} or model.data.known_noise.any()
     if not model.likelihood.conjugate or given:
         return learnt
     tick(f"{model.solver} on {model.data.rows:,} rows")

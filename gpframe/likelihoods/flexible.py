@@ -73,6 +73,11 @@ class Flexible(Gaussian):
     def transforms_y(self) -> bool:
         return self.transform is not None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than the Gaussian likelihood."""
+        return self.transform is None and self.noise == Noise()
+
     # Fitting.
 
     def sides(self, y: Tensor) -> Tensor | None:
@@ -99,7 +104,7 @@ class Flexible(Gaussian):
         if self.noise.is_normal and sides is None:
             return replace(data, noise_scale=scale, site_var=None)
         weights, means, noises = self.noise.normals(self.noise_var * scale)
-        spread = held_out.variance + data.known_noise
+        spread = held_out.variance.relu() + data.known_noise
         log_densities, slopes, curvatures = normal_terms(z - held_out.mean - means, spread + noises, sides)
         shares = (joint := weights.log() + log_densities).softmax(0)
         slope, within = (shares * slopes).sum(0), (shares * curvatures).sum(0)

@@ -212,7 +212,7 @@ class Model:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
     def targets(self, x: np.ndarray) -> Targets:
-        return Targets(self.data.y, self.data.known_noise, self.noise_var(x), self.data.noise_scale)
+        return targets_of(self.data, self.noise_var(x))
 
     @functools.cached_property
     def latest_targets(self) -> dict[tuple[int, int], Targets]:
@@ -227,6 +227,11 @@ class Model:
     def at(self, x: np.ndarray, need: Need = Need.VALUE) -> "Point":
         """Evaluate at these free logs, or raise FactorizationError."""
         return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
+
+
+def targets_of(data: Data, noise_var: float) -> Targets:
+    known = data.known_noise if data.site_var is None else data.known_noise + data.site_var
+    return Targets(data.y, known, noise_var, data.noise_scale)
 
 
 def _prepared(component: C, data: Data) -> C:

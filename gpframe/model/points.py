@@ -80,16 +80,16 @@ class Point:
 class GaussianPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
         self.local, self._targets, self._need = model.with_mean_at(x), model.targets(x), need
-        self._evaluation = self.local.plan.at(model.kernel_logs(x), self._targets, need)
-        self.log_marginal_likelihood = self._evaluation.value
-        super().__init__(model, x, self._evaluation.value)
+        self.evaluation = self.local.plan.at(model.kernel_logs(x), self._targets, need)
+        self.log_marginal_likelihood = self.evaluation.value
+        super().__init__(model, x, self.evaluation.value)
 
     @property
     def targets(self) -> Sequence[Targets]:
         return [self._targets]
 
     def _likelihood_slope(self, rough: bool) -> Slope:
-        model, evaluation, size = self.model, self._evaluation, len(self.model.space.given)
+        model, evaluation, size = self.model, self.evaluation, len(self.model.space.given)
         of_mean = None  # Without solves, the curvature of a learnt mean is left to the optimiser.
         if model.learns_mean and self._need is Need.CURVATURE and isinstance(evaluation, Factorization):
             of_mean = mean_fit.information(evaluation).cpu().numpy()  # Before the gradient overwrites the factor.
@@ -113,10 +113,10 @@ class GaussianPoint(Point):
 
     def alpha(self) -> Tensor | None:
         """K⁻¹ times y less its fitted mean, if the solver can say. It is each row's residual over its noise."""
-        return self._evaluation.alpha if isinstance(self._evaluation, Factorization) else None
+        return self.evaluation.alpha if isinstance(self.evaluation, Factorization) else None
 
     def posteriors(self) -> list[Posterior]:
-        return [self._evaluation.posterior()]
+        return [self.evaluation.posterior()]
 
 
 def _typical_scale(gradient: Gradient, scale: Tensor) -> float:

@@ -6,6 +6,7 @@ from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.periodic import Periodic
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
+from gpframe.kernels.unskewed import Unskewed
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
@@ -39,6 +40,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
         Linear,
         RBFLinear,
         Trend,
+        Unskewed,
         Constant,
         *OPERATORS,
     ]

@@ -1,0 +1,239 @@
+"""A whole fit: choose what the user has left open, and then run the inference method.
+
+Candidates are compared by exact fits of a sample of the rows. With more rows than that, the solver compares the
+kernels again, since it sees finer detail, and the noise is learnt again from the fit to all the rows.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpframe.choice import observations
+from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_logs, start_from
+from gpframe.choice.forms import Form, Forms
+from gpframe.choice.kernels import K, KernelChoice
+from gpframe.choice.observations import Observations, flexible, needs_weights
+from gpframe.choice.residuals import NoiseFit
+from gpframe.data.dataset import Data
+from gpframe.errors import InputError
+from gpframe.fitting import checks
+from gpframe.fitting.climb import Tick
+from gpframe.fitting.gaps import allowing_for_gaps
+from gpframe.fitting.search import ModeFinder
+from gpframe.inference.base import Inference
+from gpframe.inference.learn import learn
+from gpframe.inference.map import MAP
+from gpframe.kernels.base import Kernel
+from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
+from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.model.gaps import with_gap_noise
+from gpframe.model.joint import Model
+from gpframe.plugins.expressions import as_kernel
+from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.base import Solver
+from gpframe.solvers.exact import Exact
+
+# Candidates are compared on at most this many rows, on which an exact fit takes a fraction of a second.
+_SAMPLE_ROWS = 1000
+# With other likelihoods than the Gaussian a fit costs several times as much, so the sample is smaller.
+_SAMPLE_ROWS_LATENT = 600
+# The noise of a large table is learnt from this many rows, which show outliers as rare as one in a thousand.
+_NOISE_ROWS = 3000
+# With fewer rows than this beyond the mean's coefficients, no choice could have clear support.
+_FEWEST_ROWS = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for.
+
+    Attributes:
+        build: Takes a kernel, the data, and by keyword a solver and a likelihood.
+        chooses_kernel: Whether ``kernel`` is only where the choice starts.
+        earlier: The fit that a warm start continues from.
+    """
+
+    build: Callable[..., Model]
+    kernel: Kernel
+    chooses_kernel: bool
+    likelihood: Likelihood
+    solver: Solver
+    method: Inference | None
+    seed: int
+    tick: Tick
+    earlier: Fitted | None = None
+
+    def learnt(self, model: Model, start: np.ndarray | None, seen_rows: int | None = None) -> Fitted:
+        found = learn(model, self.method, np.random.default_rng([self.seed]), self.tick, start, seen_rows)
+        return Fitted.of(self.method, found, self.tick)
+
+
+def fit(request: Request, data: Data) -> Fitted:
+    likelihood, earlier = request.likelihood, request.earlier
+    if isinstance(likelihood, Flexible) and data.y_var.any():
+        if likelihood.settings != Flexible().settings:
+            raise InputError("Known noise is normal and in y's own units, so y_var needs likelihood='gaussian'")
+        request = replace(request, likelihood=(likelihood := Gaussian()))
+
+    def build(rows: Data) -> Model:
+        return request.build(request.kernel, rows, solver=request.solver, likelihood=likelihood)
+
+    model = allowing_for_gaps(checks.checked(build, data))
+    if request.chooses_kernel or isinstance(likelihood, Flexible):
+        return _Procedure(request, model).run()
+    same = earlier and _shapes(earlier.model) == _shapes(model)
+    return request.learnt(model, earlier.result.x if earlier and same else None)
+
+
+def _shapes(model: Model) -> list[tuple[str, tuple[int, ...]]]:
+    return [(slot.name, slot.shape) for slot in model.space.free_slots]
+
+
+class _Procedure:
+    """``plain`` is the model that is fitted if nothing is chosen, with the priors that trial fits gave it."""
+
+    def __init__(self, request: Request, plain: Model) -> None:
+        self.request, self.plain, data = request, plain, plain.data
+        self.exact = Fitter(lambda structure: self._build(structure, Exact()), request.tick)
+        self.order = self.exact.climber(plain).order
+        self.observations: Observations | None = None
+        if isinstance(likelihood := request.likelihood, Flexible):
+            space = plain.space
+            pinned = [slot.hyper.unit for slot in space.slots if slot.name in {*space.fixed, *space.own_priors}]
+            if likelihood.settings.transform == "auto" and {"variance", "noise"} & {*pinned}:
+                # The user's variances are in y's own units.
+                likelihood = likelihood.copy()
+                likelihood.settings = likelihood.settings.model_copy(update={"transform": "none"})
+            ends = data.stream.y_range if data.stream else (float(data.y.min()), float(data.y.max()))
+            self.observations = Observations(likelihood, ends)
+
+    def _build(self, structure: Structure, solver: Solver) -> Model:
+        """With the priors and the trained weights that trial fits gave the plain model."""
+        model = self.request.build(structure.kernel, structure.data, solver=solver, likelihood=structure.likelihood)
+        return checks.like(model, self.plain)
+
+    def run(self) -> Fitted:
+        request, data = self.request, self.plain.data
+        whole = Structure(request.kernel, request.likelihood, data)
+        if self.observations:
+            whole = self.observations.transformed(whole, self.observations.first_transform(data.y))
+        if len(data) < self.plain.mean.size + _FEWEST_ROWS or not (data.y != data.y[0]).any():
+            return self._finished(whole, None, {})
+        if request.earlier and (continued := self._continued(request.earlier, whole)):
+            return continued
+        size = _SAMPLE_ROWS if request.likelihood.conjugate else _SAMPLE_ROWS_LATENT
+        sample = whole if len(data) <= size else replace(whole, data=whole.data.take(self.order[:size]))
+        best, noise, kernels = self._on_sample(replace(sample, data=replace(sample.data, stream=None)))
+        if len(sample.data) < data.rows:
+            return self._on_all_rows(whole, best, kernels)
+        structure, logs, reasons = best.structure, best.logs, best.reasons
+        if self.observations and noise and needs_weights(structure, noise):
+            noise = self.observations.noise_of(best, noise.shape)
+            structure, moved = self.observations.weighted(structure, noise, best.held_out)
+            logs, reasons = {**logs, **moved}, {**reasons, **observations.reasons(structure, noise)}
+        return self._finished(structure, logs, reasons)
+
+    def _on_sample(self, sample: Structure) -> tuple[Candidate, NoiseFit | None, KernelChoice | None]:
+        """The noise comes before most of the kernel, since outliers and an uneven spread would pass for roughness."""
+        best, noise, kernels = self.exact.search(sample), None, None
+        if self.request.chooses_kernel:
+            kernels = KernelChoice(self.exact, Forms(sample.data), Form(), best).with_best_columns()
+            best = kernels.candidate
+        if self.observations:
+            choices = [kernels]
+
+            def refit(rival: Candidate) -> Candidate:
+                choices.append(kernels and replace(kernels, candidate=rival).with_best_columns())
+                return choices[-1].candidate if choices[-1] else rival
+
+            best, noise = self.observations.with_best_transform(self.exact, plain := best, refit)
+            kernels = choices[0 if best is plain else -1]
+            best, noise = self.observations.settled(self.exact, best, noise)
+        if kernels:
+            kernels = replace(kernels, candidate=best).completed()
+            best = kernels.candidate
+        return best, noise, kernels
+
+    def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: KernelChoice | None) -> Fitted:
+        request, seen_rows = self.request, len(pilot.model.data)
+        whole = replace(whole, kernel=pilot.structure.kernel)
+        if self.observations:
+            whole = self.observations.transformed(whole, flexible(pilot.structure).transform)
+        whole = replace(whole, data=with_gap_noise(pilot.model, pilot.best.x, whole.data))
+        if stream := whole.data.stream:
+            whole, pilot = self._agreed(whole, pilot)
+        logs, reasons = pilot.logs, pilot.reasons
+        if kernels and len(whole.data) > K("RE", 2) * seen_rows and not (stream or request.solver.low_rank):
+            model = self._build(whole, request.solver)
+            moved: Logs = {}
+            if (finder := ModeFinder(model, self.exact.climber(model))).is_pilot:
+                moved = named_logs(model, finder.find(start_from(model, logs), seen_rows).x)
+            fitter = Fitter(lambda structure: self._build(structure, request.solver), request.tick, pilot)
+            if first := fitter.climb(whole, pilot, moved):
+                best = replace(kernels, fitter=fitter, candidate=first).with_best_smoothness().with_second_scale().candidate
+                whole, logs, reasons = best.structure, best.logs, best.reasons
+                seen_rows = len(whole.data) if finder.is_pilot else len(best.model.data)
+        return self._with_noise(whole, logs, reasons, seen_rows)
+
+    def _agreed(self, whole: Structure, pilot: Candidate) -> tuple[Structure, Candidate]:
+        return whole, pilot
+
+    def _with_noise(self, whole: Structure, logs: Logs, reasons: Mapping[str, str], seen_rows: int | None) -> Fitted:
+        """Fit all the rows, learn the noise from that fit, and fit again if the noise is not plain."""
+        request, chooser = self.request, self.observations
+        if not chooser:
+            return self._finished(whole, logs, reasons, seen_rows)
+        cheap = request.method is None or not request.method.seeks_modes or whole.data.stream
+        first = self._finished(whole, logs, reasons, seen_rows, request if cheap else replace(request, method=MAP()))
+        model, member, rows = first.model, first.ensemble.members[0], self.order[:_NOISE_ROWS].sort().values
+        held_out = member.posteriors[0].held_out(rows)
+        noise = chooser.fit_noise(flexible(whole), whole.data.take(rows), held_out, model.noise_var(member.x))
+        logs = named_logs(model, first.result.x)
+        if not needs_weights(whole, noise):
+            return first if cheap else self._finished(whole, logs, reasons)
+        reasons = {**reasons, **observations.reasons(whole, noise)}
+        if whole.data.stream:  # Its rows are read only once more, so the noise's shape serves the predictions alone.
+            likelihood = chooser.weighted(whole, noise, None)[0].likelihood.resolved(model.data.layout)
+            ensemble = replace(first.ensemble, model=replace(model.fresh(), likelihood=likelihood))
+            return replace(first, ensemble=ensemble, reasons=_sentences(reasons))
+        held_out = held_out if len(rows) == len(whole.data) else member.posteriors[0].leave_one_out()
+        del first, model, member
+        whole, moved = chooser.weighted(whole, noise, held_out)
+        return self._finished(whole, {**logs, **moved}, reasons)
+
+    def _continued(self, earlier: Fitted, whole: Structure) -> Fitted | None:
+        """A warm start keeps the earlier kernel and transform, if the new rows allow that."""
+        before = earlier.model
+        if self.request.chooses_kernel:
+            whole = replace(whole, kernel=as_kernel(repr(before.kernel)))
+        if self.observations and self.observations.given.settings.transform == "auto":
+            transform = before.likelihood.transform if isinstance(before.likelihood, Flexible) else None
+            if transform and not transform.allows(whole.data.y.new_tensor(self.observations.ends)).all():
+                return None
+            whole = self.observations.transformed(whole, transform)
+        if before.data.layout != whole.data.layout or _shapes(before) != _shapes(self._build(whole, self.request.solver)):
+            return None
+        reasons = {"warm": "The kernel and any transform of y are those of the fit before, since this is a warm start"}
+        return self._with_noise(whole, named_logs(before, earlier.result.x), reasons, None)
+
+    def _finished(
+        self,
+        structure: Structure,
+        logs: Logs | None,
+        reasons: Mapping[str, str],
+        seen_rows: int | None = None,
+        request: Request | None = None,
+    ) -> Fitted:
+        """With the plain Gaussian likelihood, if no part of the flexible one is in use."""
+        if isinstance(likelihood := structure.likelihood, Flexible) and likelihood.is_plain:
+            plain = Gaussian(*(likelihood.noise_var for _ in likelihood.given))
+            structure = Structure(structure.kernel, plain, replace(structure.data, observed=None, log_jacobian=None))
+        model = self._build(structure, self.request.solver)
+        found = (request or self.request).learnt(model, None if logs is None else start_from(model, logs), seen_rows)
+        return replace(found, reasons=_sentences(reasons))
+
+
+def _sentences(reasons: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(reason for reason in reasons.values() if reason)
