@@ -59,6 +59,7 @@ def test_counts_are_predicted_on_their_own_scale(level, rng):
     assert model.loo().coverage > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:The counts are overdispersed")
 @pytest.mark.parametrize("name", ["poisson", "student_t"])
 def test_moments_and_intervals_match_simulated_observations(name, rng):
     model = gp.GPRegressor(likelihood=name, inference=METHODS[2]).fit(X[:30], OBSERVED[COUNTS][:30] * 5)

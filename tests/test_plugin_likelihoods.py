@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The (chains|normal approximation
 SOURCE, Gamma = manual_plugin("plugin-likelihoods-and-means", "Gamma")
 
 
-class NegativeBinomial(gp.Likelihood):
+class Polya(gp.Likelihood):
     size = gp.Hyper(3.0)
 
     def distribution(self, f):
@@ -68,7 +68,7 @@ class ContaminatedPeer:
 #: SciPy's distribution of y at f, for each class's default hyperparameters.
 PEERS = {
     Gamma: lambda f: stats.gamma(2, scale=np.exp(f) / 2),
-    NegativeBinomial: lambda f: stats.nbinom(3, 3 / (3 + np.exp(f))),
+    Polya: lambda f: stats.nbinom(3, 3 / (3 + np.exp(f))),
     Beta: lambda f: stats.beta(12 * special.expit(f), 12 * special.expit(-f)),
     Contaminated: ContaminatedPeer,
 }
@@ -112,7 +112,7 @@ def test_moments_quantiles_and_densities_match_scipy(cls):
     std = np.sqrt((WEIGHTS * (variances + (means - expected) ** 2)).sum(0))
     np.testing.assert_allclose(model.predict(rows, True), [expected, std], rtol=1e-6)
     for level, end in zip((0.05, 0.95), model.predict_interval(rows, 0.9), strict=True):
-        below, up_to = ((WEIGHTS * peer.cdf(y)).sum(0) for y in (end - (cls is NegativeBinomial), end))
+        below, up_to = ((WEIGHTS * peer.cdf(y)).sum(0) for y in (end - (cls is Polya), end))
         assert (below - 2e-4 < level).all()
         assert (level < up_to + 2e-4).all()
     root = np.linalg.cholesky(covariance[1:, 1:])
@@ -131,7 +131,7 @@ def test_moments_quantiles_and_densities_match_scipy(cls):
 def test_a_mixtures_count_quantile_matches_scipy_at_any_scale(size, f, std, level):
     sizes, means = [size, 2 * size], [f, f + 0.5]
     latent = gp.Moments(torch.tensor(means).double()[:, None], torch.full((2, 1), std**2).double())
-    end = float(NegativeBinomial.quantiles([bound(NegativeBinomial(one)) for one in sizes], latent, [level]))
+    end = float(Polya.quantiles([bound(Polya(one)) for one in sizes], latent, [level]))
     peer = stats.nbinom(sizes, sizes / (sizes + np.exp(means + std * Z)))
     assert (WEIGHTS * peer.cdf(end - 1)).sum() / 2 - 3e-3 < level < (WEIGHTS * peer.cdf(end)).sum() / 2 + 3e-3
 
@@ -252,7 +252,7 @@ def test_priors_fixed_values_and_nested_parameters_reach_the_likelihood():
     assert (fitted.likelihood_.df, fitted.hyperparameters_["noise_var"]) == (5, 0.25)
 
 
-@pytest.mark.parametrize(("cls", "value"), [(Gamma, -1), (Gamma, 0), (NegativeBinomial, 0.5), (Beta, 1.5)])
+@pytest.mark.parametrize(("cls", "value"), [(Gamma, -1), (Gamma, 0), (Polya, 0.5), (Beta, 1.5)])
 def test_an_impossible_observation_is_named(cls, value):
     with pytest.raises(gp.InputError, match=f"{value} in row 7"):
         gp.GPRegressor(likelihood=cls()).fit(X, np.where(np.arange(40) == 7, value, OBSERVED[cls]))
@@ -287,4 +287,4 @@ class Misdrawn(dist.Normal):
 )
 def test_the_kit_names_a_mistake(members, message):
     with pytest.raises(AssertionError, match=message):
-        gp.testing.check_likelihood(type("Faulty", (NegativeBinomial,), members))
+        gp.testing.check_likelihood(type("Faulty", (Polya,), members))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +93,7 @@ def _facts(fit: Fitted) -> dict[str, Any]:
     }
 
 
-def _probes(model: Model) -> dict[str, tuple[Component, Tensor]]:
+def _probes(model: Model, stored: Container[str] = ()) -> dict[str, tuple[Component, Tensor]]:
     """A few values of each formula, which show if a plugin has changed since the file was written."""
     X, mean, likelihood = model.data.X, model.mean_function, model.likelihood
     found: dict[str, tuple[Component, Tensor]] = {
@@ -101,7 +101,7 @@ def _probes(model: Model) -> dict[str, tuple[Component, Tensor]]:
     }
     if _has_plugin(mean):
         found["mean_probe"] = mean, model.mean.function.evaluate(X[:: math.ceil(len(X) / 8)])
-    if _has_plugin(likelihood):
+    if _has_plugin(likelihood) or "likelihood_probe" in stored:  # A built-in may since have taken a plugin's name.
         bound, y = likelihood.bind(X.new_tensor(likelihood.get_params())), likelihood.outputs(model.data.y[:4])[0]
         found["likelihood_probe"] = likelihood, bound.log_prob(y, X.new_tensor([[-0.5], [1.0]])).nan_to_num(0, 0, 0)
     return found
@@ -180,7 +180,7 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         header["seed"],
         group("plan/") or None,
     )
-    for name, (component, now) in _probes(model).items():
+    for name, (component, now) in _probes(model, tensors).items():
         before = tensors.get(name, now)
         if now.shape != before.shape or (now.numel() and not (now - before).abs().max() <= 1e-6 * before.abs().max()):
             raise InputError(
