@@ -319,6 +319,11 @@ def test_poisson_warns_of_overdispersion(rows, level, dispersion, amplitude):
     assert "negative_binomial" in str(fitted.summary())
 
 
+def test_poisson_warns_where_evenly_spaced_rows_let_the_kernel_imitate_noise_exactly():
+    with pytest.warns(gp.GPFrameWarning, match="overdispersed"):
+        counts_model("poisson").fit(np.arange(40.0)[:, None], np.random.default_rng(0).lognormal(6, 0.5, 40).round())
+
+
 @pytest.mark.parametrize("level", [0.3, 10, 1e5])
 def test_poisson_does_not_warn_of_poisson_counts(level):
     with warnings.catch_warnings(action="error"):

@@ -1,13 +1,14 @@
 """Whether counts vary more than a Poisson likelihood allows.
 
 The excess shows in one of two places. It may be left in the residuals. Or the kernel may have taken it up, with length
-scales so short that the latent function is mostly noise, and then only a rival fit with a dispersion reveals it.
+scales so short that the latent function is mostly noise, and then only a rival with a dispersion reveals it.
 """
 
 import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpframe.errors import FactorizationError
@@ -29,8 +30,11 @@ from gpframe.posterior.fitted import Fitted
 _RESIDUAL_ROWS = 4000
 # A dispersion must gain this many nats in the residuals. True Poisson counts give that once in 400 fits.
 _RESIDUAL_GAIN = 4.0
-# The kernel can be hiding a dispersion only if the latent uncertainty adds this share to the Poisson variance.
+# The kernel can be hiding a dispersion only if a length scale is below the data's own scale, and if the latent
+# uncertainty adds this share to the Poisson variance.
 _HIDDEN_SHARE = 0.5
+# With fewer rows than this, even a smooth function often looks like noise.
+_FEWEST_ROWS = 30
 # A rival fit uses at most this many rows, all neighbours, since those can tell noise from fine structure.
 _RIVAL_ROWS = 300
 # The rival must be better by this many nats: odds of 20 to 1.
@@ -52,13 +56,22 @@ def concerns(fit: Fitted) -> tuple[str, ...]:
     y, latent = model.data.y[rows], Moments(held_out.mean[rows], held_out.variance[rows])
     if _gain_in_residuals(y, latent) > _RESIDUAL_GAIN:
         return (_OVERDISPERSED,)
-    if (latent.variance * latent.mean.exp()).mean() < _HIDDEN_SHARE or network_weights(model):
+    uncertain = (latent.variance * latent.mean.exp()).mean() > _HIDDEN_SHARE
+    short = (fit.result.x < model.space.from_data[model.space.free])[_lengths(model)].any()
+    if not (uncertain and short) or network_weights(model):
         return ()
+    if len(y) >= _FEWEST_ROWS and _is_all_noise(y, latent, model.data.exposed(torch.zeros_like(y), rows)):
+        return (_OVERDISPERSED,)
     try:
         gain = _gain_of_rival(model, fit.result.x, float(latent.variance.median()))
     except FactorizationError:
         return ()
     return (_OVERDISPERSED,) * bool(gain > _RIVAL_GAIN)
+
+
+def _lengths(model: Model) -> np.ndarray:
+    """Which free values are length scales."""
+    return np.equal(model.space.free_units(), "length")
 
 
 def _gain_in_residuals(y: Tensor, latent: Moments) -> float:
@@ -72,13 +85,20 @@ def _gain_in_residuals(y: Tensor, latent: Moments) -> float:
     return float((rival.log_predictive(y, latent) - Poisson().log_predictive(y, latent)).sum())
 
 
+def _is_all_noise(y: Tensor, latent: Moments, log_exposure: Tensor) -> bool:
+    """Whether one rate for all rows needs a dispersion, and with it predicts as well as the latent function does."""
+    constant = Moments(y.sum().log() - log_exposure.logsumexp(0) + log_exposure, torch.zeros_like(y))
+    lead = float((Poisson().log_predictive(y, latent) - Poisson().log_prob(y, constant.mean)).sum())
+    return _gain_in_residuals(y, constant) > max(lead - _RIVAL_GAIN, 2 * _RESIDUAL_GAIN)
+
+
 def _gain_of_rival(model: Model, x: np.ndarray, dispersion: float) -> float:
     """How many nats the log joint gains from a dispersion of about this size, and from longer length scales."""
     climber = Climber(model, np.random.default_rng(model.seed), lambda _: None)
     poisson = model.on(scales.nearest_rows(model.data.X, int(climber.order[0]), _RIVAL_ROWS))
     rival = _with_dispersion(poisson, dispersion)
     space, trials = rival.space, Trials(rival, rival)
-    start, lengths = np.append(x, space.centre[-1]), np.equal(space.free_units(), "length")
+    start, lengths = np.append(x, space.centre[-1]), _lengths(rival)
     starts = [start + steps * LENGTH_STEP * lengths for steps in (1, 2)]
     starts.append(np.where(lengths, np.maximum(start, space.centre), start))
     best = highest(trials.score(space.full(one)) for one in starts)[0]
