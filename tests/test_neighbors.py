@@ -89,7 +89,8 @@ def test_predictions_in_a_gap_are_nearer_the_exact_ones_than_the_nearest_rows_gi
     ]
     mean, std = conditioned(X, y).predict(queries, return_std=True)
     assert rmse(mean, exact) < 0.6 * rmse(local, exact)
-    assert std == pytest.approx(np.sqrt(covariance.diagonal() + 0.01), rel=0.03)
+    # Fewer rows can only leave more doubt than all of them do.
+    assert std / np.sqrt(covariance.diagonal() + 0.01) == pytest.approx(1.025, abs=0.025)
 
 
 def test_a_prediction_in_a_gap_is_the_same_alone_and_from_a_file(cloud, tmp_path):

@@ -15,6 +15,8 @@ from gpframe.solvers.searches import Metric
 _PROBES, _OTHERS = 12, 16_000
 # They are compared over the distance that holds this many of those rows, which is about what a neighbourhood spans.
 _NEIGHBOURHOOD = 50
+# A term that correlates a row with fewer of them than this, itself and its repeats included, cannot shape one.
+_FEWEST_WITHIN = 5
 # Two metrics find nearly the same rows if the ratio of their distances varies by less than this factor.
 _ALIKE = 1.25
 # A direction with less than this share of the largest spread is rounding, left by terms that share their columns.
@@ -72,10 +74,10 @@ def _squared_distances(A: Tensor, B: Tensor) -> Tensor:
 def _weight(r2: Tensor, fall: Tensor, edge: Tensor) -> float:
     """The slope of a term's semivariogram in r², out to where it reaches the sum's at a neighbourhood's edge.
 
-    A term that levels off before that is measured halfway up.
+    A term that levels off before that is measured halfway up. If it does so at once, it is like noise and has no say.
     """
     beyond = (fall > torch.minimum(edge, fall.max() / 2)) & (r2 > 0)
-    if not beyond.any():
+    if not beyond.any() or (~beyond).sum() < _FEWEST_WITHIN * len(r2):
         return 0.0
     nearest = r2[beyond].argmin()
     return max(float(fall[beyond][nearest] / r2[beyond][nearest]), 0.0)
