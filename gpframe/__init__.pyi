@@ -33,12 +33,14 @@ from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
 from .kernels.spectra import Spectrum as Spectrum
 from .kernels.spectra import gamma_draws as gamma_draws
+from .kernels.sphere import Sphere as Sphere
 from .kernels.stationary import RBF as RBF
 from .kernels.stationary import Cauchy as Cauchy
 from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
 from .kernels.warp import InputWarp as InputWarp
+from .kernels.white import White as White
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.flexible import Flexible as Flexible
 from .likelihoods.gaussian import Gaussian as Gaussian

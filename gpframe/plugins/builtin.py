@@ -5,7 +5,9 @@ from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
 from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.periodic import Periodic
+from gpframe.kernels.sphere import Sphere
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
+from gpframe.kernels.white import White
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
@@ -40,6 +42,8 @@ def gpframe_kernels() -> list[type[Kernel]]:
         RBFLinear,
         Trend,
         Constant,
+        White,
+        Sphere,
         *OPERATORS,
     ]
 

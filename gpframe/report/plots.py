@@ -14,6 +14,7 @@ from gpframe.errors import InputError, require_extra, unknown
 from gpframe.model import exposure as exposures
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
+from gpframe.report import maps
 from gpframe.report.summary import entry_names
 from gpframe.solvers.base import Uncertainty
 
@@ -41,7 +42,7 @@ class _Request:
     fit: Fitted
     X: Tensor | None
     y: Tensor | None
-    column: int | str | None
+    column: Any
     pyplot: Any
     log_exposure: Tensor | None = None
 
@@ -50,7 +51,16 @@ class _Request:
         return hasattr(self.estimator, "classes_")
 
 
-def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None, exposure: Any) -> Any:
+def usual_kind(estimator: Any, column: Any = None) -> str:
+    """A map for two columns that are not categories, whether they are the model's or were chosen, and else the fit."""
+    if column is not None:
+        return "map" if isinstance(column, list | tuple) else "fit"
+    kinds = [described.kind for described in estimator._fitted.model.data.layout.columns]
+    return "map" if len(kinds) == 2 and "category" not in kinds else "fit"
+
+
+def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure: Any) -> Any:
+    kind = usual_kind(estimator, column) if kind is None else kind
     if not isinstance(kind, str) or kind not in _KINDS:
         raise unknown("kind of plot", kind, _KINDS)
     fit, pyplot = estimator._fitted, require_extra("matplotlib.pyplot", "plot")
@@ -68,22 +78,36 @@ def draw(estimator: Any, kind: str, X: Any, y: Any, column: int | str | None, ex
     return figure
 
 
+def _most_important(fit: Fitted, count: int) -> list[int]:
+    """The columns that move the prediction most. Categories come last, since nothing can be drawn along them."""
+    columns = fit.model.data.layout.columns
+    shares = np.zeros(len(columns))
+    if sum(column.kind != "category" for column in columns) > count:
+        shares += list(importance.shares(fit, importance.single_columns(fit.model)).values())
+    return np.argsort([column.kind == "category" for column in columns] - shares, kind="stable")[:count].tolist()
+
+
+def _typical_row(fit: Fitted) -> Tensor:
+    """Each number's median, and each category's commonest value."""
+    layout, training = fit.model.data.layout, fit.model.data.X.cpu()
+    typical = training.median(0).values
+    typical[list(layout.flags)] = 0
+    for source, described in enumerate(layout.columns):
+        if described.kind == "category":
+            span = layout.select([source])[1][: len(described.categories) + 1]
+            typical[span] = torch.eye(len(span), dtype=typical.dtype)[training[:, span].sum(0).argmax()]
+    return typical
+
+
 class _Sweep:
     """Rows that run along one column, with the others held at a typical training row's values."""
 
     def __init__(self, request: _Request) -> None:
         model = request.fit.model
         layout, training = model.data.layout, model.data.X.cpu()
-        column = request.column
-        if column is None:
-            shares = (
-                [1.0]
-                if len(layout.columns) == 1
-                else importance.shares(request.fit, importance.single_columns(model)).values()
-            )
-            column = int(
-                np.argmax([share - (c.kind == "category") for share, c in zip(shares, layout.columns, strict=True)])
-            )
+        if isinstance(request.column, list | tuple):
+            raise InputError(f"Only plot('map') takes two columns, and this plot takes one; got {request.column!r:.80}")
+        column = _most_important(request.fit, 1)[0] if request.column is None else request.column
         chosen, places = layout.select([column])
         self.column, self.place = chosen.columns[0], places[0]
         if self.column.kind == "category":
@@ -99,12 +123,7 @@ class _Sweep:
         )
         seen = seen[~seen.isnan()]
         margin = 0.05 * float(seen.max() - seen.min()) * (request.X is None) + float(seen.max() == seen.min())
-        typical = training.median(0).values
-        typical[list(layout.flags)] = 0
-        for source, described in enumerate(layout.columns):
-            if described.kind == "category":
-                span = layout.select([source])[1][: len(described.categories) + 1]
-                typical[span] = torch.eye(len(span), dtype=typical.dtype)[training[:, span].sum(0).argmax()]
+        typical = _typical_row(request.fit)
         self.rows = typical.repeat(_GRID, 1)
         self.rows[:, self.place] = torch.linspace(seen.min() - margin, seen.max() + margin, _GRID, dtype=typical.dtype)
 
@@ -167,6 +186,25 @@ def _fit(request: _Request) -> Any:
 
 def _per_unit(counts: Tensor, log_exposure: Tensor | None) -> Tensor:
     return counts if log_exposure is None else counts / log_exposure.exp().to(counts.device)
+
+
+def _map(request: _Request) -> Any:
+    model, chosen = request.fit.model, request.column
+    data, layout = model.data, model.data.layout
+    if len(layout.columns) < 2:
+        raise InputError("A map needs two input columns, and this model has one. Use plot('fit')")
+    if chosen is None:
+        pair = maps.longitude_and_latitude(model.kernel, layout) or sorted(_most_important(request.fit, 2))
+    else:
+        listed = chosen if isinstance(chosen, list | tuple) else []
+        pair = [layout.sources[layout.select([column])[1][0]] for column in listed]
+        if len(pair) != 2 or pair[0] == pair[1]:
+            raise InputError(f"A map takes two different columns, as in column=(across, up); got {chosen!r:.80}")
+    dots = [maps.Dots(data.unfilled().cpu(), _per_unit(data.given_y, data.log_exposure).cpu(), GREY, "Training data")]
+    if request.X is not None:
+        y = None if request.y is None else _per_unit(request.y, request.log_exposure)
+        dots.append(maps.Dots(request.X, y, ORANGE, "Held-out data"))
+    return maps.draw(request.estimator, request.pyplot, pair, _typical_row(request.fit), dots)
 
 
 def _components(request: _Request) -> Any:
@@ -269,6 +307,7 @@ def _importance(request: _Request) -> Any:
 
 _KINDS: dict[str, Callable[[_Request], Any]] = {
     "fit": _fit,
+    "map": _map,
     "components": _components,
     "calibration": _calibration,
     "hyperparameters": _hyperparameters,
