@@ -116,7 +116,7 @@ def quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[f
     found = latent.mean.new_empty(len(levels), latent.mean.shape[1])
     for rows in linalg.spans(found.shape[1], max(_NUMBERS // (count * len(levels)), 1)):
         found[:, rows] = _quantiles(members, Moments(latent.mean[:, rows], latent.variance[:, rows]), levels, count)
-    return found
+    return found.abs()  # Rounding up can give a negative zero.
 
 
 def _quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[float], count: int) -> Tensor:
