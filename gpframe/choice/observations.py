@@ -108,16 +108,29 @@ class Observations:
         data = likelihood.bind(structure.data.y.new_tensor(logs)).normalized(structure.data, held_out)
         return Structure(structure.kernel, likelihood, data), {"noise_var": logs}
 
-    def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit) -> tuple[Candidate, NoiseFit]:
-        """Weight the rows, fit the GP again and learn the noise again, in turn."""
-        for _ in range(_MOST_ROUNDS if needs_weights(candidate.structure, noise) else 0):
-            structure, moved = self.weighted(candidate.structure, noise, candidate.held_out)
+    def with_noise(self, structure: Structure, noise: NoiseFit, noise_var: float) -> tuple[Structure, Logs]:
+        """With this noise for new rows, and with the rows' own weights as they are at ``noise_var``."""
+        data, likelihood = structure.data, self.given.decided(flexible(structure).transform, noise.noise)
+        scale = torch.ones_like(data.y) if data.noise_scale is None else data.noise_scale
+        data = replace(data, noise_scale=scale * (noise_var / noise.noise_var))
+        return Structure(structure.kernel, likelihood, data), {"noise_var": np.log([noise.noise_var])}
+
+    def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS) -> tuple[Candidate, NoiseFit]:
+        """Weight the rows, fit the GP again and learn the noise again, in turn, while left-out rows gain by it."""
+        latest = noise
+        for _ in range(rounds if needs_weights(candidate.structure, noise) else 0):
+            structure, moved = self.weighted(candidate.structure, latest, candidate.held_out)
             if not (better := fitter.climb(structure, candidate, moved)):
                 break
-            candidate, before, noise = better, noise, self.noise_of(better, noise.shape)
-            if noise.score - before.score < _SETTLED * len(structure.data):
+            after = self.noise_of(better, latest.shape)
+            gain = after.score - latest.score
+            if os.environ.get("V"): print("    round", round(gain, 1))
+            if gain < -CLEAR:
                 break
-        return candidate, noise
+            candidate, latest = better, after
+            if gain < _SETTLED * len(structure.data):
+                break
+        return candidate, latest
 
 
 def needs_weights(structure: Structure, noise: NoiseFit) -> bool:

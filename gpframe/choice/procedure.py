@@ -130,8 +130,7 @@ class _Procedure:
             return self._on_all_rows(whole, best, kernels)
         structure, logs, reasons = best.structure, best.logs, best.reasons
         if self.observations and noise and needs_weights(structure, noise):
-            noise = self.observations.noise_of(best, noise.shape)
-            structure, moved = self.observations.weighted(structure, noise, best.held_out)
+            structure, moved = self.observations.with_noise(structure, noise, best.noise_var)
             logs, reasons = {**logs, **moved}, {**reasons, **observations.reasons(structure, noise)}
         return self._finished(structure, logs, reasons)
 
@@ -153,7 +152,9 @@ class _Procedure:
             best, noise = self.observations.settled(self.exact, best, noise)
         if kernels:
             kernels = replace(kernels, candidate=best).completed()
-            best = kernels.candidate
+            before, best = best, kernels.candidate
+            if self.observations and noise and best.model is not before.model:
+                best, noise = self.observations.settled(self.exact, best, self.observations.noise_of(best, noise.shape), 1)
         return best, noise, kernels
 
     def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: KernelChoice | None) -> Fitted:

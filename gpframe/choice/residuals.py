@@ -8,6 +8,7 @@ Curves and normals are added one at a time, while each raises the evidence clear
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,9 @@ _LEVEL_WIDTH = 3.0
 _PROMISING = 1.0
 # A further normal gets a climb if the residuals' skewness or kurtosis is this many standard errors above the normal's.
 _SUSPECT = 1.5
+# A shape is refused if it implies this many times the residuals' own mean square. Outliers among quiet rows do that,
+# since the same multiple of the noisy rows' spread is enormous.
+_MOST_OVERSTATED = 2.0
 # A climb stops this many nats from the top.
 _TOLERANCE = 0.1
 
@@ -142,14 +146,22 @@ class _Density:
         return slopes, weights * (slopes @ slopes / weights.sum())
 
     @functools.cached_property
+    def information(self) -> np.ndarray:
+        found = self.slope(False).information
+        assert found is not None
+        return found
+
+    @functools.cached_property
     def score(self) -> float:
         """The value, with the curves' coefficients integrated out and less the cost of each curve and normal."""
-        shape, own = self.shape, slice(1, len(self.shape.coefficients))
+        shape, own, rows = self.shape, slice(1, len(self.shape.coefficients)), self.rows
+        if shape.amplitudes and len(shape.normals) and rows.sides is None:
+            weights, means, variances = shape.mixture()
+            if weights @ (variances + means**2) * np.mean(self.std**2) > _MOST_OVERSTATED * np.mean(rows.values**2):
+                return -math.inf
         cost = len(shape.amplitudes) * (_CURVE_COST + math.log(len(self.rows.inputs)))
         if shape.amplitudes:
-            information = self.slope(False).information
-            assert information is not None
-            cost += 0.5 * (np.linalg.slogdet(information[own, own])[1] - np.log(self.precision[own]).sum())
+            cost += 0.5 * (np.linalg.slogdet(self.information[own, own])[1] - np.log(self.precision[own]).sum())
         return self.value - cost - len(shape.normals) // 3 * _NORMAL_COST
 
     def slope(self, rough: bool) -> Slope:
@@ -189,12 +201,16 @@ def _curve_evidence(rows: Residuals, fit: _Density, inputs: list[int] | None = N
     slopes, weights = fit.in_log_variance()
     basis = rows.cosines if inputs is None else rows.cosines[inputs]
     basis = basis - (weights @ basis)[:, None] / weights.sum()
-    curvature, pull = basis.transpose(0, 2, 1) @ (basis * weights[:, None]), slopes @ basis
-    if inputs is not None:
-        pull += (curvature @ fit.shape.coefficients[1:].reshape(len(inputs), -1, 1))[..., 0]
+    curvature, pulls = basis.transpose(0, 2, 1) @ (basis * weights[:, None]), (slopes @ basis)[:, None]
+    if inputs is None:
+        # No slope is below -1/2, so they hardly show a quiet stretch. Their ranks do, as in Siegel and Tukey's test.
+        ranks = ((slopes / np.sqrt(weights)).astype(np.float32).argsort(kind="stable").argsort() + 0.5) / len(slopes)
+        pulls = np.stack([slopes, (ranks - 0.5) * np.sqrt(12 * weights)]) @ basis
+    else:
+        pulls += fit.shape.coefficients[1:].reshape(len(inputs), 1, -1) @ curvature
     values, axes = np.linalg.eigh(curvature)
-    along, stiffness = np.einsum("ik,ikj->ij", pull, axes)[..., None], 1 + values.clip(0)[..., None] * _AMPLITUDES
-    return 0.5 * (along**2 * _AMPLITUDES / stiffness - np.log(stiffness)).sum(1)
+    along, stiffness = (pulls @ axes)[..., None], 1 + values.clip(0)[:, None, :, None] * _AMPLITUDES
+    return 0.5 * (along**2 * _AMPLITUDES / stiffness - np.log(stiffness)).sum(2).max(1)
 
 
 def _with_curve(fit: _Density, forced: bool) -> _Density | None:
@@ -251,6 +267,8 @@ class NoiseFit:
 def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Shape | None = None) -> NoiseFit:
     """``varying`` and ``heavy`` are each True, False or ``"auto"``. What ``start`` has is kept."""
     fit = _climb(rows, start or Shape({}, np.log([rows.noise_var]), np.empty(0)))
+    if fit.score == -math.inf and start:
+        return fit_noise(rows, varying, heavy)
     steps = [(_with_curve, varying), (_with_normal, heavy)]
     while True:
         lacking = not fit.shape.amplitudes, not len(fit.shape.normals)
@@ -277,9 +295,12 @@ def _as_noise(rows: Residuals, fit: _Density) -> tuple[Noise, float]:
         values = _cosines(ranks) @ own + (shape.coefficients[0] - math.log(level)) / len(shape.amplitudes)
         column = index if index < rows.X.shape[1] else PREDICTION
         curves.append(NoiseCurve(column, tuple(knots.tolist()), tuple(values.tolist())))
+    # By Akaike's argument, squared residuals on new rows are larger by 2/n for each parameter that these rows determine.
+    determined = np.sum((1 - np.linalg.inv(fit.information).diagonal() * fit.precision)[1:])
+    noise = Noise(tuple(curves), margin=math.exp(2 * determined / len(rows.mean)))
     if len(weights) == 1:
-        return Noise(tuple(curves)), level
+        return noise, level
     draws = (rows.values / fit.std - centre) / math.sqrt(spread)
-    parts = weights, (means - centre) / math.sqrt(spread), variances / spread
-    weights_, means_, variances_ = (tuple(part.tolist()) for part in parts)
-    return Noise(tuple(curves), weights_, means_, variances_, (float(draws.min()), float(draws.max()))), level * spread
+    parts = {"weights": weights, "means": (means - centre) / math.sqrt(spread), "variances": variances / spread}
+    mixture: dict[str, Any] = {name: tuple(part.tolist()) for name, part in parts.items()}
+    return replace(noise, reach=(float(draws.min()), float(draws.max())), **mixture), level * spread

@@ -30,9 +30,11 @@ _LATENT_REACH = 5.0
 _VALUES_AT_ONCE = 2048
 # A row that may or may not be an outlier has a negative curvature, which no normal has. It keeps this share of the
 # curvature that it would have if that were settled.
-_LEAST_CURVATURE = float(__import__("os").environ.get("LC", 0.3))
+_LEAST_CURVATURE = 0.6
 # A row that is censored far beyond its bound says nothing. It keeps this share of an ordinary row's precision.
 _WEAKEST_SITE = 1e-4
+# At least this share of a row's noise moves with noise_var.
+_LEAST_BALANCE = 0.1
 
 
 class Flexible(Gaussian):
@@ -108,19 +110,20 @@ class Flexible(Gaussian):
         log_densities, slopes, curvatures = normal_terms(z - held_out.mean - means, spread + noises, sides)
         shares = (joint := weights.log() + log_densities).softmax(0)
         slope, within = (shares * slopes).sum(0), (shares * curvatures).sum(0)
-        noise = (shares * noises / (spread + noises)).sum(0) / (shares / (spread + noises)).sum(0)
         curvature = (within - (shares * (slopes - slope) ** 2).sum(0)).maximum(_LEAST_CURVATURE * within)
-        total = 1 / curvature.maximum(_WEAKEST_SITE / (spread + noise))
+        total = 1 / curvature.maximum(_WEAKEST_SITE / (spread + noises.amax(0)))
         # The evidence is corrected by what the normal observation's density misses of the true one.
         log_jacobian = log_jacobian + joint.logsumexp(0) - normal_terms(slope * total, total, None)[0]
-        sites = {"noise_scale": noise / self.noise_var, "site_var": (total - spread - noise).relu()}
+        site = (total - spread).maximum(least := noises.amin(0))
+        scaled = _balanced(least, slope**2 - 1 / total)
+        sites = {"noise_scale": scaled / self.noise_var, "site_var": site - scaled}
         return replace(data, y=held_out.mean + slope * total, log_jacobian=log_jacobian, **sites)  # type: ignore[arg-type]
 
     # Prediction.
 
     def at_rows(self, X: Tensor, mean: Tensor) -> Self:
         twin = self._shallow()
-        twin._values = {"noise_var": self.noise_var * self.noise.scale(X, mean)}
+        twin._values = {"noise_var": self.noise_var * self.noise.margin * self.noise.scale(X, mean)}
         return twin
 
     def on_latent_scale(self, y_var: Tensor, f: Tensor) -> Tensor:
@@ -167,6 +170,7 @@ class Flexible(Gaussian):
         return Moments(mean, predictive.covariance_from_series(latent.variance, series).diagonal_scatter(variance))
 
     def observe(self, latent: Moments) -> Moments:
+        latent = Moments(latent.mean, latent.variance * self.noise.margin)
         if not self.transform:
             return latent.plus_variance(self.noise_var)
         if latent.variance.ndim == latent.mean.ndim:
@@ -180,7 +184,7 @@ class Flexible(Gaussian):
         noise = torch.stack([member.noise_var.expand_as(latent.mean[0]) for member in members])
         for rows in linalg.spans(found.shape[1], _VALUES_AT_ONCE):
             weights, means, noises = first.noise.normals(noise[:, rows])
-            parts = ((latent.mean[:, rows] + means).flatten(0, 1), (latent.variance[:, rows] + noises).flatten(0, 1))
+            parts = ((latent.mean[:, rows] + means).flatten(0, 1), (latent.variance[:, rows] * first.noise.margin + noises).flatten(0, 1))
             shares = (weights / len(members)).expand(-1, len(members), 1).flatten(0, 1)
             found[:, rows] = torch.stack([normal_quantile(Moments(*parts), level, shares) for level in levels])
         return first.transform.inverse(found) if first.transform else found
@@ -188,7 +192,7 @@ class Flexible(Gaussian):
     def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
         weights, means, noises = self.noise.normals(self.noise_var.expand_as(y))
         z = self.transform(y) if self.transform else y
-        each = normal_terms(z - latent.mean - means, latent.variance + noises, self.sides(y))[0]
+        each = normal_terms(z - latent.mean - means, latent.variance * self.noise.margin + noises, self.sides(y))[0]
         found = (weights.log() + each).logsumexp(0)
         if not self.transform:
             return found
@@ -200,3 +204,13 @@ class Flexible(Gaussian):
         standard = f.new_tensor(rng.normal(np.take(noise.means, which), np.sqrt(np.take(noise.variances, which))))
         z = f[0] + standard * self.noise_var**0.5
         return self.transform.inverse(z) if self.transform else z
+
+
+def _balanced(noise: Tensor, slopes: Tensor) -> Tensor:
+    """How much of each row's noise is to move with noise_var, so that the solver finds no reason to change it.
+
+    The mixture has set noise_var already, and the normal sites would pull it off. ``slopes`` are those of the rows' log
+    densities in their variances. The rows on the side that pulls harder get less, until the two sides balance.
+    """
+    up, down = noise @ slopes.relu(), noise @ (-slopes).relu()
+    return noise * torch.where(slopes > 0, down / up, up / down).nan_to_num(1.0).clamp(_LEAST_BALANCE, 1)

@@ -35,6 +35,7 @@ class Noise:
         means: Their means.
         variances: Their variances.
         reach: The least and the greatest draw that the rows showed, if there are several normals.
+        margin: A factor on a new observation's variance, since all of the above fit the training rows a little too well.
     """
 
     curves: tuple[NoiseCurve, ...] = ()
@@ -42,6 +43,7 @@ class Noise:
     means: tuple[float, ...] = (0.0,)
     variances: tuple[float, ...] = (1.0,)
     reach: tuple[float, float] | None = None
+    margin: float = 1.0
 
     @property
     def is_normal(self) -> bool:
