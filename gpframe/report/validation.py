@@ -37,7 +37,7 @@ def doubts(fit: Fitted) -> Iterator[str]:
     if len(data) <= max(model.mean.size, 1) + 1:
         yield "There are too few rows to check the model by leaving one out"
         return
-    if data.given_y.min() == data.given_y.max():
+    if data.given_y.min() == data.given_y.max() and data.log_exposure is None:
         yield "Every row has the same y, so the model cannot beat a constant"
         return
     if len(data) > _ALL_ROWS:
@@ -55,10 +55,6 @@ def _is_clear(gains: Tensor) -> bool:
     return bool(gains.mean() > _CLEAR * gains.std() / math.sqrt(len(gains)))
 
 
-def _mean_of_others(values: Tensor) -> Tensor:
-    return (values.sum() - values) / (len(values) - 1)
-
-
 def _no_better(score: str, own: Tensor, constant: Tensor, rival: str) -> str:
     return (
         f"The model does not {'clearly ' * bool(own < constant)}beat a constant: its leave-one-out {score} is "
@@ -67,13 +63,16 @@ def _no_better(score: str, own: Tensor, constant: Tensor, rival: str) -> str:
 
 
 def _against_a_constant(predicted: Tensor, data: Data) -> Iterator[str]:
+    """Where counts have an exposure, the constant is a rate."""
     y = data.given_y
-    errors, constant = y - predicted, y - _mean_of_others(y)
+    exposure = torch.ones_like(y) if data.log_exposure is None else data.log_exposure.exp()
+    errors, constant = y - predicted, y - exposure * (y.sum() - y) / (exposure.sum() - exposure)
+    from_median = y - exposure * (y / exposure).median()
     own, rival = errors.square().mean().sqrt(), constant.square().mean().sqrt()
     # A few outliers can hide a real gain in the squared errors, but not in the absolute ones.
-    clear = _is_clear(constant.square() - errors.square()) or _is_clear((y - y.median()).abs() - errors.abs())
+    clear = _is_clear(constant.square() - errors.square()) or _is_clear(from_median.abs() - errors.abs())
     if not (own < rival and clear):
-        yield _no_better("RMSE", own, rival, "the mean")
+        yield _no_better("RMSE", own, rival, "the mean" if data.log_exposure is None else "the overall rate")
 
 
 def _against_base_rates(found: loo.HeldOut, data: Data) -> Iterator[str]:
