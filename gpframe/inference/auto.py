@@ -21,7 +21,9 @@ from gpframe.model.joint import Model
 # With less than this share of the variance left out, a 95% interval loses under a quarter of a point of coverage.
 _NEGLIGIBLE = 0.02
 # There is a pair of members for each such share of the variance, so that few pairs only ever estimate a small term.
-_SHARE_A_PAIR = 0.015
+_SHARE_A_PAIR = 0.025
+# One pair would move all the hyperparameters in step.
+_FEWEST_PAIRS = 2
 # More pairs than this changed neither coverage nor CRPS, even with eight rows.
 _MOST_PAIRS = 6
 # Without a Gaussian likelihood, each pair costs nearly as much as the search for the mode.
@@ -47,13 +49,43 @@ class AutoInference(Inference):
         if not missing >= _NEGLIGIBLE:
             return Result(mode.x, mode.converged)
         most = _MOST_PAIRS if mode.model.likelihood.conjugate else _MOST_LATENT_PAIRS
-        pairs = min(math.ceil(missing / _SHARE_A_PAIR), most)
+        pairs = min(max(math.ceil(missing / _SHARE_A_PAIR), _FEWEST_PAIRS), most)
         # The mode is a member too, and adds no spread. And with n rows the posterior is more like Student's t than a
         # normal, which makes its variance larger by about 2/n.
         widening = math.sqrt((1 + 0.5 / pairs) * (1 + 2 / mode.rows))
-        target = Target(mode.model, tick, "averaging")
-        members = _around(target, mode, varied, widening * sigma_points(pairs, varied.sum()))
-        return Result(mode.x, mode.converged, members=np.array([mode.x, *members]))
+        points, target = widening * sigma_points(pairs, varied.sum()), Target(mode.model, tick, "averaging")
+        centre, information, _ = unbounded(target, mode)
+        offsets, placed_at = self._offsets(target, Normal(centre, _root(information, varied)), information, points)
+        top, members = target.value(centre), [mode.x]
+        for offset, z in zip(offsets, points, strict=True):
+            u = _typical(target, centre, offset, top, z)
+            members.append(mode.x if u is None else target.constrain(u))
+        return Result(mode.x, mode.converged, members=np.array(members), placed_at=placed_at)
+
+    def _offsets(
+        self, target: Target, normal: Normal, information: np.ndarray, points: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's offset from the mode, and the mode that they were worked out for."""
+        return np.array([normal.root @ _tilted(target, normal, z) for z in points]), normal.loc
+
+    def after(self, earlier: Result) -> Inference:
+        return _Continued(earlier)
+
+
+@dataclass(frozen=True)
+class _Continued(AutoInference):
+    """Keeps the earlier offsets, which spares their gradients, until the mode has moved a standard deviation."""
+
+    earlier: Result
+
+    def _offsets(
+        self, target: Target, normal: Normal, information: np.ndarray, points: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        members, then, now = self.earlier.members, self.earlier.placed_at, normal.loc
+        alike = members is not None and members[1:].shape == (len(points), len(now)) and not target.bounded.any()
+        if alike and members is not None and then is not None and (now - then) @ information @ (now - then) < 1:
+            return members[1:] - members[0], then
+        return super()._offsets(target, normal, information, points)
 
 
 def _varied(model: Model) -> np.ndarray:
@@ -81,14 +113,6 @@ def effective_number(mode: Mode, varied: np.ndarray) -> float:
     return float(np.clip(1 - left_to_prior, 0, 1).sum())
 
 
-def _around(target: Target, mode: Mode, varied: np.ndarray, points: np.ndarray) -> list[np.ndarray]:
-    """Carry points of the standard normal to the posterior near a mode."""
-    u, information, _ = unbounded(target, mode)
-    normal, top = Normal(u, _root(information, varied)), target.value(u)
-    found = (_typical(target, normal, _tilted(target, normal, z), top, z @ z / 2) for z in points)
-    return [mode.x if u is None else target.constrain(u) for u in found]
-
-
 def _tilted(target: Target, normal: Normal, z: np.ndarray) -> np.ndarray:
     """One quasi-Newton step from z towards the mode of the posterior times exp(z·w), in whitened coordinates w.
 
@@ -100,12 +124,12 @@ def _tilted(target: Target, normal: Normal, z: np.ndarray) -> np.ndarray:
     return z + step / max(1, np.linalg.norm(step) / np.linalg.norm(z))
 
 
-def _typical(target: Target, normal: Normal, w: np.ndarray, top: float, expected: float) -> np.ndarray | None:
-    """The point w, or a nearer one if the log density falls by far more than ``expected`` on the way there."""
-    limit = expected + _UNUSUAL * math.sqrt(len(w) / 2)  # For a normal posterior, the fall is half a χ².
+def _typical(target: Target, centre: np.ndarray, offset: np.ndarray, top: float, z: np.ndarray) -> np.ndarray | None:
+    """The point at this offset, or a nearer one if the log density falls far more there than a normal's does at z."""
+    expected = z @ z / 2
+    limit = expected + _UNUSUAL * math.sqrt(len(z) / 2)  # For a normal posterior, the fall is half a χ².
     for _ in range(_RETREATS + 1):
-        u = normal.unstandardize(w)
-        if (fall := top - target.value(u, drawn=True)) <= limit:
-            return u
-        w = w * max(math.sqrt(expected / fall), _LEAST_KEPT)
+        if (fall := top - target.value(centre + offset, drawn=True)) <= limit:
+            return centre + offset
+        offset = offset * max(math.sqrt(expected / fall), _LEAST_KEPT)
     return None

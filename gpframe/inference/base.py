@@ -38,6 +38,7 @@ class Result:
         modes: Which mode each draw belongs to. They are numbered from 0, heaviest first.
         energy: For Markov chains, the Hamiltonian at each draw.
         members: For a fit without draws, the settings that its predictions average over. The first is x.
+        placed_at: Where the mode was when the members' offsets from it were worked out. A file does not keep it.
     """
 
     x: np.ndarray
@@ -49,6 +50,7 @@ class Result:
     modes: np.ndarray | None = None
     energy: np.ndarray | None = None
     members: np.ndarray | None = None
+    placed_at: np.ndarray | None = None
 
     @classmethod
     def of_draws(cls, draws: np.ndarray, labels: np.ndarray, **rest: Any) -> "Result":
@@ -81,3 +83,7 @@ class Inference(ABC):
 
     @abstractmethod
     def run(self, mode: Mode, rng: np.random.Generator, tick: Tick) -> Result: ...
+
+    def after(self, earlier: Result) -> "Inference":
+        """The method to run in a warm start, which may reuse the earlier fit's work."""
+        return self
