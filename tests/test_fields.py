@@ -44,7 +44,7 @@ def test_a_sphere_measures_the_chord_in_kilometres(a, b):
 
 @given(places, places, st.floats(-360, 360))
 def test_with_ard_a_sphere_still_has_no_special_meridian(a, b, turn):
-    kernel, turned = gp.Sphere(gp.RBF([2000.0, 9000.0])), np.array([a, b]) + [0, turn]
+    kernel, turned = gp.Sphere(gp.RBF([2000.0, 9000.0])), np.add([a, b], [0, turn])
     assert kernel.compute(turned) == pytest.approx(kernel.compute([a, b]), abs=1e-9)
 
 

@@ -16,8 +16,6 @@ from gpframe.kernels.sphere import Sphere
 
 # A map has this many cells each way, which any solver predicts in a few seconds.
 _CELLS = 110
-# It reaches beyond the rows by this share of their range.
-_MARGIN = 0.03
 # More rows than this would hide the mean, so they are drawn over the uncertainty alone.
 _MOST_ON_MEAN = 1500
 # Of more rows than this, a random sample is drawn.
@@ -56,7 +54,8 @@ class _Axis:
         west = _western_end(values) if role == "longitude" else None
         values = _east_of(values, west)
         low, high = float(values.min()), float(values.max())
-        margin = _MARGIN * (high - low) or 1.0
+        # The outer cells are centred on the outer rows, since a kernel may refuse anything beyond them.
+        margin = (high - low) / (2 * (_CELLS - 1)) or 1.0
         low, high = low - margin, high + margin
         if role == "latitude":
             low, high = max(low, -90), min(high, 90)
@@ -122,7 +121,7 @@ def draw(estimator: Any, pyplot: Any, pair: Sequence[int], typical: Tensor, dots
     for axes, (title, values, style, ticks) in zip(panels, _layers(estimator, grid, pyplot), strict=True):
         cells = across.shown(across.edges), up.shown(up.edges), values.reshape(_CELLS, _CELLS)
         meshes.append(axes.pcolormesh(*cells, rasterized=True, **style))
-        bar = figure.colorbar(meshes[-1], ax=axes, fraction=0.05, pad=0.02)
+        bar = figure.colorbar(meshes[-1], cax=axes.inset_axes((1.02, 0, 0.04, 1)))
         if ticks:
             bar.set_ticks(range(len(ticks)), labels=ticks)
         axes.set_title(title, loc="left", fontsize="medium")
@@ -134,7 +133,7 @@ def draw(estimator: Any, pyplot: Any, pair: Sequence[int], typical: Tensor, dots
     elif across.west is not None:
         panels[0].xaxis.set_major_formatter(lambda degrees, _: f"{180 - (180 - degrees) % 360:g}")
     for group in dots:
-        _mark(panels, meshes[0], across, up, group)
+        _mark(panels, meshes[0], across, up, group, float(np.clip(1500 / len(rows), 0.6, 10)))
     note = "The other columns are at typical values" if len(layout.columns) > 2 else None
     legend = figure.legend(loc="outside upper center", ncols=2, title=note)
     for handle in legend.legend_handles:
@@ -167,14 +166,13 @@ def _layers(estimator: Any, grid: Tensor, pyplot: Any) -> list[tuple[str, Tensor
     ]
 
 
-def _mark(panels: Any, mesh: Any, across: _Axis, up: _Axis, dots: Dots) -> None:
+def _mark(panels: Any, mesh: Any, across: _Axis, up: _Axis, dots: Dots, size: float) -> None:
     """Over the mean, a row takes the colour of its own y, so that one which the model misses stands out."""
     present = (~dots.X[:, [across.place, up.place]].isnan().any(1)).nonzero()[:, 0]
     chosen = present[np.sort(np.random.default_rng(0).permutation(len(present))[:_MOST_DOTS])]
     where = across.of_rows(dots.X[chosen]), up.of_rows(dots.X[chosen])
-    size = float(np.clip(1500 / max(len(chosen), 1), 0.6, 10))
     label = dots.label if len(chosen) == len(present) else f"{dots.label} ({len(chosen):,} of {len(present):,} rows)"
-    panels[1].scatter(*where, size, dots.colour, linewidths=0, label=label)
+    panels[1].scatter(*where, size, dots.colour, linewidths=0, label=label, clip_on=False)
     if dots.y is not None and len(present) <= _MOST_ON_MEAN:
         colours = mesh.to_rgba(dots.y[chosen].numpy())
-        panels[0].scatter(*where, 3 * size, colours, edgecolors=dots.colour, linewidths=0.4)
+        panels[0].scatter(*where, 3 * size, colours, edgecolors=dots.colour, linewidths=0.5, clip_on=False)
