@@ -31,6 +31,7 @@ from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.nearest import NeighborIndex
 from gpframe.solvers.numerics import rounding_floor
+from gpframe.solvers.outline import MOST_DIMENSIONS
 from gpframe.solvers.tuning import Calibration, Fit, Tuner
 
 # The blocks' covariances are built about this many numbers at a time, which stay in cache.
@@ -182,6 +183,8 @@ def _sampled(rng: np.random.Generator, places: np.ndarray, count: int, columns: 
     """
     if count >= len(places):
         return places, np.ones(len(places) + 1)
+    if columns > MOST_DIMENSIONS:  # Early rows' neighbours are then hardly further away, so the sample is even.
+        return np.sort(places[rng.permutation(len(places))[:count]]), np.ones(count + 1)
     # In one column, following the spacing would leave too few late rows to show the finest detail.
     spacings = places ** (-1 / max(columns, 2))
     keys = rng.random(len(places)) / spacings
