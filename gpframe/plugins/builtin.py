@@ -7,6 +7,7 @@ from gpframe.kernels.matern import Matern
 from gpframe.kernels.periodic import Periodic
 from gpframe.kernels.sphere import Sphere
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
+from gpframe.kernels.unskewed import Unskewed
 from gpframe.kernels.white import White
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
@@ -41,6 +42,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
         Linear,
         RBFLinear,
         Trend,
+        Unskewed,
         Constant,
         White,
         Sphere,
