@@ -90,11 +90,12 @@ class GPEstimator(Estimator):
         )
         kernel = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings)
         earlier = vars(self).get("_fit") if self.warm_start else None
+        to_run = method.after(earlier.result) if method and earlier else method
         with progress_bar(self.progress) as tick:
-            asked = build, kernel, chooses_kernel, likelihood, self._solver(), method, int(seed[0]), tick, earlier
+            asked = build, kernel, chooses_kernel, likelihood, self._solver(), to_run, int(seed[0]), tick, earlier
             fit = procedure.fit(procedure.Request(*asked), data)
             doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
-        fit = replace(fit, result=replace(fit.result, concerns=fit.result.concerns + doubts))
+        fit = replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
         for concern in diagnostics.concerns(fit):
             warn(concern)
         self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
