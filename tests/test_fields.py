@@ -11,6 +11,7 @@ from sklearn.metrics.pairwise import haversine_distances
 from support import SOLVERS, rmse, table
 
 import gpframe as gp
+from gpframe.cli.main import main
 from gpframe.testing import kernel_tests
 
 test_conformance = kernel_tests(gp.Sphere(gp.Matern(1.5, [900.0, 3000.0])) + gp.Sphere(gp.Linear(1e-8)))
@@ -107,7 +108,7 @@ def cells(axes):
 def test_a_map_shows_the_predictions_with_longitude_across_the_date_line():
     X, y = pacific(60)
     model = gp.GPRegressor(on_earth(), inference="map").fit(X[["lat", "lon"]], y)
-    left, right = model.plot("map").axes[:2]
+    left, right = model.plot().axes[:2]
     (centres, mean), (_, std) = cells(left), cells(right)
     expected = model.predict(pd.DataFrame(centres, columns=["lon", "lat"]), return_std=True)
     np.testing.assert_allclose([mean, std], expected, atol=1e-8)
@@ -135,3 +136,19 @@ def test_a_classifier_maps_its_labels():
     model = gp.GPClassifier(inference="map").fit(X, np.where(y > 0, "wet", "dry"))
     centres, winner = cells(model.plot("map").axes[0])
     assert (model.classes_[winner.astype(int)] == model.predict(centres)).all()
+
+
+def test_a_map_is_in_the_units_of_a_transformed_y():
+    X, y = table(80, 2)
+    model = gp.GPRegressor(gp.RBF(), likelihood=gp.Flexible(transform="log"), inference="map").fit(X, np.exp(y + 5))
+    centres, mean = cells(model.plot().axes[0])
+    truth = np.exp(np.sin(centres[:, 0]) + 0.5 * centres[:, 1] + 5)
+    assert np.median(np.abs(mean / truth - 1)) < 0.1
+
+
+def test_the_command_line_draws_a_map_for_two_inputs(tmp_path):
+    X, y = pacific(40)
+    X.assign(rain=y).to_csv(data := tmp_path / "rain.csv", index=False)
+    files = ["--out", str(tmp_path / "model.gpf"), "--plot", str(tmp_path / "map.svg")]
+    main(["fit", str(data), "--target", "rain", "--kernel", "Sphere(Matern, columns=['lat', 'lon'])", *files])
+    assert "Predicted mean" in (tmp_path / "map.svg").read_text()

@@ -59,6 +59,7 @@ def fit(args: argparse.Namespace) -> None:
 
     from gpframe.cli.cells import note
     from gpframe.cli.tables import Table
+    from gpframe.report.plots import usual_kind
 
     _check_outputs(args)
     table = Table.read(args, [args.target, *(args.columns or ())])
@@ -93,8 +94,10 @@ def fit(args: argparse.Namespace) -> None:
         ahead = X.max().to_frame().T if args.forecast else None
         if ahead is not None:
             ahead += pd.Timedelta(days=args.forecast) if X.dtypes.iloc[0].kind == "M" else args.forecast
-        figure = model.plot("fit", ahead)
-        if not classes:
+        figure = model.plot(kind := usual_kind(model), ahead)
+        if kind == "map":
+            figure.suptitle(target, x=0.01, horizontalalignment="left", parse_math=False)
+        elif not classes:
             figure.axes[0].set_ylabel(
                 target if exposure is None else f"{target} per unit of {table.style.exposure}", parse_math=False
             )

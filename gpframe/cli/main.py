@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         help="any that `gpframe likelihoods` lists, such as 'negative_binomial', or 'classes' for a classifier "
         "(default: 'auto', which chooses from the data, or 'gaussian' with --kernel)",
     )
-    fit.add_argument("--plot", metavar="FILE", help="draw the fit, as .png, .svg or .pdf")
+    fit.add_argument(
+        "--plot", metavar="FILE", help="draw the fit, or a map if there are two inputs, as .png, .svg or .pdf"
+    )
     fit.add_argument(
         "--forecast", type=float, default=0.0, metavar="SPAN", help="draw this far past the data's one column"
     )

@@ -170,15 +170,22 @@ class GPEstimator(Estimator):
         return export.to_tree(self._fitted, pointwise)
 
     def plot(
-        self, kind: str = "fit", X: Any = None, y: Any = None, *, column: int | str | None = None, exposure: Any = None
+        self,
+        kind: str | None = None,
+        X: Any = None,
+        y: Any = None,
+        *,
+        column: int | str | tuple[int | str, int | str] | None = None,
+        exposure: Any = None,
     ) -> Any:
         """Draw the model, and return the matplotlib figure.
 
         Args:
-            kind: ``"fit"``, ``"components"``, ``"calibration"``, ``"hyperparameters"`` or ``"importance"``.
-            X: Held-out rows. A fit extends over them, and calibration is judged on them.
+            kind: ``"fit"``, ``"map"``, ``"components"``, ``"calibration"``, ``"hyperparameters"`` or ``"importance"``.
+                The default is the map for two columns that are not categories, and otherwise the fit.
+            X: Held-out rows. A fit or a map extends over them, and calibration is judged on them.
             y: Their observations.
-            column: The column to draw along. The default is the most important one.
+            column: The column to draw along, or a map's two, across and up. The default is the most important.
             exposure: That of the held-out counts.
         """
         return plots.draw(self, kind, X, y, column, exposure)
