@@ -281,3 +281,14 @@ def test_the_command_line_keeps_a_declared_na_and_refuses_a_short_line_or_a_miss
     assert "'NA' is read as missing" in run(FIT, text)[2]
     assert "line 8, column 'country': '' is beyond the end" in run(FIT, text + "2.0\n")[2]
     assert "line 8, column 'y': 'NA' is missing" in run(FIT, text + "NA,ZA\n")[2]
+
+
+def test_a_transformed_y_keeps_honest_intervals_through_an_update_and_a_file(tmp_path):
+    X, logs = plane(900, seed=1)
+    gappy, y = with_gaps(X), np.exp(logs / 2)
+    model = gp.GPRegressor().fit(gappy[:150], y[:150]).update(gappy[150:200], y[150:200])
+    model.save(tmp_path / "m.gpf")
+    low, high = gp.load(tmp_path / "m.gpf").predict_interval(gappy[200:])
+    np.testing.assert_allclose(model.predict_interval(gappy[200:]), [low, high], rtol=1e-6)
+    assert low.min() > 0
+    assert 0.92 < np.mean((low < y[200:]) & (y[200:] < high)) < 0.98

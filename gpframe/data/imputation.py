@@ -205,7 +205,7 @@ class _Block:
         # A row's first missing cells take the first axes, which are the most evenly filled.
         axes = (used[:, None] + missing.cumsum(1) - 1) % _levels().shape[1]
         used += missing.sum(1)
-        levels = _levels().to(X.device)[: len(filled), axes]
+        levels = _levels().to(X.device)[:, axes]
         draws = mean + torch.einsum("rij,krj->kri", torch.linalg.cholesky(covariance), torch.special.ndtri(levels))
         start = 0
         for source in self._sources:
@@ -240,18 +240,18 @@ class Imputer:
             _Block([sources[i] for i in block], torch.cat([scores[i] for i in block], 1)) for block in _related(scores)
         ]
 
-    def fillings(self, X: Tensor, count: int = FILLINGS) -> Tensor:
-        """Equally likely completions, shaped (count, rows, columns) and differentiable in the present cells."""
-        filled, used = X.nan_to_num().repeat(count, 1, 1), X.new_zeros(len(X), dtype=torch.long)
+    def fillings(self, X: Tensor) -> Tensor:
+        """Equally likely completions, shaped (FILLINGS, rows, columns) and differentiable in the present cells."""
+        filled, used = X.nan_to_num().repeat(FILLINGS, 1, 1), X.new_zeros(len(X), dtype=torch.long)
         for block in self._blocks:
             block.fill(X, filled, used)
         return filled
 
-    def in_chunks(self, X: Tensor, count: int = FILLINGS) -> Iterator[tuple[Tensor, Tensor]]:
+    def in_chunks(self, X: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The numbers of some incomplete rows and their fillings, until there are no more."""
         incomplete = X.isnan().any(1).nonzero()[:, 0]
         for span in linalg.spans(len(incomplete), max(1, _NUMBERS_AT_ONCE // (FILLINGS * X.shape[1]))):
-            yield incomplete[span], self.fillings(X[incomplete[span]], count)
+            yield incomplete[span], self.fillings(X[incomplete[span]])
 
     def expected(self, X: Tensor) -> Tensor:
         """X with each missing cell's conditional mean. A category's indicators become its probabilities."""

@@ -1,7 +1,7 @@
 """The noise of training rows with missing cells.
 
 Such a row stands at its cells' conditional means, but its y came from their true values. The difference acts as noise,
-whose variance is that of the latent function over the row's fillings.
+whose variance is the mean squared change in the latent function from those means to the row's fillings.
 """
 
 from dataclasses import replace
@@ -38,9 +38,10 @@ def with_gap_noise(model: Model, x: np.ndarray, data: Data | None = None) -> Dat
 
 @torch.no_grad()
 def gap_variances(posterior: Posterior, imputer: Imputer, X: Tensor) -> Tensor:
-    """For each row, the variance of the posterior mean over its fillings. It is zero for a complete row."""
+    """For each row of X, as the posterior mean gives it. It is zero for a complete row."""
     found, most = X.new_zeros(len(X)), linalg.chunk_rows(posterior.row_cost(), X.device)
-    for rows, fillings in imputer.in_chunks(X, _FILLINGS):
-        means = [posterior.predict(chunk, Uncertainty.NONE).mean for chunk in fillings.flatten(0, 1).split(most)]
-        found[rows] = torch.cat(means).view(_FILLINGS, -1).var(0, correction=0)
+    for rows, fillings in imputer.in_chunks(X):
+        points = torch.cat([fillings.mean(0), *fillings[:_FILLINGS]])
+        means = torch.cat([posterior.predict(chunk, Uncertainty.NONE).mean for chunk in points.split(most)])
+        found[rows] = (means[len(rows) :].view(_FILLINGS, -1) - means[: len(rows)]).square().mean(0)
     return found
