@@ -63,6 +63,10 @@ class Forms:
             kernel += Trend(spread=self._spreads(form.unskewed), label="trend")
         return self._unskewed(kernel) if form.unskewed else kernel
 
+    def trend_alone(self, unskewed: bool) -> Kernel:
+        kernel = Trend(spread=self._spreads(unskewed))
+        return self._unskewed(kernel) if unskewed else kernel
+
     def _unskewed(self, kernel: Kernel) -> Unskewed:
         return Unskewed(kernel, **dict(zip(("origin", "width", "centre"), self._log_scales, strict=True)))
 

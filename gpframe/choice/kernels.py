@@ -96,6 +96,18 @@ class KernelChoice:
         reason = f"The function varies on two scales, so a second term was added. It fits better by {nats(gain)}"
         return rival._because(second=reason) if gain > K("C2", CLEAR) else self
 
+    def or_trend_alone(self) -> Candidate:
+        """Under a log link, effects often just multiply. A trend alone says so, and is a generalised linear model."""
+        own = self.candidate
+        if not own.structure.likelihood.log_link or own.model.mean.size > 1:
+            return own
+        structure = replace(own.structure, kernel=self.forms.trend_alone(self.form.unskewed))
+        rival = self.fitter.climb(structure, own, None, own.best.value - CLEAR)
+        if rival is None or (gain := rival.evidence - own.evidence) <= 0:
+            return own
+        reason = f"The log of the mean is linear in the columns, which fits better than a curve by {nats(gain)}"
+        return rival.because(smoothness="", second="", columns="", trend=reason)
+
     def completed(self) -> "KernelChoice":
         return self.with_best_smoothness().with_trend().with_second_scale()
 

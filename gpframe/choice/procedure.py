@@ -128,6 +128,7 @@ class _Procedure:
         best, noise, kernels = self._on_sample(replace(sample, data=replace(sample.data, stream=None)))
         if len(sample.data) < data.rows:
             return self._on_all_rows(whole, best, kernels)
+        best = kernels.or_trend_alone() if kernels else best  # Only here, since more rows may show a curve.
         structure, logs, reasons = best.structure, best.logs, best.reasons
         if self.observations and noise and needs_weights(structure, noise):
             structure, moved = self.observations.with_noise(structure, noise, best.noise_var)

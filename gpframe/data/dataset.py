@@ -161,7 +161,7 @@ class Data:
         """Complete rows that join incomplete ones say that they lack nothing. Rows without an exposure have 1."""
         zeros: dict[str, Any] = {
             name: theirs.new_zeros(len(self), *theirs.shape[1:])
-            for name in ("missing", "gap_var", "log_exposure")
+            for name in ("site_var", "missing", "gap_var", "log_exposure")
             if getattr(self, name) is None and (theirs := getattr(other, name)) is not None
         }
         return replace(self, **zeros)
