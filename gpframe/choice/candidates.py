@@ -24,11 +24,15 @@ Logs = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Structure:
-    """What is chosen: a kernel and a likelihood, with the rows as that likelihood has the solver see them."""
+    """What is chosen: a kernel and a likelihood, with the rows as that likelihood has the solver see them.
+
+    ``noise_free`` gives it the priors of a deterministic function.
+    """
 
     kernel: Kernel
     likelihood: Likelihood
     data: Data
+    noise_free: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import numpy as np
 
 from gpframe.choice.candidates import Candidate, Fitter, Logs
 from gpframe.choice.forms import Form, Forms
+from gpframe.errors import FactorizationError
+from gpframe.model.joint import Model
 
 K = lambda n, d: float(os.environ.get(n, d))
 # Each smoothness, and the log of the factor on its length scales that fits about the same data as Matérn 5/2's.
@@ -18,6 +20,14 @@ _SMOOTHER = K("SM", 2.0)
 _ROUGHER = K("RO", 0.0)
 #: An extra is kept if it gains this many nats of evidence: odds of 20 to 1.
 CLEAR = 3.0
+# No noise shows if it is under this share of y's variance, and under this share of the error in predicting a row.
+_QUIET, _UNSEEN = 0.02, K("US", 1.0)
+# The widths of the noise-free priors, in logs. The noise's stays centred high, since a small nugget that the data allow
+# covers for a kernel that is a little too smooth.
+_NOISE_FREE_WIDTHS = {"noise_var": K("RD", 8), "signal_var": K("NW", 6.0)}
+# The noise floor limits the accuracy on such a function, so it is brought down to this multiple of the rounding error.
+# Beyond a hundred rows it grows again, as the error of factorising a nearly constant matrix does.
+_NOISE_FREE_MARGIN = 6.0
 # A second term starts with length scales this much shorter than the main term's, in logs.
 _FINER = 1.5
 
@@ -43,6 +53,27 @@ class KernelChoice:
 
     def _because(self, **reasons: str) -> "KernelChoice":
         return replace(self, candidate=self.candidate.because(**reasons))
+
+    def without_noise(self) -> "KernelChoice":
+        """Where no noise shows, try a smooth deterministic function, such as a simulator's.
+
+        Its mode lies far from the ordinary ones, so it gets a search of its own.
+        """
+        own, data = self.candidate, self.candidate.structure.data
+        if own.structure.noise_free or not own.structure.likelihood.conjugate or data.known_noise.any():
+            return self
+        if own.noise_var > _QUIET * float(data.y.var()) or own.noise_var > _UNSEEN * float(own.held_out.variance.median()):
+            return self
+        form = replace(self.form, nu=math.inf)
+        try:
+            rival = self.fitter.search(replace(own.structure, kernel=self.forms.kernel(form), noise_free=True))
+        except FactorizationError:
+            return self
+        if os.environ.get("V"): print("    noise-free", round(rival.evidence - own.evidence, 1))
+        if not (gain := rival.evidence - own.evidence) > CLEAR:
+            return self
+        reason = f"The data look like a smooth function without noise, which fits better by {nats(gain)}"
+        return replace(self, form=form, candidate=rival.because(**own.reasons, noise_free=reason))
 
     def with_best_columns(self) -> "KernelChoice":
         """With skewed columns on a log scale or not, whichever fits better."""
@@ -110,6 +141,13 @@ class KernelChoice:
 
     def completed(self) -> "KernelChoice":
         return self.with_best_smoothness().with_trend().with_second_scale()
+
+
+def with_noise_free_priors(model: Model) -> Model:
+    """A smooth function's noise may be at the level of rounding, and its best variance may far exceed y's own."""
+    widths = {**model.space.widths, **{name: (width, 0.0) for name, width in _NOISE_FREE_WIDTHS.items()}}
+    margin = min(_NOISE_FREE_MARGIN * math.sqrt(max(model.data.rows / 100, 1)), model.rounding_margin)
+    return replace(model, space=model.space.changed(widths=widths), rounding_margin=margin)
 
 
 def nats(gain: float) -> str:

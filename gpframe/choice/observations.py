@@ -43,7 +43,7 @@ class Observations:
 
     def transformed(self, structure: Structure, transform: Transform | None) -> Structure:
         likelihood = self.given.decided(transform, Noise())
-        return Structure(structure.kernel, likelihood, likelihood.normalized(structure.data, None))
+        return replace(structure, likelihood=likelihood, data=likelihood.normalized(structure.data, None))
 
     def first_transform(self, y: torch.Tensor) -> Transform | None:
         """The one that the user gave or named, and otherwise none but for any bounds that the rows pile up on."""
@@ -52,18 +52,20 @@ class Observations:
         bounds = transforms.bounded(y, self.ends)
         return bounds if name == "auto" else transforms.named(name, y, self.ends, bounds)
 
-    def fit_noise(self, likelihood: Flexible, data: Data, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
+    def fit_noise(self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
         """From these rows' predictions given the other rows."""
+        likelihood, data = flexible(structure), structure.data
         y, sides = data.given_y, likelihood.sides(data.given_y)
         z = likelihood.transform(y) if likelihood.transform else y
         tensors = data.X, held_out.mean, held_out.variance.relu() + data.known_noise, z - held_out.mean
         X, mean, variance, values = (tensor.cpu().numpy() for tensor in tensors)
         rows = Residuals(X, mean, variance, values, noise_var, None if sides is None else sides.cpu().numpy())
-        return fit_noise(rows, self.given.settings.varying_noise, self.given.settings.heavy_tails, start)
+        wanted = self.given.settings.varying_noise, self.given.settings.heavy_tails
+        varying, heavy = (False if setting == "auto" and structure.noise_free else setting for setting in wanted)
+        return fit_noise(rows, varying, heavy, start)
 
     def noise_of(self, candidate: Candidate, start: Shape | None = None) -> NoiseFit:
-        structure = candidate.structure
-        return self.fit_noise(flexible(structure), structure.data, candidate.held_out, candidate.noise_var, start)
+        return self.fit_noise(candidate.structure, candidate.held_out, candidate.noise_var, start)
 
     def with_best_transform(
         self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
@@ -106,14 +108,14 @@ class Observations:
         """With this noise, and with each row's share of it, given its prediction from the others."""
         likelihood, logs = self.given.decided(flexible(structure).transform, noise.noise), np.log([noise.noise_var])
         data = likelihood.bind(structure.data.y.new_tensor(logs)).normalized(structure.data, held_out)
-        return Structure(structure.kernel, likelihood, data), {"noise_var": logs}
+        return replace(structure, likelihood=likelihood, data=data), {"noise_var": logs}
 
     def with_noise(self, structure: Structure, noise: NoiseFit, noise_var: float) -> tuple[Structure, Logs]:
         """With this noise for new rows, and with the rows' own weights as they are at ``noise_var``."""
         data, likelihood = structure.data, self.given.decided(flexible(structure).transform, noise.noise)
         scale = torch.ones_like(data.y) if data.noise_scale is None else data.noise_scale
         data = replace(data, noise_scale=scale * (noise_var / noise.noise_var))
-        return Structure(structure.kernel, likelihood, data), {"noise_var": np.log([noise.noise_var])}
+        return replace(structure, likelihood=likelihood, data=data), {"noise_var": np.log([noise.noise_var])}
 
     def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS) -> tuple[Candidate, NoiseFit]:
         """Weight the rows, fit the GP again and learn the noise again, in turn, while left-out rows gain by it."""

@@ -12,7 +12,7 @@ import numpy as np
 from gpframe.choice import observations
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_logs, start_from
 from gpframe.choice.forms import Form, Forms
-from gpframe.choice.kernels import K, KernelChoice
+from gpframe.choice.kernels import K, KernelChoice, with_noise_free_priors
 from gpframe.choice.observations import Observations, flexible, needs_weights
 from gpframe.choice.residuals import NoiseFit
 from gpframe.data.dataset import Data
@@ -112,7 +112,8 @@ class _Procedure:
     def _build(self, structure: Structure, solver: Solver) -> Model:
         """With the priors and the trained weights that trial fits gave the plain model."""
         model = self.request.build(structure.kernel, structure.data, solver=solver, likelihood=structure.likelihood)
-        return checks.like(model, self.plain)
+        model = checks.like(model, self.plain)
+        return with_noise_free_priors(model) if structure.noise_free else model
 
     def run(self) -> Fitted:
         request, data = self.request, self.plain.data
@@ -139,13 +140,13 @@ class _Procedure:
         """The noise comes before most of the kernel, since outliers and an uneven spread would pass for roughness."""
         best, noise, kernels = self.exact.search(sample), None, None
         if self.request.chooses_kernel:
-            kernels = KernelChoice(self.exact, Forms(sample.data), Form(), best).with_best_columns()
+            kernels = KernelChoice(self.exact, Forms(sample.data), Form(), best).without_noise().with_best_columns()
             best = kernels.candidate
         if self.observations:
             choices = [kernels]
 
             def refit(rival: Candidate) -> Candidate:
-                choices.append(kernels and replace(kernels, candidate=rival).with_best_columns())
+                choices.append(kernels and replace(kernels, candidate=rival).without_noise().with_best_columns())
                 return choices[-1].candidate if choices[-1] else rival
 
             best, noise = self.observations.with_best_transform(self.exact, plain := best, refit)
@@ -160,7 +161,7 @@ class _Procedure:
 
     def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: KernelChoice | None) -> Fitted:
         request, seen_rows = self.request, len(pilot.model.data)
-        whole = replace(whole, kernel=pilot.structure.kernel)
+        whole = replace(whole, kernel=pilot.structure.kernel, noise_free=pilot.structure.noise_free)
         if self.observations:
             whole = self.observations.transformed(whole, flexible(pilot.structure).transform)
         whole = replace(whole, data=with_gap_noise(pilot.model, pilot.best.x, whole.data))
@@ -191,7 +192,7 @@ class _Procedure:
         first = self._finished(whole, logs, reasons, seen_rows, request if cheap else replace(request, method=MAP()))
         model, member, rows = first.model, first.ensemble.members[0], self.order[:_NOISE_ROWS].sort().values
         held_out = member.posteriors[0].held_out(rows)
-        noise = chooser.fit_noise(flexible(whole), whole.data.take(rows), held_out, model.noise_var(member.x))
+        noise = chooser.fit_noise(replace(whole, data=whole.data.take(rows)), held_out, model.noise_var(member.x))
         logs = named_logs(model, first.result.x)
         if not needs_weights(whole, noise):
             return first if cheap else self._finished(whole, logs, reasons)
@@ -231,7 +232,8 @@ class _Procedure:
         """With the plain Gaussian likelihood, if no part of the flexible one is in use."""
         if isinstance(likelihood := structure.likelihood, Flexible) and likelihood.is_plain:
             plain = Gaussian(*(likelihood.noise_var for _ in likelihood.given))
-            structure = Structure(structure.kernel, plain, replace(structure.data, observed=None, log_jacobian=None))
+            data = replace(structure.data, observed=None, log_jacobian=None)
+            structure = replace(structure, likelihood=plain, data=data)
         model = self._build(structure, self.request.solver)
         found = (request or self.request).learnt(model, None if logs is None else start_from(model, logs), seen_rows)
         return replace(found, reasons=_sentences(reasons))

@@ -89,6 +89,7 @@ def _facts(fit: Fitted) -> dict[str, Any]:
         "chosen": sorted(model.chosen),
         "dtype": model.dtype,
         "seed": model.seed,
+        "rounding_margin": model.rounding_margin,
         "result": {"converged": result.converged, "elbo": result.elbo, "concerns": result.concerns},
     }
 
@@ -179,6 +180,7 @@ def _restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: t
         devices.as_dtype(header["dtype"]),
         header["seed"],
         group("plan/") or None,
+        header["rounding_margin"],
     )
     for name, (component, now) in _probes(model, tensors).items():
         before = tensors.get(name, now)

@@ -22,7 +22,7 @@ from gpframe.model.points import GaussianPoint, LatentPoint, Point
 from gpframe.parameters.component import DECLARE_WEIGHTS, Component
 from gpframe.parameters.space import Space
 from gpframe.plugins.expressions import resolve
-from gpframe.solvers.base import Need, Plan, Problem, Solver, Targets
+from gpframe.solvers.base import ROUNDING_MARGIN, Need, Plan, Problem, Solver, Targets
 from gpframe.solvers.exact import Exact
 
 C = TypeVar("C", bound=Component)
@@ -56,6 +56,7 @@ class Model:
     dtype: torch.dtype = torch.float64
     seed: int = 0
     state: Mapping[str, Tensor] | None = field(default=None, repr=False)
+    rounding_margin: float = ROUNDING_MARGIN
 
     @classmethod
     def build(
@@ -103,7 +104,7 @@ class Model:
         kernel.set_params(self.anchor)
         problem = Problem.centred(kernel, self.data.X, self.mean)
         return replace(
-            problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream, latent=not self.likelihood.conjugate
+            problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream, latent=not self.likelihood.conjugate, rounding_margin=self.rounding_margin
         )
 
     @functools.cached_property

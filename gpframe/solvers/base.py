@@ -31,6 +31,8 @@ from gpframe.solvers.tuning import Calibration, Fit, Tuner
 
 # Tuning starts from an exact fit of this many rows, which takes a fraction of a second.
 _PILOT_ROWS = 750
+#: A wide margin keeps the likelihood of noise-free data smooth, which inference methods need.
+ROUNDING_MARGIN = 1000.0
 
 
 class Uncertainty(enum.Enum):
@@ -93,6 +95,7 @@ class Problem:
         seed: The seed for any random choice.
         stream: All the rows, if they are read in chunks. X is then a sample of them.
         latent: Whether the likelihood is not Gaussian. Each kernel is then evaluated with many y and noise vectors.
+        rounding_margin: How many times float64's rounding error the exact solver keeps the noise above.
     """
 
     kernel: Kernel
@@ -102,6 +105,7 @@ class Problem:
     seed: int = 0
     stream: Stream | None = None
     latent: bool = False
+    rounding_margin: float = ROUNDING_MARGIN
 
     @classmethod
     def centred(cls, kernel: Kernel, X: Tensor, mean: MeanBasis) -> "Problem":

@@ -89,7 +89,7 @@ class ExactPlan(Plan):
         super().__init__(problem)
         matrices = sum(1 for _ in problem.kernel.walk()) + problem.kernel.linearization_cost()
         self.keeps = len(problem.X) ** 2 * matrices / 2 <= (_KEPT_NUMBERS_LATENT if problem.latent else _KEPT_NUMBERS)
-        self.floor = rounding_floor(len(problem.X), problem.dtype)
+        self.floor = rounding_floor(len(problem.X), problem.dtype, problem.rounding_margin)
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -131,7 +131,7 @@ class ExactPlan(Plan):
 
 def noisy_covariance(problem: Problem, params: Tensor, noise: Tensor) -> Tensor:
     K = problem.kernel.bind(params).matrix(problem.X, problem.X)
-    return K + torch.diag(torch.hypot(noise, rounding_floor(len(K), K.dtype) * K.diagonal()))
+    return K + torch.diag(torch.hypot(noise, rounding_floor(len(K), K.dtype, problem.rounding_margin) * K.diagonal()))
 
 
 def log_density(problem: Problem, params: Tensor, y: Tensor, noise: Tensor) -> Tensor:
@@ -308,7 +308,7 @@ class ExactPosterior(Posterior):
         Exact().check(replace(problem, X=X))
         below = self.factors.L.solve(self.kernel.matrix(X, self.problem.X).mT).mT
         corner = self.kernel.matrix(X, X)
-        noise = torch.hypot(added.noise, rounding_floor(len(problem.X), problem.dtype) * corner.diagonal())
+        noise = torch.hypot(added.noise, rounding_floor(len(problem.X), problem.dtype, problem.rounding_margin) * corner.diagonal())
         corner = linalg.cholesky(torch.addmm(corner + torch.diag(noise), below, below.mT, alpha=-1))
         L = self.factors.L.with_band(torch.cat([below, corner], 1).to(problem.dtype))
         factors = _Factors(problem, L, targets.y, problem.mean.columns(problem.X, targets.y))

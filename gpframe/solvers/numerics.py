@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.solvers.base import Problem
+from gpframe.solvers.base import ROUNDING_MARGIN, Problem
 
 # A trace estimate uses at least this many probes, since fewer would hardly be quicker.
 _FEWEST_PROBES = 32
@@ -14,12 +14,9 @@ _FEWEST_PROBES = 32
 _SIZE_PER_PROBE = 12
 
 
-def rounding_floor(n: float, dtype: torch.dtype) -> float:
-    """The share of the prior variance below which noise is lost in the rounding of n rows.
-
-    float64 can afford a wide margin, which keeps the likelihood of noise-free data smooth.
-    """
-    return (1000 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
+def rounding_floor(n: float, dtype: torch.dtype, margin: float = ROUNDING_MARGIN) -> float:
+    """The share of the prior variance below which noise is lost in the rounding of n rows. ``margin`` is for float64."""
+    return (margin if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
 
 
 def random_signs(problem: Problem, size: int) -> Tensor | None:
