@@ -102,7 +102,7 @@ def test_a_classifier_takes_updates_and_draws_itself():
     model = gp.GPClassifier().fit(X[:15], labels[:15])
     before = model.score(X, labels)
     assert model.update(X[15:], labels[15:]).score(X, labels) > before
-    assert len(model.plot().axes[0].lines) == len(model.plot("calibration", X, labels).axes[0].lines) == 2
+    assert len(model.plot("fit").axes[0].lines) == len(model.plot("calibration", X, labels).axes[0].lines) == 2
     with pytest.raises(gp.InputError, match="'sideways'"):
         model.update(X[:1], ["sideways"])
 
