@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gpframe.choice.forms import Form
 from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum, Tick
@@ -33,6 +34,8 @@ class Structure:
     likelihood: Likelihood
     data: Data
     noise_free: bool = False
+    #: The kernel's form, if it was chosen.
+    form: Form = Form()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -6,25 +6,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpframe.choice.candidates import Candidate, Fitter, Logs
+from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure
 from gpframe.choice.forms import Form, Forms
 from gpframe.errors import FactorizationError
 from gpframe.model.joint import Model
 
 K = lambda n, d: float(os.environ.get(n, d))
+#: An extra is kept if it gains this many nats of evidence: odds of 20 to 1.
+CLEAR = 3.0
 # Each smoothness, and the log of the factor on its length scales that fits about the same data as Matérn 5/2's.
 _STRETCH = {0.5: 1.6, 1.5: 0.4, 2.5: 0.0, math.inf: -0.4}
 _NAMES = {0.5: "rough (Matérn 1/2)", 1.5: "fairly rough (Matérn 3/2)", 2.5: "fairly smooth (Matérn 5/2)"}
-# A kernel that is smoother than Matérn 5/2 claims more, and must gain this many nats. A rougher one need only be level.
-_SMOOTHER = K("SM", 2.0)
-_ROUGHER = K("RO", 0.0)
-#: An extra is kept if it gains this many nats of evidence: odds of 20 to 1.
-CLEAR = 3.0
-# No noise shows if it is under this share of y's variance, and under this share of the error in predicting a row.
-_QUIET, _UNSEEN = 0.02, K("US", 1.0)
+# A smoother kernel claims more, and must gain this many nats. A rougher one widens the intervals, and need not gain.
+_SMOOTHER, _ROUGHER = K("SM", 2.0), K("RO", 0.0)
+# A log scale for skewed columns adds no hyperparameter, and must gain this many nats.
+_UNSKEWED = K("UN", 1.0)
+# No noise shows if it is under this share of y's variance, and under the error in predicting the function at a row.
+_QUIET = 0.02
 # The widths of the noise-free priors, in logs. The noise's stays centred high, since a small nugget that the data allow
 # covers for a kernel that is a little too smooth.
-_NOISE_FREE_WIDTHS = {"noise_var": K("RD", 8), "signal_var": K("NW", 6.0)}
+_NOISE_FREE_WIDTHS = {"noise_var": 8.0, "signal_var": 6.0}
 # The noise floor limits the accuracy on such a function, so it is brought down to this multiple of the rounding error.
 # Beyond a hundred rows it grows again, as the error of factorising a nearly constant matrix does.
 _NOISE_FREE_MARGIN = 6.0
@@ -33,114 +34,110 @@ _FINER = 1.5
 
 
 @dataclass(frozen=True)
-class KernelChoice:
-    """A candidate, with its kernel's form. Each step returns a better one, or this one."""
+class Kernels:
+    """Each step takes a candidate, and returns a better one or the same.
+
+    Attributes:
+        doubt: Nats that every change must gain besides, if the fitter's likelihood is only an approximation.
+    """
 
     fitter: Fitter
     forms: Forms
-    form: Form
-    candidate: Candidate
+    doubt: float = 0.0
 
-    def _rival(self, form: Form, moved: Logs, margin: float) -> "tuple[KernelChoice, float]":
-        """The form's fit, and the nats of evidence that it gains."""
-        own = self.candidate
-        structure = replace(own.structure, kernel=self.forms.kernel(form))
-        rival = self.fitter.climb(structure, own, moved, own.best.value + margin - CLEAR)
-        if os.environ.get("V"): print("   ", form, rival and round(rival.evidence - own.evidence, 1), rival and round(rival.best.value - own.best.value, 1))
-        if rival is None:
-            return self, -math.inf
-        return replace(self, form=form, candidate=rival), rival.evidence - own.evidence
+    def _structure(self, own: Candidate, form: Form) -> Structure:
+        return replace(own.structure, kernel=self.forms.kernel(form), form=form)
 
-    def _because(self, **reasons: str) -> "KernelChoice":
-        return replace(self, candidate=self.candidate.because(**reasons))
+    def _rival(self, own: Candidate, form: Form, margin: float, moved: Logs | None = None) -> tuple[Candidate, float]:
+        """The form's fit if it gains more than ``margin`` nats of evidence, or else ``own``; and that gain."""
+        rival = self.fitter.climb(self._structure(own, form), own, moved, own.best.value + margin - CLEAR)
+        gain = rival.evidence - own.evidence if rival else -math.inf
+        if os.environ.get("V"): print("   ", form, round(gain, 1), rival and round(rival.best.value - own.best.value, 1))
+        return rival if rival and gain > margin + self.doubt else own, gain
 
-    def without_noise(self) -> "KernelChoice":
+    def without_noise(self, own: Candidate) -> Candidate:
         """Where no noise shows, try a smooth deterministic function, such as a simulator's.
 
         Its mode lies far from the ordinary ones, so it gets a search of its own.
         """
-        own, data = self.candidate, self.candidate.structure.data
-        if own.structure.noise_free or not own.structure.likelihood.conjugate or data.known_noise.any():
-            return self
-        if own.noise_var > _QUIET * float(data.y.var()) or own.noise_var > _UNSEEN * float(own.held_out.variance.median()):
-            return self
-        form = replace(self.form, nu=math.inf)
+        structure, data = own.structure, own.structure.data
+        if structure.noise_free or not structure.likelihood.conjugate or data.known_noise.any():
+            return own
+        if own.noise_var > _QUIET * float(data.y.var()) or own.noise_var > float(own.held_out.variance.median()):
+            return own
         try:
-            rival = self.fitter.search(replace(own.structure, kernel=self.forms.kernel(form), noise_free=True))
+            rival = self.fitter.search(replace(self._structure(own, replace(structure.form, nu=math.inf)), noise_free=True))
         except FactorizationError:
-            return self
-        if os.environ.get("V"): print("    noise-free", round(rival.evidence - own.evidence, 1))
+            return own
         if not (gain := rival.evidence - own.evidence) > CLEAR:
-            return self
-        reason = f"The data look like a smooth function without noise, which fits better by {nats(gain)}"
-        return replace(self, form=form, candidate=rival.because(**own.reasons, noise_free=reason))
+            return own
+        reason = f"The data look like a smooth function (RBF) with almost no noise, which fits better by {nats(gain)}"
+        return rival.because(**own.reasons, smoothness=reason)
 
-    def with_best_columns(self) -> "KernelChoice":
+    def with_best_columns(self, own: Candidate) -> Candidate:
         """With skewed columns on a log scale or not, whichever fits better."""
         if not self.forms.skewed:
-            return self
-        margin = -K("UN", 1) if self.form.unskewed else K("UN", 1)
-        rival, gain = self._rival(replace(self.form, unskewed=not self.form.unskewed), {}, margin)
-        best = rival if gain > margin else self
+            return own
+        form = own.structure.form
+        best, gain = self._rival(own, replace(form, unskewed=not form.unskewed), -_UNSKEWED if form.unskewed else _UNSKEWED)
         names = ", ".join(map(str, self.forms.skewed))
         reason = f"Skewed columns are seen on a log scale ({names}), which fits better by {nats(abs(gain))}"
-        return best._because(columns=reason if best.form.unskewed else "")
+        return best.because(columns=reason if best.structure.form.unskewed else "")
 
-    def with_best_smoothness(self) -> "KernelChoice":
+    def with_best_smoothness(self, own: Candidate) -> Candidate:
         """One step at a time, while that gains: rougher first, and smoother if the first such step fails."""
-        best, total, order = self, 0.0, [*_STRETCH]
+        best, order = own, [*_STRETCH]
         for step, margin in [(-1, _ROUGHER), (1, _SMOOTHER)]:
-            while 0 <= (index := order.index(best.form.nu) + step) < len(order):
-                lengths = best.candidate.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[best.form.nu]
-                rival, gain = best._rival(replace(best.form, nu=order[index]), {"length_scale": lengths}, margin)
-                if not gain > margin:
+            while 0 <= (index := order.index((form := best.structure.form).nu) + step) < len(order):
+                lengths = best.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[form.nu]
+                before, (best, _) = best, self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths})
+                if best is before:
                     break
-                best, total = rival, total + gain
-            if best is not self:
+            if best is not own:
                 break
-        if best is self and "smoothness" in self.candidate.reasons:
-            return self
-        name = _NAMES.get(best.form.nu, "very smooth (RBF)")
-        why = "no other smoothness fits clearly better" if best is self else f"that fits better by {nats(total)}"
-        return best._because(smoothness=f"The function is taken to be {name}, since {why}")
+        if best is own and "smoothness" in own.reasons:
+            return own
+        name, gain = _NAMES.get(best.structure.form.nu, "very smooth (RBF)"), best.evidence - own.evidence
+        why = "no other smoothness fits clearly better" if best is own else f"that fits better by {nats(gain)}"
+        return best.because(smoothness=f"The function is taken to be {name}, since {why}")
 
-    def with_trend(self) -> "KernelChoice":
-        if self.form.trend or self.candidate.model.mean.size > 1:
-            return self
-        rival, gain = self._rival(replace(self.form, trend=True), {}, CLEAR)
-        reason = f"There is a linear trend, which fits better by {nats(gain)}"
-        return rival._because(trend=reason) if gain > CLEAR else self
+    def with_trend(self, own: Candidate) -> Candidate:
+        if own.model.mean.size > 1:  # The user's mean function has one already.
+            return own
+        best, gain = self._rival(own, replace(own.structure.form, trend=True), CLEAR)
+        return own if best is own else best.because(trend=f"There is a linear trend, which fits better by {nats(gain)}")
 
-    def with_second_scale(self) -> "KernelChoice":
-        """The second term starts on the finer detail that the main term takes for noise."""
-        if self.form.second:
-            return self
-        logs, space = self.candidate.logs, self.candidate.model.space
+    def with_second_scale(self, own: Candidate) -> Candidate:
+        """The second term is fairly rough, and starts on the detail that a smooth main term takes for noise."""
+        if (before := own.structure.form).second:
+            return own
+        logs, space = own.logs, own.model.space
         typical = next(space.from_data[slot.span] for slot in space.slots if slot.name == "length_scale")
+        form = replace(before, second=K("N2", 1.5), nu=max(before.nu, K("N1", 2.5)))
         moved = {
+            "length_scale": logs["length_scale"] + _STRETCH[form.nu] - _STRETCH[before.nu],
             "second.length_scale": np.minimum(logs["length_scale"], typical + 1) - _FINER,
             "second.signal_var": np.minimum(logs.get("noise_var", math.inf), logs["signal_var"] - 2) - math.log(2),
         }
-        form = replace(self.form, second=K("N2", 1.5), nu=max(self.form.nu, K("N1", 2.5)))
-        moved["length_scale"] = logs["length_scale"] + _STRETCH[form.nu] - _STRETCH[self.form.nu]
-        rival, gain = self._rival(form, moved, CLEAR)
-        reason = f"The function varies on two scales, so a second term was added. It fits better by {nats(gain)}"
-        return rival._because(second=reason) if gain > K("C2", CLEAR) else self
+        best, gain = self._rival(own, form, K("C2", CLEAR), moved)
+        if best is own:
+            return own
+        reason = f"The function varies on two scales, so there is a second term. That fits better by {nats(gain)}"
+        return best.because(second=reason, **({} if form.nu == before.nu else {"smoothness": ""}))
 
-    def or_trend_alone(self) -> Candidate:
+    def or_trend_alone(self, own: Candidate) -> Candidate:
         """Under a log link, effects often just multiply. A trend alone says so, and is a generalised linear model."""
-        own = self.candidate
         if not own.structure.likelihood.log_link or own.model.mean.size > 1:
             return own
-        structure = replace(own.structure, kernel=self.forms.trend_alone(self.form.unskewed))
+        structure = replace(own.structure, kernel=self.forms.trend_alone(own.structure.form.unskewed))
         rival = self.fitter.climb(structure, own, None, own.best.value - CLEAR)
         if rival is None or (gain := rival.evidence - own.evidence) <= 0:
             return own
         reason = f"The log of the mean is linear in the columns, which fits better than a curve by {nats(gain)}"
-        return rival.because(smoothness="", second="", columns="", trend=reason)
+        return rival.because(smoothness="", second="", trend=reason)
 
-    def completed(self) -> "KernelChoice":
-        return self.with_best_smoothness().with_trend().with_second_scale()
+    def completed(self, own: Candidate) -> Candidate:
+        return self.with_second_scale(self.with_trend(self.with_best_smoothness(own)))
 
 
 def with_noise_free_priors(model: Model) -> Model:

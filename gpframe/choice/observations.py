@@ -21,8 +21,6 @@ from gpframe.moments import Moments
 
 # A logit or a Yeo-Johnson transform is picked from more options than a power is, and must gain this many nats more.
 _FAMILY_COST = 2.0
-# A transform is tried if its quick score gains this many nats. That score favours the transform that was fitted.
-_WORTH_A_FIT = K("TS", 0.0)
 # The rows' weights have settled once a round changes the residuals' log density by less than this many nats a row.
 _SETTLED = 0.02
 # They are given at most this many rounds.
@@ -54,47 +52,58 @@ class Observations:
 
     def fit_noise(self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
         """From these rows' predictions given the other rows."""
-        likelihood, data = flexible(structure), structure.data
+        likelihood, data, settings = flexible(structure), structure.data, self.given.settings
         y, sides = data.given_y, likelihood.sides(data.given_y)
         z = likelihood.transform(y) if likelihood.transform else y
         tensors = data.X, held_out.mean, held_out.variance.relu() + data.known_noise, z - held_out.mean
         X, mean, variance, values = (tensor.cpu().numpy() for tensor in tensors)
         rows = Residuals(X, mean, variance, values, noise_var, None if sides is None else sides.cpu().numpy())
-        wanted = self.given.settings.varying_noise, self.given.settings.heavy_tails
+        wanted = settings.varying_noise, settings.heavy_tails
         varying, heavy = (False if setting == "auto" and structure.noise_free else setting for setting in wanted)
-        return fit_noise(rows, varying, heavy, start)
+        found = fit_noise(rows, varying, heavy, start)
+        if found.has_outliers and found.noise.curves and varying == "auto" and data.noise_scale is None:
+            # Until outliers are weighted down they drag the fit near them, which looks like noise that varies.
+            return replace(fit_noise(rows, False, heavy), score=found.score)
+        return found
 
     def noise_of(self, candidate: Candidate, start: Shape | None = None) -> NoiseFit:
         return self.fit_noise(candidate.structure, candidate.held_out, candidate.noise_var, start)
 
-    def with_best_transform(
-        self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
-    ) -> tuple[Candidate, NoiseFit]:
-        """The transform is judged with the noise's shape fitted too, since either could explain an uneven spread.
+    def best(self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]) -> tuple[Candidate, NoiseFit]:
+        """With the best transform and its noise. ``refit`` may improve a transformed candidate's kernel.
 
-        ``refit`` may improve a transformed candidate's kernel.
+        A transform is judged with the noise's shape fitted too, since either could explain an uneven spread.
         """
-        y, own, noise = plain.structure.data.given_y, flexible(plain.structure).transform, self.noise_of(plain)
-        options = transforms.candidates(y, self.ends, "auto", own) if self.given.settings.transform == "auto" else []
-        if not options:
-            return plain, noise
-        costs = np.array([_FAMILY_COST * (option.family != "power") for option in options])
-        first, *others = _quick_scores(plain, [own, *options])
-        if not (others - costs).max() > first + _WORTH_A_FIT:
-            return plain, noise
+        own = plain, self.noise_of(plain)
+        if not (found := self._transformed_rival(fitter, plain, refit)):
+            return self.settled(fitter, *own)
+        rival = found, self.noise_of(found)
+        # Outliers that no transform removes, and censored rows, mislead a fit until they have their weights.
+        if misled := is_censored(plain.structure) or (own[1].has_outliers and rival[1].has_outliers):
+            own, rival = self.settled(fitter, *own), self.settled(fitter, *rival)
+        transform, gain = flexible(found.structure).transform, _score(*rival) - _score(*own)
+        assert transform is not None
+        if os.environ.get("V"): print("   ", transform.describe(), round(gain, 1))
+        if gain > CLEAR + _cost(transform):
+            reason = f"The GP models {transform.describe()}, which predicts left-out rows better by {nats(gain)}"
+            own = rival[0].because(transform=reason), rival[1]
+        return own if misled else self.settled(fitter, *own)
+
+    def _transformed_rival(
+        self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
+    ) -> Candidate | None:
+        """The fit under the most promising transform, if any promises a gain."""
+        y, bounds = plain.structure.data.given_y, flexible(plain.structure).transform
+        if self.given.settings.transform != "auto" or not (options := transforms.candidates(y, self.ends, "auto", bounds)):
+            return None
+        costs = np.array([_cost(option) for option in options])
+        first, *others = _quick_scores(plain, [bounds, *options])
         index = int((others - costs).argmax())
-        if not (rival := self._under(fitter, plain, options[index])):
-            return plain, noise
+        if not others[index] - costs[index] > first or not (rival := self._under(fitter, plain, options[index])):
+            return None
         rival = refit(rival)
-        if (again := int((_quick_scores(rival, [*options]) - costs).argmax())) != index:
-            rival, index = (better, again) if (better := self._under(fitter, rival, options[again])) else (rival, index)
-        rival_noise = self.noise_of(rival)
-        gain = _score(rival, rival_noise) - _score(plain, noise)
-        if os.environ.get("V"): print("   ", options[index].describe(), round(gain, 1))
-        if not gain > CLEAR + costs[index]:
-            return plain, noise
-        reason = f"The GP models {options[index].describe()}, which predicts rows that are left out better by {nats(gain)}"
-        return rival.because(transform=reason), rival_noise
+        again = int((_quick_scores(rival, [*options]) - costs).argmax())
+        return (again != index and self._under(fitter, rival, options[again])) or rival
 
     def _under(self, fitter: Fitter, before: Candidate, transform: Transform) -> Candidate | None:
         structure = self.transformed(before.structure, transform)
@@ -135,8 +144,16 @@ class Observations:
         return candidate, latest
 
 
+def is_censored(structure: Structure) -> bool:
+    return flexible(structure).sides(structure.data.y[:1]) is not None
+
+
 def needs_weights(structure: Structure, noise: NoiseFit) -> bool:
-    return not noise.shape.is_plain or flexible(structure).sides(structure.data.given_y[:1]) is not None
+    return not noise.shape.is_plain or is_censored(structure)
+
+
+def _cost(transform: Transform) -> float:
+    return _FAMILY_COST * (transform.family != "power")
 
 
 def _quick_scores(candidate: Candidate, options: list[Transform | None]) -> np.ndarray:
@@ -147,9 +164,8 @@ def _quick_scores(candidate: Candidate, options: list[Transform | None]) -> np.n
 
 def _score(candidate: Candidate, noise: NoiseFit) -> float:
     """The log density of y itself, each row given the others."""
-    jacobians = candidate.structure.data.log_jacobian
-    assert jacobians is not None
-    return noise.score + float(jacobians.sum())
+    transform, y = flexible(candidate.structure).transform, candidate.structure.data.given_y
+    return noise.score + (float(transform.log_jacobian(y).sum()) if transform else 0.0)
 
 
 def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:

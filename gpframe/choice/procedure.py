@@ -11,9 +11,9 @@ import numpy as np
 
 from gpframe.choice import observations
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_logs, start_from
-from gpframe.choice.forms import Form, Forms
-from gpframe.choice.kernels import K, KernelChoice, with_noise_free_priors
-from gpframe.choice.observations import Observations, flexible, needs_weights
+from gpframe.choice.forms import Forms
+from gpframe.choice.kernels import K, Kernels, with_noise_free_priors
+from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
 from gpframe.choice.residuals import NoiseFit
 from gpframe.data.dataset import Data
 from gpframe.errors import InputError
@@ -31,8 +31,9 @@ from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.model.gaps import with_gap_noise
 from gpframe.model.joint import Model
 from gpframe.plugins.expressions import as_kernel
+from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Solver
+from gpframe.solvers.base import Solver, Uncertainty
 from gpframe.solvers.exact import Exact
 
 # Candidates are compared on at most this many rows, on which an exact fit takes a fraction of a second.
@@ -41,6 +42,10 @@ _SAMPLE_ROWS = 1000
 _SAMPLE_ROWS_LATENT = 600
 # The noise of a large table is learnt from this many rows, which show outliers as rare as one in a thousand.
 _NOISE_ROWS = 3000
+# The kernels are compared again on a table with this many times the sample's rows, which may show finer detail.
+_DENSER = K("RE", 2)
+# A quick score sees mostly the shortest distances, so it overturns the sample's choice only by this many nats more.
+_DOUBT = K("DB", 10)
 # With fewer rows than this beyond the mean's coefficients, no choice could have clear support.
 _FEWEST_ROWS = 5
 
@@ -125,63 +130,55 @@ class _Procedure:
         if request.earlier and (continued := self._continued(request.earlier, whole)):
             return continued
         size = _SAMPLE_ROWS if request.likelihood.conjugate else _SAMPLE_ROWS_LATENT
-        sample = whole if len(data) <= size else replace(whole, data=whole.data.take(self.order[:size]))
-        best, noise, kernels = self._on_sample(replace(sample, data=replace(sample.data, stream=None)))
+        sample = replace(whole, data=whole.data.take(slice(None) if len(data) <= size else self.order[:size]))
+        kernels = Kernels(self.exact, Forms(sample.data)) if request.chooses_kernel else None
+        best, noise = self._on_sample(sample, kernels)
         if len(sample.data) < data.rows:
             return self._on_all_rows(whole, best, kernels)
-        best = kernels.or_trend_alone() if kernels else best  # Only here, since more rows may show a curve.
+        best = kernels.or_trend_alone(best) if kernels else best  # Only here, since more rows may show a curve.
         structure, logs, reasons = best.structure, best.logs, best.reasons
         if self.observations and noise and needs_weights(structure, noise):
             structure, moved = self.observations.with_noise(structure, noise, best.noise_var)
             logs, reasons = {**logs, **moved}, {**reasons, **observations.reasons(structure, noise)}
         return self._finished(structure, logs, reasons)
 
-    def _on_sample(self, sample: Structure) -> tuple[Candidate, NoiseFit | None, KernelChoice | None]:
+    def _on_sample(self, sample: Structure, kernels: Kernels | None) -> tuple[Candidate, NoiseFit | None]:
         """The noise comes before most of the kernel, since outliers and an uneven spread would pass for roughness."""
-        best, noise, kernels = self.exact.search(sample), None, None
-        if self.request.chooses_kernel:
-            kernels = KernelChoice(self.exact, Forms(sample.data), Form(), best).without_noise().with_best_columns()
-            best = kernels.candidate
-        if self.observations:
-            choices = [kernels]
 
-            def refit(rival: Candidate) -> Candidate:
-                choices.append(kernels and replace(kernels, candidate=rival).without_noise().with_best_columns())
-                return choices[-1].candidate if choices[-1] else rival
+        def first_steps(candidate: Candidate) -> Candidate:
+            return kernels.with_best_columns(kernels.without_noise(candidate)) if kernels else candidate
 
-            best, noise = self.observations.with_best_transform(self.exact, plain := best, refit)
-            kernels = choices[0 if best is plain else -1]
-            best, noise = self.observations.settled(self.exact, best, noise)
-        if kernels:
-            kernels = replace(kernels, candidate=best).completed()
-            before, best = best, kernels.candidate
-            if self.observations and noise and best.model is not before.model:
-                best, noise = self.observations.settled(self.exact, best, self.observations.noise_of(best, noise.shape), 1)
-        return best, noise, kernels
+        best, chooser = first_steps(self.exact.search(sample)), self.observations
+        if not chooser:
+            return kernels.completed(best) if kernels else best, None
+        best, noise = chooser.best(self.exact, best, first_steps)
+        if not kernels or (completed := kernels.completed(best)).model is best.model:
+            return completed if kernels else best, noise
+        return chooser.settled(self.exact, completed, chooser.noise_of(completed, noise.shape), rounds=1)
 
-    def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: KernelChoice | None) -> Fitted:
-        request, seen_rows = self.request, len(pilot.model.data)
-        whole = replace(whole, kernel=pilot.structure.kernel, noise_free=pilot.structure.noise_free)
-        if self.observations:
-            whole = self.observations.transformed(whole, flexible(pilot.structure).transform)
+    def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: Kernels | None) -> Fitted:
+        request, chooser, seen_rows = self.request, self.observations, len(pilot.model.data)
+        whole = replace(pilot.structure, likelihood=whole.likelihood, data=whole.data)
+        if chooser:
+            whole = chooser.transformed(whole, flexible(pilot.structure).transform)
         whole = replace(whole, data=with_gap_noise(pilot.model, pilot.best.x, whole.data))
-        if stream := whole.data.stream:
-            whole, pilot = self._agreed(whole, pilot)
+        if chooser and is_censored(whole) and not whole.data.stream:
+            # Taken at face value, censored rows would mislead the next fit. The pilot's predictions weight them first.
+            predicted = latent_moments(pilot.point.posteriors()[0], whole.data.X, Uncertainty.VARIANCE)
+            likelihood = flexible(pilot.structure).bind(whole.data.y.new_tensor(pilot.logs["noise_var"]))
+            whole = replace(whole, data=likelihood.normalized(whole.data, predicted))
         logs, reasons = pilot.logs, pilot.reasons
-        if kernels and len(whole.data) > K("RE", 2) * seen_rows and not (stream or request.solver.low_rank):
+        if kernels and len(whole.data) > _DENSER * seen_rows and not (whole.data.stream or request.solver.low_rank):
             model = self._build(whole, request.solver)
-            moved: Logs = {}
             if (finder := ModeFinder(model, self.exact.climber(model))).is_pilot:
-                moved = named_logs(model, finder.find(start_from(model, logs), seen_rows).x)
+                logs, seen_rows = named_logs(model, finder.find(start_from(model, logs), seen_rows).x), len(whole.data)
             fitter = Fitter(lambda structure: self._build(structure, request.solver), request.tick, pilot)
-            if first := fitter.climb(whole, pilot, moved):
-                best = replace(kernels, fitter=fitter, candidate=first).with_best_smoothness().with_second_scale().candidate
+            kernels = replace(kernels, fitter=fitter, doubt=_DOUBT)
+            first = fitter.climb(whole, pilot, logs)
+            if first and (best := kernels.with_second_scale(kernels.with_best_smoothness(first))).model is not first.model:
                 whole, logs, reasons = best.structure, best.logs, best.reasons
-                seen_rows = len(whole.data) if finder.is_pilot else len(best.model.data)
+                seen_rows = max(seen_rows, len(best.model.data))
         return self._with_noise(whole, logs, reasons, seen_rows)
-
-    def _agreed(self, whole: Structure, pilot: Candidate) -> tuple[Structure, Candidate]:
-        return whole, pilot
 
     def _with_noise(self, whole: Structure, logs: Logs, reasons: Mapping[str, str], seen_rows: int | None) -> Fitted:
         """Fit all the rows, learn the noise from that fit, and fit again if the noise is not plain."""

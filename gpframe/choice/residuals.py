@@ -43,6 +43,8 @@ _SUSPECT = 1.5
 # A shape is refused if it implies this many times the residuals' own mean square. Outliers among quiet rows do that,
 # since the same multiple of the noisy rows' spread is enormous.
 _MOST_OVERSTATED = 2.0
+# A normal stands for outliers if it is this many times as wide as another.
+_OUTLYING = 4.0
 # A climb stops this many nats from the top.
 _TOLERANCE = 0.1
 
@@ -262,6 +264,10 @@ class NoiseFit:
     score: float
     #: The noise's standard deviation in the noisiest twentieth of the rows, over that in the quietest.
     ratio: float
+
+    @property
+    def has_outliers(self) -> bool:
+        return max(self.noise.variances) > _OUTLYING**2 * min(self.noise.variances)
 
 
 def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Shape | None = None) -> NoiseFit:
