@@ -114,14 +114,15 @@ def effective_number(mode: Mode, varied: np.ndarray) -> float:
 
 
 def _tilted(target: Target, normal: Normal, z: np.ndarray) -> np.ndarray:
-    """One quasi-Newton step from z towards the mode of the posterior times exp(z·w), in whitened coordinates w.
+    """Half a quasi-Newton step from z towards the mode of the posterior times exp(z·w), in whitened coordinates w.
 
-    For a normal posterior that mode is z itself. Otherwise it is further out along a flat tail, and nearer under a
-    cliff, by just what gives the members the posterior's mean to first order (Papandreou and Yuille's perturb-and-MAP).
+    If the normal is right, that mode is z itself. Otherwise it is further out along a flat tail, and nearer under a
+    cliff. Where the normal's variance is off by a factor, the mode moves by that factor, and a draw should move by only
+    its root. Hence the half.
     """
     gradient = target.at(normal.unstandardize(z)).gradient @ normal.root
     step = np.linalg.lstsq(newton.bfgs(np.eye(len(z)), z, -gradient), gradient + z)[0]
-    return z + step / max(1, np.linalg.norm(step) / np.linalg.norm(z))
+    return z + 0.5 * step / max(1, np.linalg.norm(step) / np.linalg.norm(z))
 
 
 def _typical(target: Target, centre: np.ndarray, offset: np.ndarray, top: float, z: np.ndarray) -> np.ndarray | None:

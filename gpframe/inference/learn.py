@@ -78,7 +78,11 @@ def _shifted(model: Model, result: Result, shift: np.ndarray | None) -> Result:
 def _calibrated(model: Model, result: Result, tuned_here: bool, tick: Tick) -> Learnt:
     """With the plan's last correction of the variances, where the user has left the noise wholly to the data."""
     space, learnt = model.space, Learnt(model, result)
-    given = model.data.site_var is not None or "noise_var" in {*space.fixed, *space.own_priors} or model.data.known_noise.any()
+    given = (
+        model.data.site_var is not None
+        or "noise_var" in {*space.fixed, *space.own_priors}
+        or model.data.known_noise.any()
+    )
     if not model.likelihood.conjugate or given:
         return learnt
     tick(f"{model.solver} on {model.data.rows:,} rows")
