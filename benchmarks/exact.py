@@ -33,7 +33,8 @@ KERNELS = {
 
 
 def ours(split: Split, device: str) -> tuple[np.ndarray, np.ndarray]:
-    return gp.GPRegressor(device=device).fit(split.X, split.y).predict(split.X_test, return_std=True)
+    model = gp.GPRegressor(gp.Matern(ard=True), inference="map", device=device)
+    return model.fit(split.X, split.y).predict(split.X_test, return_std=True)
 
 
 def theirs(peer: type, split: Split, device: str) -> tuple[np.ndarray, np.ndarray]:

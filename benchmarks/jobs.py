@@ -84,8 +84,9 @@ def small(args: argparse.Namespace) -> None:
         }
         for name, (X, y) in ({"synthetic": problem(n)} | {name: (s.X, s.y) for name, s in tables.items()}).items():
             fits = {peer.name: partial(fit_peer, peer, "default", X, y) for peer in PEERS}
-            compare(["fit", name, n], partial(gp.GPRegressor(device=args.device).fit, X, y), fits, 0.2)
-        warm = gp.GPRegressor(device=args.device, warm_start=True)
+            model = gp.GPRegressor(gp.Matern(ard=True), inference="map", device=args.device)
+            compare(["fit", name, n], partial(model.fit, X, y), fits, 0.2)
+        warm = gp.GPRegressor(gp.Matern(ard=True), inference="map", device=args.device, warm_start=True)
         compare(["two warm fits, a row apart", name, n], lambda w=warm, X=X, y=y: w.fit(X[1:], y[1:]).fit(X, y), {})
         rivals = {name: on_new_rows(fit().predict, X[:1]) for name, fit in fits.items()}
         compare(["predict one row", name, n], on_new_rows(partial(warm.predict, return_std=True), X[:1]), rivals, 0.2)
@@ -152,7 +153,7 @@ def estimator(args: argparse.Namespace) -> None:
     for solver, kernel, n in cases:
         d = 1 if kernel == "composite" else 4
         (X, y), queries = problem(n, d), problem(3000, d, seed=1)[0]
-        model = gp.GPRegressor(KERNELS[kernel], solver=solver, device=args.device)
+        model = gp.GPRegressor(KERNELS[kernel], solver=solver, inference="map", device=args.device)
         row(solver, kernel, n, "fit", f"{1e3 * once(partial(model.fit, X, y))[0]:.3g}", "", "", "")
         if solver == "exact":
             peers = peer_jobs(kernel, X, y, queries)
@@ -173,7 +174,9 @@ def within(args: argparse.Namespace) -> None:
     """gpframe against itself: a plugin beside the built-in, and an update beside conditioning again."""
     row("Job", "Rows", "Milliseconds", "Beside", "Milliseconds", "Ratio")
     for n in (200, 1500):
-        plugin, built_in = (partial(gp.GPRegressor(k(ard=True)).fit, *problem(n)) for k in (PluginRBF, gp.RBF))
+        plugin, built_in = (
+            partial(gp.GPRegressor(k(ard=True), inference="map").fit, *problem(n)) for k in (PluginRBF, gp.RBF)
+        )
         compare(["fit RBF as a plugin", n], plugin, {"the built-in": built_in}, 1.0)
     X, y = problem(3001)
     model, again = (gp.GPRegressor(inference=None, device=args.device).fit(X[1:], y[1:]) for _ in range(2))

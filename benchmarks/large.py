@@ -31,7 +31,8 @@ def xgpr_style(library: object, split: Split, tuning_features: int, device: str)
 
 
 def default(split: Split, device: str) -> Prediction:
-    return gp.GPRegressor(device=device).fit(split.X, split.y).predict(split.X_test, return_std=True)
+    model = gp.GPRegressor(gp.Matern(ard=True), inference="map", device=device)
+    return model.fit(split.X, split.y).predict(split.X_test, return_std=True)
 
 
 def sgpr(split: Split, device: str) -> Prediction:
@@ -112,7 +113,9 @@ def synthetic(kind: str, n: int, device: str) -> list[str]:
         model = gp.GPClassifier(device=device)
         seconds, found = once(lambda: model.fit(X[:n], rng.random(n) < truth[:n]).predict_proba(X[n:])[:, 1])
     else:
-        model = gp.GPRegressor(kernel_choice="RBF + Periodic" if kind == "series" else None, device=device)
+        model = gp.GPRegressor(
+            "RBF + Periodic" if kind == "series" else gp.Matern(ard=True), inference="map", device=device
+        )
         seconds, (found, _) = once(lambda: model.fit(X[:n], y).predict(X[n:], return_std=True))
     error, peak = np.sqrt(np.mean((found - truth[n:]) ** 2)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return [str(model.solver_), f"{seconds:.1f}", f"{peak / 2**20:.2f}", f"{error:.4f}"]
@@ -121,7 +124,7 @@ def synthetic(kind: str, n: int, device: str) -> list[str]:
 def exact_memory(columns: int, device: str, n: int = 10_000) -> list[str]:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, columns))
-    model = gp.GPRegressor(solver="exact", device=device)
+    model = gp.GPRegressor(gp.Matern(ard=True), inference="map", solver="exact", device=device)
     seconds, _ = once(lambda: model.fit(X, np.sin(X[:, :3].sum(1)) + 0.1 * rng.normal(size=n)))
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return [f"{seconds:.0f}", f"{peak / 2**30:.2f}", f"{peak / (8 * n * n):.2f}"]

@@ -49,7 +49,8 @@ def outliers(args: argparse.Namespace) -> None:
             X = rng.uniform(-3, 3, (200, 1))
             y = np.sin(2 * X[:, 0]) + 0.1 * rng.normal(size=200)
             y[:10] += rng.choice([-1, 1], 10) * rng.uniform(3, 10, 10)
-            found = gp.GPRegressor(likelihood=likelihood, device=args.device).fit(X, y).predict(grid)
+            model = gp.GPRegressor(gp.Matern(ard=True), inference="map", likelihood=likelihood, device=args.device)
+            found = model.fit(X, y).predict(grid)
             errors.append(np.sqrt(np.mean((found - np.sin(2 * grid[:, 0])) ** 2)))
         row(likelihood, f"{np.mean(errors):.3f}")
 

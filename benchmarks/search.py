@@ -1,4 +1,4 @@
-"""How often a default fit ends within 1 nat of the best of 50 random restarts, on small seeded problems.
+"""How often a MAP fit ends within 1 nat of the best of 50 random restarts, on small seeded problems.
 
 The restarts climb the same log joint with SciPy's L-BFGS-B. Half begin at draws from the prior, and half
 anywhere in a wide box around the data's own scales.
@@ -71,8 +71,8 @@ class Problem:
         return Model.build(gp.get_kernel(self.kernel), data, gp.Exact(), mean=self.mean, priors=self.priors)
 
     def fit(self) -> np.ndarray:
-        """The logs at which a default fit ends."""
-        fitted = gp.GPRegressor(self.kernel, mean=self.mean, priors=self.priors).fit(self.X, self.y)
+        """The logs at which a MAP fit ends."""
+        fitted = gp.GPRegressor(self.kernel, mean=self.mean, priors=self.priors, inference="map").fit(self.X, self.y)
         return np.log(np.hstack(list(fitted.hyperparameters_.values())))
 
     def groups(self) -> list[str]:

@@ -159,7 +159,7 @@ def test_a_given_period_yields_to_clear_evidence():
 
 def test_a_distant_query_moves_no_other_and_gets_the_prior(regressor):
     (X, y), Xq = table(80), table(10, seed=1)[0]
-    model = regressor(gp.RBF(), mean="zero").fit(X, y)
+    model = regressor(gp.RBF(), mean="zero", inference=regressor.keywords.get("inference", "map")).fit(X, y)
     mean, std = model.predict(np.vstack([Xq, np.full(5, 1e6)]), return_std=True, latent=True)
     np.testing.assert_allclose([mean[:-1], std[:-1]], model.predict(Xq, True, latent=True), atol=1e-8)
     assert (mean[-1], std[-1] ** 2) == pytest.approx((0, model.kernel_.signal_var), rel=0.4, abs=1e-9)

@@ -112,7 +112,8 @@ def test_a_mean_takes_columns_locations_and_a_name_that_the_kernel_has(tmp_path)
 
 @pytest.mark.parametrize("solver", ["exact", "sparse"])
 def test_an_update_keeps_the_learnt_rate(solver):
-    model = gp.GPRegressor(gp.RBF(), mean=Decay(), solver=solver).fit(X[:50], Y[:50]).update(X[50:], Y[50:])
+    model = gp.GPRegressor(gp.RBF(), mean=Decay(), solver=solver, inference="map")
+    model.fit(X[:50], Y[:50]).update(X[50:], Y[50:])
     again = gp.GPRegressor(model.kernel_, mean=model.mean_, likelihood=model.likelihood_, inference=None).fit(X, Y)
     np.testing.assert_allclose(model.predict(X - 1, True), again.predict(X - 1, True), rtol=1e-3)
 

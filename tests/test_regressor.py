@@ -60,7 +60,7 @@ def test_known_noise_discounts_the_noisy_rows(rng):
 
 
 def test_intervals_are_normal_quantiles_with_or_without_the_noise():
-    model = gp.GPRegressor().fit(*wave())
+    model = gp.GPRegressor(gp.Matern(), inference="map").fit(*wave())
     (mean, observed), (_, latent) = (model.predict(GRID, return_std=True, latent=flag) for flag in (False, True))
     np.testing.assert_allclose(observed**2 - latent**2, model.hyperparameters_["noise_var"])
     np.testing.assert_allclose(model.predict_interval(GRID, 0.8), stats.norm.interval(0.8, mean, observed))
@@ -105,7 +105,7 @@ def test_the_summary_names_columns_and_fixed_values():
     X, y = table(30, 2)
     model = gp.GPRegressor(noise_var=0.25, fixed="noise_var").fit(pd.DataFrame(X, columns=["age", "dose"]), y)
     lines = [" ".join(line.split()) for line in model.summary().splitlines()]
-    assert {"Kernel Matern52", "Inference map (converged)", "noise_var 0.25 fixed"} <= set(lines)
+    assert {"Kernel Matern52", "Inference auto (converged)", "noise_var 0.25 fixed"} <= set(lines)
     assert f"length_scale[dose] {model.kernel_.length_scale[1]:.5g} default" in lines
 
 
