@@ -87,7 +87,7 @@ if __name__ == "__main__":
         names, splits = zip(*cases(rows, range(*args.seeds)), strict=True)
         coverage, score, seconds = np.array([measure(kernel, inference, data) for data in splits]).T
         least, worst = min((coverage[np.equal(names, name)].mean(), name) for name in set(names))
-        cells = f"{coverage.mean():.3f}", f"{least:.3f} ({worst})", f"{np.exp(np.log(score).mean()):.2f}"
+        cells = f"{coverage.mean():.3f}", f"{least:.3f} ({worst})", f"{score.mean():.2f}"
         row(kernel, rows, inference, *cells, f"{1000 * np.median(seconds):.0f}")
         honest &= inference != "auto" or 0.92 <= coverage.mean() <= 0.98
     sys.exit(int(not honest))

@@ -46,7 +46,7 @@ def averaging(fit: Fitted) -> str | None:
     if not isinstance(fit.method, AutoInference) or not len(fit.result.x):
         return None
     if len(fit.ensemble) == 1:
-        return "The hyperparameters are not averaged over: with this many rows, that would hardly change the intervals"
+        return "Predictions are not averaged over the hyperparameters, since that would hardly change the intervals"
     return (
         f"Predictions are averaged over {len(fit.ensemble)} plausible settings of the hyperparameters, since the rows "
         "were too few to settle them. The table shows the most probable setting"
