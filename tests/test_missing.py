@@ -292,3 +292,16 @@ def test_a_transformed_y_keeps_honest_intervals_through_an_update_and_a_file(tmp
     np.testing.assert_allclose(model.predict_interval(gappy[200:]), [low, high], rtol=1e-6)
     assert low.min() > 0
     assert 0.92 < np.mean((low < y[200:]) & (y[200:] < high)) < 0.98
+
+
+def test_a_kernel_that_asks_for_codes_gets_only_real_ones():
+    class Ordinal(gp.RBF):
+        category_codes = True
+
+        def check_inputs(self, X):
+            assert set(X[:, 1].tolist()) <= {0, 1, 2}
+
+    frame, y = shops()
+    asked = frame.dropna()[:1]
+    model = gp.GPRegressor(Ordinal(ard=True), inference="map").fit(frame, y)
+    assert model.predict(asked.assign(shop=None), True)[1] > 3 * model.predict(asked, True)[1]
