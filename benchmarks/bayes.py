@@ -170,7 +170,7 @@ def averaging(args: argparse.Namespace) -> None:
     for name in NAMES:
         splits = [subset(args, name, 40, seed) for seed in range(10)]
         for method in ("map", "laplace", "svi", gp.NUTS(draws=100, warmup=50)):
-            models = [gp.GPRegressor(inference=method).fit(split.X, split.y) for split in splits]
+            models = [gp.GPRegressor(gp.Matern(ard=True), inference=method).fit(s.X, s.y) for s in splits]
             scores = [s.scores(*m.predict(s.X_test, return_std=True)) for s, m in zip(splits, models, strict=True)]
             means = np.mean([[s.rmse, s.nlpd, s.coverage] for s in scores], 0)
             row(name, getattr(method, "name", method), *(f"{value:.3f}" for value in means))
