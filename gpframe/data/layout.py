@@ -1,12 +1,13 @@
 """The columns of a table, and how dates and categories among them become numbers."""
 
+import datetime
 import functools
 import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,10 @@ class Column:
     zoned: bool | None = None
     #: If not zero, one more number follows the column's own. It has this value where the cell is missing, and else 0.
     flag: float = 0.0
+    #: The dates' time zone, as pandas reads it: a name such as Europe/Paris, or an offset such as UTC+01:00.
+    zone: str | None = field(default=None, compare=False)
+    #: If the dates came as periods, their frequency, such as Q-DEC.
+    period: str | None = field(default=None, compare=False)
 
     @property
     def width(self) -> int:
@@ -187,7 +192,7 @@ def _as_pandas(table: Any) -> Any:
         return pd.DataFrame({name: _as_pandas(table[name]) for name in table.columns})
     series = pd.Series(table.to_numpy())
     if getattr(table.dtype, "time_zone", None):
-        return series.dt.tz_localize("UTC")
+        return series.dt.tz_localize("UTC").dt.tz_convert(table.dtype.time_zone)
     return series.astype("category") if type(table.dtype).__name__ in ("Categorical", "Enum") else series
 
 
@@ -221,12 +226,13 @@ def holds_bands(text: Any) -> bool:
 def describe_column(name: Hashable, series: Any, what: str) -> Column:
     import pandas as pd
 
-    series = _with_usual_dtype(series)
+    given, series = series.infer_objects(), _with_usual_dtype(series)
     if series.dtype.kind == "m":
         return Column(name, "duration")
     present = series.dropna()
     if series.dtype.kind == "M":
-        return Column(name, "date", zoned=series.dt.tz is not None)
+        period = given.array.freqstr if isinstance(given.dtype, pd.PeriodDtype) else None
+        return Column(name, "date", zoned=series.dt.tz is not None, zone=zone_of(present), period=period)
     if not isinstance(series.dtype, pd.CategoricalDtype):
         if series.dtype.kind in "biufc" or not len(present):
             return Column(name)
@@ -234,7 +240,8 @@ def describe_column(name: Hashable, series: Any, what: str) -> Column:
         text = present.astype(str).astype(object)
         numeric = pd.to_numeric(present.astype(object), errors="coerce").notna().mean() >= 0.5
         if not numeric and iso_dates(text).notna().mean() >= 0.5:
-            return Column(name, "date", zoned=bool(has_zone(text).mean() >= 0.5))
+            zoned = bool(has_zone(text).mean() >= 0.5)
+            return Column(name, "date", zoned=zoned, zone=zone_of(present) if zoned else None)
         if not holds_bands(text):
             if numeric:
                 return Column(name)
@@ -274,6 +281,21 @@ def has_zone(series: Any) -> np.ndarray:
     if _is_temporal(series):
         return np.full(len(series), series.dt.tz is not None)
     return np.array([_ZONE.search(str(cell)) is not None for cell in series], dtype=bool)
+
+
+def zone_of(series: Any) -> str | None:
+    """The name of the time zone of dates or ISO 8601 text. For a zone without a name, the latest date's offset."""
+    import pandas as pd
+
+    if _is_temporal(series) and series.dt.tz is None:
+        return None
+    dates = series if _is_temporal(series) else iso_dates(series)
+    if dates.isna().all() or (zone := (latest := pd.Timestamp(series.iloc[dates.argmax()])).tz) is None:
+        return None
+    # zoneinfo calls the name key, and pytz calls it zone. dateutil keeps only the path of the zone's file.
+    path = getattr(zone, "_filename", "").partition("zoneinfo/")[2]
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None) or path
+    return name or str(datetime.timezone(latest.utcoffset()))
 
 
 def _require_same_zoning(column: Column, series: Any, what: str) -> None:
