@@ -64,6 +64,7 @@ from .plugins.registry import list_likelihoods as list_likelihoods
 from .plugins.registry import list_means as list_means
 from .plugins.registry import list_solvers as list_solvers
 from .plugins.registry import register as register
+from .posterior.backtest import Backtest as Backtest
 from .scripting.conditional import Conditional as Conditional
 from .scripting.draws import predict_from_draws as predict_from_draws
 from .scripting.latent import condition_latent as condition_latent

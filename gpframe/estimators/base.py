@@ -69,7 +69,12 @@ class GPEstimator(Estimator):
         return resolve("solver", self.solver)
 
     def _learn(
-        self, data: Data, likelihood: Likelihood, noise_var: float | None = None, chooses_kernel: bool = False
+        self,
+        data: Data,
+        likelihood: Likelihood,
+        noise_var: float | None = None,
+        chooses_kernel: bool = False,
+        quiet: bool = False,
     ) -> Fitted:
         method = None if self.inference is None else read_method(self.inference)
         seed = np.array([options.read_generator(self.random_state).integers(2**31)])
@@ -96,7 +101,7 @@ class GPEstimator(Estimator):
             fit = procedure.fit(procedure.Request(*asked), data)
             doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
         fit = replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
-        for concern in diagnostics.concerns(fit):
+        for concern in [] if quiet else diagnostics.concerns(fit):
             warn(concern)
         self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
@@ -177,18 +182,23 @@ class GPEstimator(Estimator):
         *,
         column: int | str | tuple[int | str, int | str] | None = None,
         exposure: Any = None,
+        steps: int | None = None,
     ) -> Any:
         """Draw the model, and return the matplotlib figure.
 
         Args:
-            kind: ``"fit"``, ``"map"``, ``"components"``, ``"calibration"``, ``"hyperparameters"`` or ``"importance"``.
-                The default is the map for two columns that are not categories, and otherwise the fit.
-            X: Held-out rows. A fit or a map extends over them, and calibration is judged on them.
+            kind: ``"fit"``, ``"map"``, ``"forecast"``, ``"components"``, ``"calibration"``, ``"hyperparameters"`` or
+                ``"importance"``. The default is the forecast if ``steps`` is given, the map for two columns that are
+                not categories, and otherwise the fit.
+            X: Held-out rows. A fit or a map extends over them, calibration is judged on them, and a forecast is of
+                them.
             y: Their observations.
-            column: The column to draw along, or a map's two, across and up. The default is the most important.
-            exposure: That of the held-out counts.
+            column: The column to draw along, or a map's two, across and up. The default is the most important,
+                or a forecast's time column.
+            exposure: That of the held-out counts, or of those that are forecast.
+            steps: How many steps to forecast.
         """
-        return plots.draw(self, kind, X, y, column, exposure)
+        return plots.draw(self, kind, X, y, column, exposure, steps)
 
     def _stored(self) -> dict[str, Any]:
         """Fitted attributes that do not follow from the fit."""

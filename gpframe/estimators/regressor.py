@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
@@ -14,7 +15,7 @@ from gpframe import devices
 from gpframe.data.inputs import as_variances, as_vector, like, require_count, require_share, to_host
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
-from gpframe.estimators import options
+from gpframe.estimators import forecasts, options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
@@ -23,6 +24,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.means import Mean
 from gpframe.model import exposure as exposures
 from gpframe.posterior import components, loo
+from gpframe.posterior.backtest import Backtest
 from gpframe.solvers.base import Solver, Uncertainty
 
 
@@ -72,6 +74,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
     noise_var: float | None
     likelihood: str | Likelihood | None
     distributed: bool
+    _verdicts: forecasts.Verdicts
 
     def __init__(
         self,
@@ -197,6 +200,58 @@ class GPRegressor(RegressorMixin, GPEstimator):
         if not self._fit.model.likelihood.conjugate:
             raise InputError("y_var needs likelihood='gaussian'")
         return as_variances(y_var, "y_var", len(rows)).to(rows.device)
+
+    @torch.inference_mode(False)
+    @without_autocast
+    def forecast(
+        self,
+        steps: int | None = None,
+        level: float = 0.95,
+        *,
+        X: Any = None,
+        exposure: Any = None,
+        y_var: Any = None,
+        time: int | str | None = None,
+        check: bool = True,
+    ) -> pd.DataFrame:
+        """The next steps after the last training time: a table of ``mean``, ``std``, ``lower`` and ``upper`` by time.
+
+        Args:
+            steps: How many. The step is read from the training times. With X, the default is its number of rows.
+            level: The probability of the interval from ``lower`` to ``upper``.
+            X: The future values of the model's other columns, with a row for each step. If it has the time column
+                too, or an index of dates, those are the times.
+            exposure: That of each step, or one for all. It is needed if training had one.
+            y_var: Known noise of the new observations, as in :meth:`predict`.
+            time: The time column. The default is the one column of dates, or the only column.
+            check: If you named the kernel, warn if a quick backtest covers badly. The model remembers the verdict.
+        """
+        return forecasts.forecast(self, steps, level, X, exposure, y_var, time, check)
+
+    @torch.inference_mode(False)
+    @without_autocast
+    def backtest(
+        self,
+        steps: int,
+        level: float = 0.95,
+        *,
+        origins: int = 5,
+        season: int | None = None,
+        time: int | str | None = None,
+    ) -> Backtest:
+        """Forecast from earlier origins, and score that on the rows that followed, beside a seasonal naive forecast.
+
+        Each origin gets a whole new fit on the rows up to it, so no later row informs any choice or hyperparameter.
+        Any other columns take the values that they really had.
+
+        Args:
+            steps: How far ahead to forecast from each origin.
+            level: The intervals' probability.
+            origins: How many origins, if the series has room for them.
+            season: How many steps the naive forecast repeats. The default is the calendar's day, week or year.
+            time: The time column, as in :meth:`forecast`.
+        """
+        return forecasts.backtest(self, steps, level, origins, season, time)
 
     def components(self, X: Any) -> dict[str, tuple[Any, Any]]:
         """The mean and standard deviation of each summand by label, and of the mean function as ``"mean"``.

@@ -14,7 +14,7 @@ from gpframe.errors import InputError, require_extra, unknown
 from gpframe.model import exposure as exposures
 from gpframe.posterior import components, importance, loo, probabilities
 from gpframe.posterior.fitted import Fitted
-from gpframe.report import maps
+from gpframe.report import forecasts, maps
 from gpframe.report.summary import entry_names
 from gpframe.solvers.base import Uncertainty
 
@@ -59,11 +59,16 @@ def usual_kind(estimator: Any, column: Any = None) -> str:
     return "map" if len(kinds) == 2 and "category" not in kinds else "fit"
 
 
-def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure: Any) -> Any:
-    kind = usual_kind(estimator, column) if kind is None else kind
-    if not isinstance(kind, str) or kind not in _KINDS:
-        raise unknown("kind of plot", kind, _KINDS)
-    fit, pyplot = estimator._fitted, require_extra("matplotlib.pyplot", "plot")
+def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure: Any, steps: int | None) -> Any:
+    if kind is None:
+        kind = usual_kind(estimator, column) if steps is None else "forecast"
+    if not isinstance(kind, str) or kind not in [*_KINDS, "forecast"]:
+        raise unknown("kind of plot", kind, [*_KINDS, "forecast"])
+    if kind == "forecast":
+        return draw_forecast(estimator, steps, X, y, column, exposure)
+    if steps is not None:
+        raise InputError(f"Only plot('forecast') takes steps, and this is plot({kind!r})")
+    fit = estimator._fitted
     rows = None if X is None else estimator._read(X).detach().cpu()
     if y is not None:
         if rows is None:
@@ -72,8 +77,20 @@ def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure
         exposure = exposures.read_with_y(exposure, len(rows), fit.model.likelihood, fit.model.data)
     elif exposure is not None:
         raise InputError("plot was given exposure without the held-out X and y that it belongs to")
+    return _styled(lambda pyplot: _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot, exposure)))
+
+
+def draw_forecast(
+    estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float = 0.95
+) -> Any:
+    chart = forecasts.Chart.of(estimator, steps, X, y, time, exposure, level)
+    return _styled(lambda pyplot: chart.draw(pyplot, BLUE, GREY, ORANGE))
+
+
+def _styled(make: Callable[[Any], Any]) -> Any:
+    pyplot = require_extra("matplotlib.pyplot", "plot")
     with pyplot.rc_context(_STYLE), torch.no_grad():
-        figure = _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot, exposure))
+        figure = make(pyplot)
         figure.draw_without_rendering()  # Tick labels are made late, and must be made under this style.
     return figure
 
