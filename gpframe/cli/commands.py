@@ -6,11 +6,10 @@ import json
 import re
 import sys
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import gpframe as gp
-from gpframe.errors import InputError, require_extra
+from gpframe.errors import InputError
 
 
 def describe(args: argparse.Namespace) -> None:
@@ -57,35 +56,19 @@ def check(args: argparse.Namespace) -> int:
 def fit(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from gpframe.cli.cells import note
-    from gpframe.cli.tables import Table
+    from gpframe.cli import training
     from gpframe.report.plots import usual_kind
 
-    _check_outputs(args)
-    table = Table.read(args, [args.target, *(args.columns or ())])
-    table.refuse_totals()
-    target, categories = table.find(args.target), [table.find(name) for name in args.categories]
-    names = [table.find(name) for name in args.columns] if args.columns else list(table.cells.columns.drop(target))
-    exposure = _training_exposure(args, table, target)
-    names = [name for name in names if args.columns or name != table.style.exposure]
-    if target in names or not names:
-        raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
-    # Row numbers are an input only if they are asked for, or if there is no other.
-    for name in [] if args.columns else table.row_labels():
-        if name in names and name not in categories and len(names) > 1:
-            names.remove(name)
-            note(f"Column {name!r} has no name and seems to label the rows, so it is left out. Name it to use it")
-    X = pd.DataFrame({name: table.input_column(name, "category" if name in categories else None) for name in names})
-    if args.forecast and not (args.plot and len(names) == 1 and args.forecast > 0):
+    training.check_outputs(args.data, args.plot, args.out)
+    table, target, X = training.read(args)
+    exposure = None if args.exposure is None else table.exposure(args.exposure)
+    if args.forecast and not (args.plot and X.shape[1] == 1 and args.forecast > 0):
         raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
-    options = {name: getattr(args, name) for name in ("solver", "inference", "mean", "device")}
-    options |= {"kernel_choice": args.kernel, "random_state": args.seed}
-    model: Any
-    if classes := str(args.likelihood).lower() == "classes":
-        model = gp.GPClassifier(**options).fit(X, table.column(target, "category").astype(str))
+    model, classes = training.estimator(args), training.classifies(args)
+    if classes:
+        model.fit(X, table.column(target, "category").astype(str))
     else:
-        y = table.column(target, "number")
-        model = gp.GPRegressor(likelihood=args.likelihood, **options).fit(X, y, exposure=exposure)
+        model.fit(X, table.column(target, "number"), exposure=exposure)
     model.csv_style_ = dataclasses.asdict(table.style)
     model.save(args.out)
     print(model.summary())
@@ -105,14 +88,24 @@ def fit(args: argparse.Namespace) -> None:
         print(f"Saved {args.plot}", file=sys.stderr)
 
 
-def _training_exposure(args: argparse.Namespace, table: Any, target: str) -> Any:
-    if args.exposure is None:
-        return None
-    if str(args.likelihood).lower() == "classes":
-        raise InputError("Classes take no --exposure. For counts, use --likelihood negative_binomial")
-    if table.find(args.exposure) == target:
-        raise InputError(f"--exposure and --target must be different columns; both are {target!r}")
-    return table.exposure(args.exposure)
+def forecast(args: argparse.Namespace) -> None:
+    from gpframe.cli import cells, series, training
+    from gpframe.data.inputs import require_share
+    from gpframe.report.plots import draw_forecast
+
+    training.check_outputs(args.data, args.plot)
+    require_share(args.level, "--level")
+    found = series.read(args)
+    model = training.estimator(args).fit(found.X, found.y, exposure=found.past_exposure)
+    table = model.forecast(level=args.level, X=found.ahead, exposure=found.exposure, time=found.time)
+    if args.backtest:
+        print(model.backtest(found.ahead[found.time].nunique(), args.level, time=found.time), file=sys.stderr)
+    if args.plot:
+        figure = draw_forecast(model, None, found.ahead, None, found.time, found.exposure, args.level, check=False)
+        figure.axes[0].set_ylabel(found.target, parse_math=False)
+        figure.savefig(args.plot)
+        print(f"Saved {args.plot}", file=sys.stderr)
+    cells.write(found.labels(table.index), table.reset_index(drop=True))
 
 
 def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
@@ -128,20 +121,6 @@ def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
     if model._fitted.model.data.log_exposure is not None:
         note("The predictions are per unit of exposure. For each row's own, name its column with --exposure")
     return None
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Before a long fit, and before an input could be overwritten."""
-    outputs = [Path(path).resolve() for path in (args.out, args.plot) if path]
-    if len({*outputs, Path(args.data).resolve()}) <= len(outputs):
-        raise InputError("The data, --out and --plot must be different files")
-    for path in outputs:
-        if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-            raise InputError(f"Cannot write {path}: it must be a regular file in a folder that exists")
-    if args.plot:
-        require_extra("matplotlib", "plot").use("agg")
-        if Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-            raise InputError(f"--plot must end in .png, .svg, .pdf or .jpg; got {args.plot!r}")
 
 
 def predict(args: argparse.Namespace) -> None:

@@ -28,42 +28,37 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--kind", choices=_KINDS, help="default: the first of these that has the name")
 
     fit = commands.add_parser("fit", help="fit a model to a CSV file, and save it")
-    fit.add_argument("data", metavar="DATA.csv")
-    fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
+    _add_model_options(fit)
     fit.add_argument("--out", required=True, metavar="MODEL.gpf")
-    fit.add_argument("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
-    fit.add_argument("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
-    fit.add_argument("--exposure", metavar="COLUMN", help="for counts, the time, area or population behind each")
-    fit.add_argument("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
-    fit.add_argument("--inference", default="auto", type=str.lower, choices=["auto", "map", "laplace", "svi", "nuts"])
-    for kind, default, example in [
-        ("solver", "auto", "'sparse(num_inducing=64)'"),
-        ("mean", "constant", "'linear'"),
-    ]:
-        text = f"any that `gpframe {kind}s` lists, such as {example} (default: {default})"
-        fit.add_argument(f"--{kind}", default=default, metavar="EXPRESSION", help=text)
-    fit.add_argument(
-        "--likelihood",
-        metavar="EXPRESSION",
-        help="any that `gpframe likelihoods` lists, such as 'negative_binomial', or 'classes' for a classifier "
-        "(default: 'auto', which chooses from the data, or 'gaussian' with --kernel)",
-    )
     fit.add_argument(
         "--plot", metavar="FILE", help="draw the fit, or a map if there are two inputs, as .png, .svg or .pdf"
     )
     fit.add_argument(
-        "--forecast", type=float, default=0.0, metavar="SPAN", help="draw this far past the data's one column"
+        "--forecast",
+        type=float,
+        default=0.0,
+        metavar="SPAN",
+        help="draw the fit this far past the data's one column, in its units or in days. See also `gpframe forecast`",
     )
-    fit.add_argument("--seed", type=int, default=0)
+
+    forecast = commands.add_parser("forecast", help="fit a time series, and write its next steps to standard output")
+    _add_model_options(forecast)
+    forecast.add_argument(
+        "--steps", type=int, metavar="N", help="how many steps (default: the last rows, whose target is blank)"
+    )
+    forecast.add_argument("--time", metavar="COLUMN", help="default: the column of dates, or the only input")
+    forecast.add_argument("--plot", metavar="FILE", help="draw the forecast as .png, .svg or .pdf")
+    forecast.add_argument("--backtest", action="store_true", help="also print a backtest, to standard error")
 
     predict = commands.add_parser("predict", help="write predictions for a CSV file to standard output")
     predict.add_argument("model", metavar="MODEL.gpf")
     predict.add_argument("data", metavar="NEW.csv")
-    predict.add_argument("--level", type=float, default=0.95, help="the interval's probability (default: 0.95)")
     predict.add_argument("--exposure", metavar="COLUMN", help="for counts (default: the column that fit was given)")
     predict.add_argument("--latent", action="store_true", help="leave the noise out")
 
-    for command in (fit, predict):
+    for command in (forecast, predict):
+        command.add_argument("--level", type=float, default=0.95, help="the interval's probability (default: 0.95)")
+    for command in (fit, forecast, predict):
         command.add_argument("--device", default="cpu")
         reading = command.add_argument_group("reading the file")
         reading.add_argument("--encoding", help="default: UTF-8")
@@ -72,6 +67,30 @@ def _parser() -> argparse.ArgumentParser:
         reading.add_argument("--thousands", choices=[".", ",", " ", "'"], metavar="MARK", help="as in 1,500")
         reading.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     return parser
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("data", metavar="DATA.csv")
+    add("--target", required=True, metavar="COLUMN", help="the column to predict")
+    add("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
+    add("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
+    add("--exposure", metavar="COLUMN", help="for counts, the time, area or population behind each")
+    add("--kernel", metavar="EXPRESSION", help="such as 'RBF + Periodic(period=1)'; dates count in days")
+    add("--inference", default="auto", type=str.lower, choices=["auto", "map", "laplace", "svi", "nuts"])
+    for kind, default, example in [
+        ("solver", "auto", "'sparse(num_inducing=64)'"),
+        ("mean", "constant", "'linear'"),
+    ]:
+        text = f"any that `gpframe {kind}s` lists, such as {example} (default: {default})"
+        add(f"--{kind}", default=default, metavar="EXPRESSION", help=text)
+    add(
+        "--likelihood",
+        metavar="EXPRESSION",
+        help="any that `gpframe likelihoods` lists, such as 'negative_binomial', or for `fit`, 'classes' for a "
+        "classifier (default: 'auto', which chooses from the data, or 'gaussian' with --kernel)",
+    )
+    add("--seed", type=int, default=0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

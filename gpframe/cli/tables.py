@@ -3,13 +3,13 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from gpframe.cli import cells, spelling
-from gpframe.data.layout import QUANTITY, describe_column, has_zone, holds_bands
+from gpframe.data.layout import QUANTITY, describe_column, has_zone, holds_bands, zone_of
 from gpframe.errors import InputError, unknown
 
 # What spreadsheets call a row that adds up the others.
@@ -72,6 +72,13 @@ class Table:
         if not has_header:
             cells.note(f"{args.data} has no header, so its first line is a row")
         return cls(found.fillna(""), found.isna(), args, Style(args.encoding, separator, decimal), trained)
+
+    def take(self, rows: pd.Series) -> "Table":
+        """The rows where this is true. They share the whole table's style."""
+        return replace(self, cells=self.cells[rows], cut_off=self.cut_off[rows])
+
+    def is_blank(self, name: str) -> pd.Series:
+        return self._missing(self.cells[self.find(name)], None, ())
 
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name, in any letter case."""
@@ -229,6 +236,7 @@ class Table:
             self._require(text, others != dates, problem)
         if chosen == "ISO8601" and dates.dt.tz is not None:
             self._require(text, ~has_zone(text), "has no time zone, but other cells have. Give all a zone or none")
+            dates = dates.dt.tz_convert(zone_of(text))
         self.style.date_formats[name] = chosen
         return dates
 

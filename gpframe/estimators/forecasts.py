@@ -21,8 +21,9 @@ from gpframe.report.progress import progress_bar
 if TYPE_CHECKING:
     from gpframe.estimators.regressor import GPRegressor
 
-# Beyond this many rows the quick backtest keeps the hyperparameters, since each refit would take seconds.
-_MOST_REFITTED_ROWS = 1000
+# Beyond this many rows, the quick backtest's fits only climb from the user's hyperparameters and skip the search.
+# With fewer rows, that start knows enough of the later rows to hide a fault.
+_MOST_SEARCHED_ROWS = 300
 # Its verdicts outlast updates until the rows have grown by this factor, so that a rolling forecast stays quick.
 _STALE_GROWTH = 1.25
 
@@ -85,14 +86,7 @@ def _refitted(estimator: "GPRegressor", history: History, split: Split, **change
     return twin._learn(past, twin._likelihood(), twin.noise_var, twin._chooses_kernel(), quiet=True).ensemble
 
 
-def _reconditioned(estimator: "GPRegressor", history: History, split: Split) -> Ensemble:
-    """The fitted hyperparameters, conditioned on the rows up to an origin."""
-    model, x = estimator._fitted.model, estimator._fitted.result.x
-    return Ensemble.of(model.on(history.kept[split.past], model.solver, x), x[None], lambda _: None)
-
-
 def _doubt(estimator: "GPRegressor", future: Future, time: Any) -> str | None:
-    """The quick backtest starts from hyperparameters that all the rows informed, so it errs towards silence."""
     fit = estimator._fitted
     known = vars(estimator).get("_verdicts")
     if not (known and known.result is fit.result and len(fit.model.data) < _STALE_GROWTH * known.rows):
@@ -102,9 +96,9 @@ def _doubt(estimator: "GPRegressor", future: Future, time: Any) -> str | None:
         last = future.rows[:, fit.model.data.layout.unflagged.sources.index(timeline.source)].max()
         steps = overconfidence.horizon(history, int(timeline.numbers(last[None].numpy())[0] - history.numbers.max()))
         if steps > 0 and (timeline.source, steps) not in known.doubts:
-            refit = functools.partial(_reconditioned, estimator, history)
-            if estimator.inference is not None and len(history.data) <= _MOST_REFITTED_ROWS:
-                refit = functools.partial(_refitted, estimator, history, warm_start=True, inference="auto")
+            inference = estimator.inference if fit.result.draws is None else "auto"
+            warm_start = len(history.data) > _MOST_SEARCHED_ROWS
+            refit = functools.partial(_refitted, estimator, history, warm_start=warm_start, inference=inference)
             known.doubts[timeline.source, steps] = overconfidence.doubt(history, refit, steps)
     except GPFrameError as error:  # The forecast itself has been made.
         return f"The forecast's intervals could not be checked by a backtest: {error}. check=False skips that"

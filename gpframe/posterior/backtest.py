@@ -17,6 +17,8 @@ from gpframe.posterior.ensemble import Ensemble
 from gpframe.solvers.base import Uncertainty
 from gpframe.text import table
 
+#: The usual number of origins. Each costs a whole fit.
+ORIGINS = 5
 # No model is fitted to fewer times than this, which is the least that leaves anything to choose.
 _FEWEST_TIMES = 6
 # The first origin has at least half of the history behind it, since a fit on less says little about the whole fit.
@@ -86,14 +88,12 @@ class History:
     """A fit's rows as the user gave them, less any that have no time.
 
     Attributes:
-        kept: Which of the model's rows they are.
         times: Each row's encoded time.
         numbers: The number of each row's step.
     """
 
     timeline: Timeline
     data: Data
-    kept: np.ndarray
     times: np.ndarray
     numbers: np.ndarray
 
@@ -108,7 +108,7 @@ class History:
         own = [place for place in range(X.shape[1]) if place not in data.layout.flags]
         given = Data(X[:, own], data.given_y, known, data.layout.unflagged, log_exposure=data.log_exposure)
         kept = np.flatnonzero(~np.isnan(times))
-        return cls(timeline, given.take(kept), kept, times[kept], timeline.numbers(times[kept]))
+        return cls(timeline, given.take(kept), times[kept], timeline.numbers(times[kept]))
 
     @property
     def longest_horizon(self) -> int:

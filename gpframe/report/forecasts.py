@@ -25,7 +25,9 @@ class Chart:
     held_out: pd.Series | None
 
     @classmethod
-    def of(cls, estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float) -> "Chart":
+    def of(
+        cls, estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float, check: bool
+    ) -> "Chart":
         if not hasattr(estimator, "forecast"):
             raise InputError("Forecasts are drawn for regressors only")
         if steps is None and X is None:
@@ -33,7 +35,7 @@ class Chart:
                 "Say what to forecast: plot('forecast', steps=24), or plot('forecast', X, y) with held-out rows"
             )
         bands = {
-            own: estimator.forecast(steps, own, X=X, exposure=exposure, time=time, check=own == level)
+            own: estimator.forecast(steps, own, X=X, exposure=exposure, time=time, check=check and own == level)
             for own in ([level, 0.5] if level > 0.5 else [level])
         }
         data, ahead = estimator._fitted.model.data, bands[level].index

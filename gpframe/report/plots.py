@@ -81,9 +81,9 @@ def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure
 
 
 def draw_forecast(
-    estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float = 0.95
+    estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float = 0.95, check: bool = True
 ) -> Any:
-    chart = forecasts.Chart.of(estimator, steps, X, y, time, exposure, level)
+    chart = forecasts.Chart.of(estimator, steps, X, y, time, exposure, level, check)
     return _styled(lambda pyplot: chart.draw(pyplot, BLUE, GREY, ORANGE))
 
 
