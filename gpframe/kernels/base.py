@@ -15,7 +15,7 @@ from gpframe import linalg
 from gpframe.data.inputs import like
 from gpframe.data.layout import Layout
 from gpframe.errors import InputError, InputTypeError
-from gpframe.kernels import shortcuts, tangents
+from gpframe.kernels import markov, shortcuts, tangents
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.spectra import Finite, Select, Spectrum, Term, Wave
 from gpframe.parameters.component import Component
@@ -97,6 +97,13 @@ class Kernel(Component):
     def features(self, X: Tensor) -> Tensor:
         """A few features φ(x) such that the kernel, less any spectrum, is exactly φ(x)ᵀφ(x'). Optional."""
         raise NotImplementedError
+
+    def state_space(self, time: Tensor, step: Tensor) -> markov.StateSpaceForm | None:
+        """On one column, the state at each time and its move over a step ≥ 0. Optional: it gives exact fits in O(n).
+
+        Both arguments are shaped (n,). Return None if the kernel's settings allow no such form.
+        """
+        return None
 
     def coordinates(self, X: Tensor) -> Tensor | None:
         """Rescale X so that nearby rows are highly correlated. Optional: it speeds up the search for neighbours."""
@@ -185,6 +192,33 @@ class Kernel(Component):
             (type(self).features is not Kernel.features, Finite(self.features, seen)),
         ]
         return [(factor,) for present, factor in factors if present]
+
+    def markov_terms(self, given: markov.View | None = None) -> list[markov.MarkovTerm]:
+        """A bound kernel as a sum of products of state-space forms and features. ``given`` is its input."""
+        columns = range(self.input_layout.count)
+        given = given or markov.View(lambda X: X, columns)
+        return self._markov_terms(given.then(self.select, None if self._coding else self._selected or columns))
+
+    def _markov_terms(self, seen: markov.View) -> list[markov.MarkovTerm]:
+        name = self.name()
+        if self.has_features() and type(self).spectrum is Kernel.spectrum and not self.parts:
+            return [(Finite(self.features, seen.select),)]
+        if "state_space" not in self._trusted:
+            raise markov.missing_form(name)
+        if seen.columns is None:
+            raise markov.no_form(f"The state_space solver needs {name}'s input in time order, which its wrapper hides")
+        if len(seen.columns) != 1:
+            raise markov.no_form(
+                f"The state_space solver needs one column of times, but {name} sees {len(seen.columns)} columns. "
+                "Choose the column with columns=[...], and give the others to a Linear term"
+            )
+        return [(markov.Dynamic(name, self.state_space, seen.select, seen.columns[0]),)]
+
+    def own_entries(self) -> list[int]:
+        """The entries of the outermost flat vector that a bound kernel, or a summand of one, depends on."""
+        assert self._bound is not None, "it must be bound"
+        start, own = self._bound[1].start, self.num_params() - sum(part.num_params() for part in self.parts)
+        return [*range(start, start + own), *(entry for part in self.parts for entry in part.own_entries())]
 
     def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
         """A bound kernel's covariances, from all the columns."""

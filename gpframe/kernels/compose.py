@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
+from gpframe.kernels.markov import MarkovTerm, View
 from gpframe.kernels.spectra import Finite, Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent, contract
 from gpframe.parameters.hyperparameters import Hyper, Part
@@ -40,7 +41,13 @@ class Composite(Kernel):
         return cls._terms is not Kernel._terms or super().has_features()
 
     def _terms(self, seen: Select) -> list[Term]:
-        terms = [part.terms(seen) for part in self.parts]
+        return self._expanded([part.terms(seen) for part in self.parts])
+
+    def _markov_terms(self, seen: View) -> list[MarkovTerm]:
+        return self._expanded([part.markov_terms(seen) for part in self.parts])
+
+    def _expanded(self, terms: list[list[tuple]]) -> list[tuple]:
+        """Its own sum of products, from each part's."""
         return (
             [sum(factors, ()) for factors in itertools.product(*terms)]
             if self.multiplies
@@ -68,8 +75,13 @@ class Scale(Composite):
     multiplies = True
 
     def _terms(self, seen: Select) -> list[Term]:
-        root = Finite(lambda X: self.scale.sqrt().expand(len(X), 1), seen)
-        return [(root, *term) for term in super()._terms(seen)]
+        return [(Finite(self._root, seen), *term) for term in super()._terms(seen)]
+
+    def _markov_terms(self, seen: View) -> list[MarkovTerm]:
+        return [(Finite(self._root, seen.select), *term) for term in super()._markov_terms(seen)]
+
+    def _root(self, X: Tensor) -> Tensor:
+        return self.scale.sqrt().expand(len(X), 1)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.scale * self.base(X1, X2)

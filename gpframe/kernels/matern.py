@@ -1,6 +1,7 @@
 """The Matérn family, for any smoothness."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import AliasChoices, Field
 from torch import Tensor
 
 from gpframe.kernels.distances import decay
+from gpframe.kernels.markov import StateSpaceForm, poisson_tail
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import gamma_draws
 from gpframe.parameters import hyperparameters
@@ -17,6 +19,8 @@ from gpframe.parameters import hyperparameters
 _LOW, _HIGH = -76.0, 9.0
 # Polynomials of this degree, on pieces this wide, are right to about 1e-14.
 _DEGREE, _WIDTH = 5, 1 / 32
+# Over this many time constants a state is forgotten to double precision, and no product of decays has yet underflowed.
+_FORGOTTEN = 100.0
 
 
 class Matern(Radial):
@@ -60,6 +64,40 @@ class Matern(Radial):
 
     def scale_mixture(self, rng: np.random.Generator, count: int) -> Tensor:
         return (self.nu / gamma_draws(rng, self.nu, count)).sqrt()
+
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm | None:
+        if self.nu not in (0.5, 1.5, 2.5):
+            return None
+        return matern_form(math.ceil(self.nu), self.length_scale, self.signal_var, step)
+
+
+def matern_form(d: int, length_scale: Tensor, variance: Tensor, step: Tensor) -> StateSpaceForm:
+    """For ν = d - 1/2. The state is f and its first d - 1 derivatives in u = √(2ν) t / ℓ."""
+    u = (step * (math.sqrt(2 * d - 1) / length_scale)).clamp_max(_FORGOTTEN)
+    fall, (of_transition, of_noise) = torch.exp(-u), (step.new_tensor(table) for table in _state_tables(d))
+    powers = [*itertools.accumulate([fall, *[u] * (d - 1)], torch.mul)]
+    squares = [*itertools.accumulate([fall * fall, *[u] * (2 * d - 2)], torch.mul)]
+    of_noise = variance * of_noise
+    transition = of_transition @ torch.stack(powers)
+    noise = of_noise @ torch.stack([poisson_tail(2 * d - 1, 2 * u), *squares[1:]])
+    return StateSpaceForm([1.0, *[0.0] * (d - 1)], of_noise[..., 0], transition.movedim(-1, 0), noise.movedim(-1, 0))
+
+
+@functools.cache
+def _state_tables(d: int) -> tuple[np.ndarray, np.ndarray]:
+    """A's coefficients on uᵏ exp(-u), and Q's on ``poisson_tail(2d - 1, 2u)`` and then on uᵏ exp(-2u) for k ≥ 1.
+
+    The state follows (D + 1)ᵈ f = white noise. Its drift matrix is N - I with Nᵈ = 0, so A's series is finite, and Q
+    is the integral of the outer product of A's last column.
+    """
+    N = np.eye(d) + np.eye(d, k=1)
+    N[-1] -= [math.comb(d, k) for k in range(d)]
+    A = np.stack([np.linalg.matrix_power(N, k) / math.factorial(k) for k in range(d)], -1)
+    products = np.array([[np.convolve(a, b) for b in A[:, -1]] for a in A[:, -1]])
+    # The integral of uᵏ exp(-2u) is k! / 2ᵏ⁺¹ times poisson_tail(k + 1, 2u): the last tail plus the terms between.
+    sizes = np.array([math.factorial(k) / 2 ** (k + 1) for k in range(2 * d - 1)])
+    totals = np.cumsum(products * sizes, -1)
+    return A, np.concatenate([totals[..., -1:], totals[..., :-1] / (2 * sizes[1:])], -1) / totals[0, 0, -1]
 
 
 @functools.lru_cache(maxsize=32)

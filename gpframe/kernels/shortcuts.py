@@ -10,9 +10,18 @@ from collections.abc import Collection
 from gpframe.parameters.hyperparameters import Hyper, Part
 
 #: Shortcuts for which ``Kernel`` has a slower version that is right for any formula.
-WITH_FALLBACK = ("diagonal", "coordinates", "recentre", "summands", "linearization_cost", "_linearize", "_terms")
+WITH_FALLBACK = (
+    "diagonal",
+    "coordinates",
+    "recentre",
+    "summands",
+    "linearization_cost",
+    "_linearize",
+    "_terms",
+    "_markov_terms",
+)
 #: Shortcuts that a kernel either has or goes without.
-OPTIONAL = ("spectrum", "features", "scale_mixture", "profile_and_slope")
+OPTIONAL = ("spectrum", "features", "state_space", "scale_mixture", "profile_and_slope")
 # Attributes that are made anew for each class, by gpframe and by Python's abc module.
 _PER_CLASS = ("_signature", "_abc_impl")
 

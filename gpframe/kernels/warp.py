@@ -1,16 +1,17 @@
 """A kernel on transformed inputs."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gpframe.data.layout import Layout
 from gpframe.errors import InputError, InputTypeError
-from gpframe.kernels import tangents
+from gpframe.kernels import shortcuts, tangents
 from gpframe.kernels.compose import Composite
 from gpframe.kernels.distances import Pairs
+from gpframe.kernels.markov import MarkovTerm, View
 from gpframe.kernels.spectra import Select, Term
 from gpframe.kernels.tangents import Linearization, Tangent
 from gpframe.parameters.hyperparameters import Part
@@ -27,7 +28,9 @@ class InputWarp(Composite):
     """
 
     base = Part()
-    _left_open = ("transform",)
+    #: Set it beside a transform that is a rising function of each column on its own. The state-space solver needs that.
+    keeps_order: ClassVar[bool] = False
+    _left_open = ("transform", "keeps_order")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self).transform is InputWarp.transform:
@@ -53,6 +56,11 @@ class InputWarp(Composite):
 
     def _terms(self, seen: Select) -> list[Term]:
         return self.base.terms(lambda X: self.transform(seen(X)))
+
+    def _markov_terms(self, seen: View) -> list[MarkovTerm]:
+        declared, written = (shortcuts.author(type(self), name) for name in ("keeps_order", "transform"))
+        rises = self.keeps_order and issubclass(declared, written)
+        return self.base.markov_terms(seen.then(self.transform, range(self.layout.count) if rises else None))
 
     def inputs_of_parts(self, X: Tensor) -> Tensor:
         if self._bound is not None:
