@@ -28,7 +28,10 @@ from .kernels.linear import Constant as Constant
 from .kernels.linear import Linear as Linear
 from .kernels.linear import RBFLinear as RBFLinear
 from .kernels.linear import Trend as Trend
+from .kernels.markov import StateSpaceForm as StateSpaceForm
+from .kernels.markov import poisson_tail as poisson_tail
 from .kernels.matern import Matern as Matern
+from .kernels.oscillator import Oscillator as Oscillator
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
 from .kernels.spectra import Spectrum as Spectrum
@@ -88,6 +91,7 @@ from .solvers.factorization import Factorization as Factorization
 from .solvers.features import Features as Features
 from .solvers.neighbors import Neighbors as Neighbors
 from .solvers.sparse import Sparse as Sparse
+from .solvers.state_space.solver import StateSpace as StateSpace
 from .solvers.tuning import Calibration as Calibration
 from .solvers.tuning import Tuner as Tuner
 

@@ -190,8 +190,13 @@ def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> list[
     if not output.requires_grad:
         return [torch.zeros_like(tensor) for tensor in inputs]
     with torch.enable_grad():
-        seed = _Seed.apply(output, weights)
+        seed = seeded(output, weights)
     return list(torch.autograd.grad(seed, inputs, retain_graph=True, materialize_grads=True))
+
+
+def seeded(output: Tensor, weights: Tensor) -> Tensor:
+    """A number whose gradient in ``output`` is ``weights``, for a backward pass to start from. Its value is 0."""
+    return _Seed.apply(output, weights)
 
 
 class _Seed(torch.autograd.Function):

@@ -6,9 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.errors import FactorizationError
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.markov import StateSpaceForm
 from gpframe.kernels.spectra import Spectrum, normal_draws
 from gpframe.parameters.hyperparameters import Hyper
+
+# Harmonics with less than this share of the variance are lost in the formula's own rounding.
+_NEGLIGIBLE = 1e-16
+# A shorter length scale has more than 170 harmonics that count, and O(n) is then no longer quick.
+_SHORTEST = 0.05
 
 
 class Periodic(Kernel):
@@ -39,6 +46,29 @@ class Periodic(Kernel):
         frequencies = normal_draws(rng, count, 2 * d).to(self.signal_var)
         return Spectrum(frequencies, self.signal_var, self._on_circle, shift_invariant=True)
 
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm:
+        """Its Fourier series, to double precision: 15 harmonics at ℓ = 1, and about 9/ℓ at short length scales."""
+        if not (length := self.length_scale.reshape(())) >= _SHORTEST:
+            raise FactorizationError(
+                f"Periodic has too many harmonics for the state_space solver at a length_scale below {_SHORTEST}. "
+                "Use solver='exact' or 'neighbors'"
+            )
+        roots = (0.5 * (_log_harmonics(length**-2) + self.signal_var.log())).exp()
+        # The remainder is exact, so a raw timestamp keeps its digits.
+        turns = time.remainder(self.period) / self.period
+        angles = 2 * math.pi * turns[:, None] * torch.arange(len(roots), dtype=time.dtype, device=time.device)
+        return StateSpaceForm(torch.cat([roots * angles.cos(), (roots * angles.sin())[:, 1:]], 1))
+
     def _on_circle(self, X: Tensor) -> Tensor:
         angle = X * (2 * math.pi / self.period)
         return torch.cat([angle.cos() / self.length_scale, angle.sin() / self.length_scale], -1)
+
+
+def _log_harmonics(z: Tensor) -> Tensor:
+    """The logs of the coefficients of cos jδ in exp(z (cos δ - 1)): 2 Iⱼ(z) exp(-z), and half that at j = 0."""
+    # Both the harmonics and the terms of each Bessel function's series fall off like a normal of variance z or less.
+    reach = 9 * math.sqrt(size := float(z.detach())) + 12
+    j, k = (torch.arange(int(count), dtype=z.dtype, device=z.device) for count in (reach, size / 2 + reach))
+    terms = (2 * k + j[:, None]) * (z / 2).log() - torch.lgamma(k + 1) - torch.lgamma(k + j[:, None] + 1)
+    logs = terms.logsumexp(1) - z + math.log(2) * j.clamp_max(1)
+    return logs[logs > math.log(_NEGLIGIBLE)]

@@ -13,6 +13,8 @@ from torch import Tensor
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import decay, manhattan_distance
+from gpframe.kernels.markov import StateSpaceForm
+from gpframe.kernels.matern import matern_form
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.spectra import Spectrum, gamma_draws, strata
 from gpframe.parameters import hyperparameters
@@ -108,3 +110,6 @@ class Laplace(Kernel):
     def spectrum(self, rng: np.random.Generator, count: int, d: int) -> Spectrum:
         cauchy = np.tan(np.pi * (np.column_stack([strata(rng, count) for _ in range(d)]) - 0.5))
         return Spectrum(self.signal_var.new_tensor(cauchy) / self.length_scale, self.signal_var)
+
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm:
+        return matern_form(1, self.length_scale, self.signal_var, step)

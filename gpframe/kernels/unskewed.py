@@ -16,6 +16,8 @@ class Unskewed(InputWarp):
     The slope of u is 1 at ``centre``, so the base's length scales are in the columns' own units there.
     """
 
+    keeps_order = True
+
     class Settings(hyperparameters.Settings):
         origin: tuple[float, ...] = Field(default=(0.0,), description="One number, or one for each column.")
         width: tuple[NonNegativeFloat, ...] = Field(default=(1.0,), description="The same. 0 leaves a column as it is.")

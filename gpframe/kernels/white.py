@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.markov import StateSpaceForm
 from gpframe.parameters.hyperparameters import Hyper
 
 
@@ -29,6 +30,10 @@ class White(Kernel):
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
+
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm:
+        same = (step == 0).to(step.dtype)
+        return StateSpaceForm([1.0], [[self.signal_var]], [[same]], [[self.signal_var * (1 - same)]])
 
     def coordinates(self, X: Tensor) -> Tensor:
         return X

@@ -4,6 +4,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
 from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
+from gpframe.kernels.oscillator import Oscillator
 from gpframe.kernels.periodic import Periodic
 from gpframe.kernels.sphere import Sphere
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
@@ -24,6 +25,7 @@ from gpframe.solvers.exact import Exact
 from gpframe.solvers.features import Features
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse
+from gpframe.solvers.state_space.solver import StateSpace
 
 #: The kernels that ``+`` and ``*`` build.
 OPERATORS = (Scale, SumKernel, ProductKernel)
@@ -39,6 +41,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
         Laplace,
         MiniARD,
         Periodic,
+        Oscillator,
         Linear,
         RBFLinear,
         Trend,
@@ -62,4 +65,4 @@ def gpframe_means() -> list[type[Mean]]:
 
 @hookimpl
 def gpframe_solvers() -> list[type[Solver]]:
-    return [Auto, Exact, Features, Sparse, Neighbors]
+    return [Auto, Exact, Features, Sparse, Neighbors, StateSpace]

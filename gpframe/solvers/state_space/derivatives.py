@@ -15,6 +15,7 @@ from gpframe.solvers.base import Gradient
 from gpframe.solvers.state_space import stacks
 from gpframe.solvers.state_space.factors import Factors
 from gpframe.solvers.state_space.kalman import Smoothed, prior_times
+from gpframe.solvers.state_space.scans import Chain
 from gpframe.solvers.state_space.stacks import times
 from gpframe.solvers.state_space.system import following, terms_of
 
@@ -116,7 +117,9 @@ class _Pullback:
         """For each of these parameters, the derivatives of h, A, Q and P, or None for those that have none."""
         for entry in entries if self.gradients[0].requires_grad else ():
             weights = list(self._weights.values())
-            found = torch.autograd.grad(self.gradients[0][entry], weights, retain_graph=True, allow_unused=True)
+            with torch.enable_grad():
+                slope = self.gradients[0][entry]
+            found = torch.autograd.grad(slope, weights, retain_graph=True, allow_unused=True)
             yield entry, list(map(dict(zip(self._weights, found, strict=True)).get, range(4)))
 
 
@@ -125,7 +128,7 @@ class _Information:
 
     With δ for a derivative, such a column is the sum of three parts: e = δh x in each row, the readout of a state that
     is pushed by f = δA x + δQ r at each step, and the rows' covariance with Σ gᵀx for g = δAᵀr + δhᵀα. Its innovations
-    are e + h(μ + Pρ), where ρ = g + Fᵀρ runs backwards with the smoother, and μ ← F(μ + Pg) + f - Ke runs forwards.
+    are e + h(μ + Pρ), where ρ = g + Aᵀρ runs backwards with the smoother, and μ ← F(μ + Pg) + f - Ke runs forwards.
     """
 
     def __init__(self, factors: Factors, count: int) -> None:
@@ -169,7 +172,7 @@ class _Information:
 
     def end(self) -> None:
         segment = self._segment
-        rho = segment.chain.backward(self._g, self._rho)
+        rho = Chain(times(segment.K, segment.h, segment.F)).backward(self._g, self._rho)
         self._rho = rho[:1].clone()
         self._innovations[segment.rows, :-1] = times(times(segment.h, segment.P), rho[:-1], self._e)[:, 0]
         self._pushes.append(times(segment.F, times(segment.P, self._g), times(-segment.K, self._e, self._f)))
@@ -187,5 +190,7 @@ class _Information:
         if factors.system.weights:
             whitened[:, :-1] += factors.whitened_features @ self._by_weights
         residuals, weights = factors.project(whitened)
-        of_mean = (mine.mT @ theirs[:, :-1] for mine, theirs in zip((residuals, weights), factors.whitened_U(), strict=True))
+        of_mean = (
+            mine.mT @ theirs[:, :-1] for mine, theirs in zip((residuals, weights), factors.whitened_U(), strict=True)
+        )
         return 0.5 * (factors.gram(residuals, weights) - linalg.outer(torch.add(*of_mean), joint=True))

@@ -1,4 +1,4 @@
-"""The whole covariance K = C + ΦΦᵀ, where the filter factorises C and Φ holds the features of the terms that do not move.
+"""The whole covariance K = C + ΦΦᵀ. The filter factorises C, and Φ holds the features of the terms that do not move.
 
 The features' weights are integrated out as the mean's coefficients are. That costs O(m²) a row for m features, where a
 place in the state would cost O(m³). The other symbols are those of :mod:`gpframe.solvers.base`.

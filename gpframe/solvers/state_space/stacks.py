@@ -17,7 +17,7 @@ _VANISHED = 1e-280
 
 def empty(like: Tensor, shape: tuple[int, int, int], d: int) -> Tensor:
     """A stack that is laid out for a state of size d."""
-    n, rows, columns = shape
+    n, _, columns = shape
     return like.new_empty_strided(shape, (1, columns * n, n)) if d <= _SMALL_STATE else like.new_empty(shape)
 
 
