@@ -40,10 +40,11 @@ def following(times, count):
     return Timeline.read(*Layout.parse(pd.DataFrame({"t": times}), allow_nan=True)).following(count)
 
 
-FREQUENCIES = "MS ME QS QE QS-NOV YS YE-JUN 2MS BMS BME WOM-3FRI W-WED 4W 30D D 2D B bh 6h h 30min 250ms".split()
+MONTHLY = ["MS", "ME", "QS", "QE", "QS-NOV", "YS", "YE-JUN", "2MS", "BMS", "BME", "WOM-3FRI"]
+OTHERS = ["W-WED", "4W", "30D", "D", "2D", "B", "bh", "6h", "h", "30min", "250ms"]
 
 
-@pytest.mark.parametrize("frequency", FREQUENCIES)
+@pytest.mark.parametrize("frequency", MONTHLY + OTHERS)
 @given(
     start=st.dates(pd.Timestamp("1960").date(), pd.Timestamp("2030").date()),
     zone=st.sampled_from([None, "America/New_York", "Australia/Sydney"]),

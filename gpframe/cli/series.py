@@ -62,7 +62,8 @@ def read(args: argparse.Namespace) -> Series:
     ahead = X[wanted].sort_values(time, kind="stable")
     if (timeless := ahead[time].isna()).any() and not timeless.all():
         raise InputError(
-            f"{args.data}, line {timeless.idxmax()}: column {time!r} has no time. Give every row to forecast a time, or none"
+            f"{args.data}, line {timeless.idxmax()}: column {time!r} has no time. "
+            "Give every row to forecast a time, or none"
         )
     if args.steps is None and ahead.empty:
         raise InputError(f"Say how far to forecast with --steps, or end the file with rows whose {target!r} is blank")

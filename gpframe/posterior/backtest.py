@@ -99,7 +99,7 @@ class History:
 
     @classmethod
     def of(cls, model: Model, timeline: Timeline) -> "History":
-        """Without the transform of y, the rows' weights, the filled cells and the flags, which all the rows informed."""
+        """Without what was learnt from all the rows: y's transform, the rows' weights, filled cells and flags."""
         data, X = model.data, model.data.unfilled()
         times = X[:, timeline.place].numpy(force=True)
         known = data.y_var

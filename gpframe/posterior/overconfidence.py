@@ -62,7 +62,7 @@ def doubt(history: History, refit: Callable[[Split], Ensemble], steps: int) -> s
     if not ((coverage < _TOLERATED and chance < _CHANCE) or (coverage < _HARMFUL and chance < _CHANCE_IF_HARMFUL)):
         return None
     return (
-        f"The forecast's intervals are likely to be too narrow: in a backtest of {steps} steps from {len(splits)} earlier "
-        f"origins, this kernel's {_LEVEL:.0%} intervals covered {coverage:.0%} of the rows. Leave the kernel "
+        f"The forecast's intervals are likely to be too narrow: in a backtest of {steps} steps from {len(splits)} "
+        f"earlier origins, this kernel's {_LEVEL:.0%} intervals covered {coverage:.0%} of the rows. Leave the kernel "
         "out, to have the trend and the seasons chosen from the data, and compare the two backtests"
     )
