@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpframe.fitting import newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
@@ -59,13 +60,15 @@ class ModelTuner:
         # Inference may take a Hessian by differences, which needs every digit.
         return replace(tuned, model=replace(tuned.model.fresh(), dtype=self.whole.dtype))
 
-    def _subset(self, solver: Solver, rows: int, x: np.ndarray) -> Model:
+    def _subset(self, solver: Solver, rows: int | Tensor, x: np.ndarray) -> Model:
+        if isinstance(rows, Tensor):
+            return self.whole.on(rows, solver, x)
         return self.whole.on(self.climber.order[:rows] if rows < len(self.whole.data) else slice(None), solver, x)
 
     def climb(
         self,
         solver: Solver,
-        rows: int,
+        rows: int | Tensor,
         start: Fit,
         *,
         rounds: int = 1,
@@ -73,13 +76,13 @@ class ModelTuner:
         dtype: torch.dtype | None = None,
     ) -> Tuned:
         assert isinstance(start, Tuned)
-        whole, best = self.whole, start.best
+        whole, best, count = self.whole, start.best, len(rows) if isinstance(rows, Tensor) else rows
         shapes = [slot.span for slot in whole.space.slots if slot.hyper.unit not in ("variance", "noise")]
         # An optimum on a sample is itself some nats off, so its last digits would be wasted.
-        precise = solver == whole.solver and whole.data.rows <= min(rows, PRECISE_ROWS)
+        precise = solver == whole.solver and whole.data.rows <= min(count, PRECISE_ROWS)
         # Curvature grows at most in proportion to the rows, and too much of it ends a climb early. So it is scaled
         # only across the long step to another solver.
-        growth = 1 if solver == start.model.solver else min(rows, len(whole.data)) / start.rows
+        growth = 1 if solver == start.model.solver else min(count, len(whole.data)) / start.rows
         information = best.information * growth
         for _ in range(max(rounds, 1)):
             model = replace(self._subset(solver, rows, best.x), dtype=dtype or whole.dtype)

@@ -43,7 +43,7 @@ class Tuner(Protocol):
     def climb(
         self,
         solver: Solver,
-        rows: int,
+        rows: int | torch.Tensor,
         start: Fit,
         *,
         rounds: int = 1,
@@ -53,6 +53,7 @@ class Tuner(Protocol):
         """Prepare a solver at ``start`` on at most this many rows, and climb to the nearest mode.
 
         Args:
+            rows: How many rows, or else the indices of rows that the solver has chosen itself.
             rounds: How many times it may prepare and climb, while the length scales keep moving.
             tolerance: Stop when a step promises less than this many nats. The default is half a nat. On all the
                 rows of a small problem, the climb is always precise.
