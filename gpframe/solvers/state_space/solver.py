@@ -1,6 +1,7 @@
 """The state-space solver, and how it meets the solver protocol."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,14 @@ from gpframe.solvers.state_space.factors import Factors
 from gpframe.solvers.state_space.ordering import Ordering
 from gpframe.solvers.state_space.posterior import StateSpacePosterior
 from gpframe.solvers.state_space.system import System, terms_of, time_column
+from gpframe.solvers.tuning import Fit, Tuner
+
+# A kernel of one part needs only this many rows in its pilot, since the climbs that follow see far more for less.
+_PILOT_ROWS = 300
+# Modes and kernels are compared on about this many rows. Fewer would hardly be quicker.
+_SCORE_ROWS = 4096
+# Each climb has this many times the rows of the one before, which then adds little to its time.
+_GROWTH = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +43,24 @@ class StateSpace(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return torch.float64
 
+    def pilot_rows(self, problem: Problem) -> int:
+        usual = super().pilot_rows(problem)
+        return usual if problem.kernel.parts else min(usual, _PILOT_ROWS)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        n = tuner.problem.rows
+        return tuner.climb(self, stretches(_time_order(tuner.problem), _SCORE_ROWS) if n > 2 * _SCORE_ROWS else n, start)
+
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """Climb on more and longer stretches of rows, so that all the rows need only a step or two."""
+        n = tuner.problem.rows
+        if sizes := [n // _GROWTH**k for k in range(n.bit_length(), 0, -1) if n // _GROWTH**k >= _SCORE_ROWS / 2]:
+            order = _time_order(tuner.problem)
+            for size in sizes:
+                start = tuner.climb(self, stretches(order, size), start)
+            del order
+        return tuner.climb(self, n, start)
+
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return StateSpacePlan(problem)
 
@@ -44,10 +71,29 @@ def system_of(problem: Problem) -> System:
     return System(problem.bound_kernel(), problem.X[:1])
 
 
+def _ordering(problem: Problem) -> Ordering:
+    return Ordering(problem.X[:, time_column(terms_of(problem.bound_kernel()))])
+
+
+def _time_order(problem: Problem) -> Tensor:
+    return _ordering(problem).sorted(torch.arange(len(problem.X), device=problem.X.device))
+
+
+def stretches(order: Tensor, count: int) -> Tensor:
+    """About ``count`` of these rows, in √count runs of √count neighbours. They show both the finest scales and the longest.
+
+    The golden ratio shifts each run within its share of the rows, so that no period can hide between them.
+    """
+    side = math.isqrt(count)
+    steps, share = torch.arange(side, device=order.device), len(order) // side
+    shifts = (steps * (math.sqrt(5) - 1) / 2).frac() * (share - side)
+    return order[((steps * share + shifts.long())[:, None] + steps).flatten()]
+
+
 class StateSpacePlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.order = Ordering(problem.X[:, time_column(terms_of(problem.bound_kernel()))])
+        self.order = _ordering(problem)
         self.X = self.order.sorted(problem.X.detach())
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "StateSpaceEvaluation":
