@@ -77,8 +77,7 @@ class Candidate:
 
 
 def named_logs(model: Model, x: np.ndarray) -> Logs:
-    logs = model.space.full(x)
-    return {slot.name: logs[slot.span] for slot in model.space.slots}
+    return model.space.split(model.space.full(x))
 
 
 def start_from(model: Model, logs: Logs) -> np.ndarray:

@@ -31,6 +31,10 @@ _NOISE_FREE_WIDTHS = {"noise_var": 8.0, "signal_var": 6.0}
 _NOISE_FREE_MARGIN = 6.0
 # A second term starts with length scales this much shorter than the main term's, in logs.
 _FINER = 1.5
+# The term for the detail starts with a variance at least this much smaller than the other's, in logs.
+_MINOR = 2.0
+# In up to this many columns, rows can be dense enough to show a short and a long range that lie far apart.
+_FIELD_COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -111,19 +115,46 @@ class Kernels:
         """The second term is fairly rough, and starts on the detail that a smooth main term takes for noise."""
         if (before := own.structure.form).second:
             return own
-        logs, space = own.logs, own.model.space
-        typical = next(space.from_data[slot.span] for slot in space.slots if slot.name == "length_scale")
+        logs, typical = own.logs, _typical_lengths(own)
         form = replace(before, second=K("N2", 1.5), nu=max(before.nu, K("N1", 2.5)))
         moved = {
             "length_scale": logs["length_scale"] + _STRETCH[form.nu] - _STRETCH[before.nu],
             "second.length_scale": np.minimum(logs["length_scale"], typical + 1) - _FINER,
-            "second.signal_var": np.minimum(logs.get("noise_var", math.inf), logs["signal_var"] - 2) - math.log(2),
+            "second.signal_var": np.minimum(logs.get("noise_var", math.inf), logs["signal_var"] - _MINOR) - math.log(2),
         }
         best, gain = self._rival(own, form, K("C2", CLEAR), moved)
         if best is own:
             return own
         reason = f"The function varies on two scales, so there is a second term. That fits better by {nats(gain)}"
         return best.because(second=reason, **({} if form.nu == before.nu else {"smoothness": ""}))
+
+    def with_long_range(self, own: Candidate, margin: float) -> Candidate:
+        """A rough second term of long range, which leaves the fine detail to the main term. Fields often have both."""
+        before, logs, (rows, columns) = own.structure.form, own.logs, own.structure.data.X.shape
+        typical, variance = _typical_lengths(own), np.log([own.model.signal_variance])
+        lengths = np.minimum(logs["length_scale"], logs.get("second.length_scale", math.inf))
+        if before.nu == 0.5:  # Its length scales are already the long ones, so the detail starts at a few spacings.
+            lengths = np.minimum(lengths, typical + _FINER - math.log(rows) / columns)
+        moved = {
+            "length_scale": lengths,
+            "signal_var": np.minimum(logs["signal_var"], variance - _MINOR),
+            "second.length_scale": np.maximum(typical, lengths + _FINER),
+            "second.signal_var": variance,
+        }
+        # Among a few neighbours, a trend would pass for the long range. So that goes, and the new term takes its place.
+        best, gain = self._rival(own, replace(before, nu=2.5, second=0.5, trend=False), margin, moved)
+        reason = f"The function is smooth up close and rough over a long range, which "
+        reason += f"fits better by {nats(gain)}" if gain > CLEAR else "suits both the nearest rows and a sparse sample"
+        return own if best is own else best.because(second=reason, smoothness="", trend="")
+
+    def on_denser_rows(self, own: Candidate) -> Candidate:
+        """What may change once the rows are closer together than those that ``own`` was chosen on."""
+        best = self.with_best_smoothness(own)
+        if own.structure.data.X.shape[1] <= _FIELD_COLUMNS:
+            # Sparse rows show the long range. If they looked rough and dense ones do not, two terms agree with both.
+            agrees = best.structure.form.nu > own.structure.form.nu or own.structure.form.second
+            best = self.with_long_range(best, -CLEAR - self.doubt if agrees else CLEAR)
+        return self.with_second_scale(best)
 
     def or_trend_alone(self, own: Candidate) -> Candidate:
         """Under a log link, effects often just multiply. A trend alone says so, and is a generalised linear model."""
@@ -138,6 +169,11 @@ class Kernels:
 
     def completed(self, own: Candidate) -> Candidate:
         return self.with_second_scale(self.with_trend(self.with_best_smoothness(own)))
+
+
+def _typical_lengths(candidate: Candidate) -> np.ndarray:
+    space = candidate.model.space
+    return next(space.from_data[slot.span] for slot in space.slots if slot.name == "length_scale")
 
 
 def with_noise_free_priors(model: Model) -> Model:

@@ -175,7 +175,7 @@ class _Procedure:
             fitter = Fitter(lambda structure: self._build(structure, request.solver), request.tick, pilot)
             kernels = replace(kernels, fitter=fitter, doubt=_DOUBT)
             first = fitter.climb(whole, pilot, logs)
-            if first and (best := kernels.with_second_scale(kernels.with_best_smoothness(first))).model is not first.model:
+            if first and (best := kernels.on_denser_rows(first)).model is not first.model:
                 whole, logs, reasons = best.structure, best.logs, best.reasons
                 seen_rows = max(seen_rows, len(best.model.data))
         return self._with_noise(whole, logs, reasons, seen_rows)
@@ -198,7 +198,7 @@ class _Procedure:
             likelihood = chooser.weighted(whole, noise, None)[0].likelihood.resolved(model.data.layout)
             ensemble = replace(first.ensemble, model=replace(model.fresh(), likelihood=likelihood))
             return replace(first, ensemble=ensemble, reasons=_sentences(reasons))
-        held_out = held_out if len(rows) == len(whole.data) else member.posteriors[0].leave_one_out()
+        held_out = held_out if len(rows) == len(whole.data) else member.posteriors[0].rough_leave_one_out()
         del first, model, member
         whole, moved = chooser.weighted(whole, noise, held_out)
         return self._finished(whole, {**logs, **moved}, reasons)
@@ -232,6 +232,9 @@ class _Procedure:
             data = replace(structure.data, observed=None, log_jacobian=None)
             structure = replace(structure, likelihood=plain, data=data)
         model = self._build(structure, self.request.solver)
+        if logs and isinstance(likelihood, Flexible) and not likelihood.noise.is_normal and "noise_var" not in model.space.fixed:
+            # The rows' weights stand in for the mixture only near this value, and say little about it themselves.
+            model = replace(model, space=model.space.holding({"noise_var": logs["noise_var"]}))
         found = (request or self.request).learnt(model, None if logs is None else start_from(model, logs), seen_rows)
         return replace(found, reasons=_sentences(reasons))
 

@@ -157,7 +157,7 @@ class _Density:
     def score(self) -> float:
         """The value, with the curves' coefficients integrated out and less the cost of each curve and normal."""
         shape, own, rows = self.shape, slice(1, len(self.shape.coefficients)), self.rows
-        if shape.amplitudes and len(shape.normals) and rows.sides is None:
+        if len(shape.normals) and rows.sides is None:
             weights, means, variances = shape.mixture()
             if weights @ (variances + means**2) * np.mean(self.std**2) > _MOST_OVERSTATED * np.mean(rows.values**2):
                 return -math.inf

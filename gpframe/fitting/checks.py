@@ -58,20 +58,18 @@ def checked(build: Callable[[Data], Model], data: Data) -> Model:
 def like(model: Model, checked: Model) -> Model:
     """Another model of the same rows, with what :func:`checked` found for hyperparameters of the same names."""
     space, found = model.space, checked.space
-    given, typical, from_data = space.given.copy(), space.typical.copy(), space.from_data.copy()
-    spans = {slot.name: slot.span for slot in found.slots}
-    for slot in space.slots:
-        if slot.name in found.fixed - space.fixed:
-            given[slot.span] = found.given[spans[slot.name]]
-        if slot.name == "noise_var" and model.data.y_var.any():
-            typical[slot.span], from_data[slot.span] = found.typical[-1], found.from_data[-1]
+    if held := found.fixed - space.fixed:
+        space = space.holding({name: logs for name, logs in found.split(found.given).items() if name in held})
+    typical, from_data = space.typical, space.from_data
+    if model.data.y_var.any():
+        typical, from_data = np.append(typical[:-1], found.typical[-1]), np.append(from_data[:-1], found.from_data[-1])
     widths = {name: found.widths.get(name.removeprefix("second."), own) for name, own in space.widths.items()}
     import os
     if "PW" in os.environ:
         for slot in space.slots:
             if slot.hyper.unit == "length" and slot.size > 1 and not widths[slot.name][1]:
                 widths[slot.name] = eval(os.environ["PW"])
-    return _with_space(model, given=given, typical=typical, from_data=from_data, widths=widths, fixed=found.fixed)
+    return replace(model, space=space.changed(typical=typical, from_data=from_data, widths=widths))
 
 
 def _without_copies(model: Model, build: Callable[[Data], Model]) -> Model:
@@ -87,11 +85,11 @@ def _without_copies(model: Model, build: Callable[[Data], Model]) -> Model:
         return merged
     if not (likelihood.has_noise and likelihood.additive):  # The trial needs a noise variance in y's own units.
         return merged if repeats.within < _IDENTICAL**0.5 * repeats.between else model
-    trial, space, noise = _neighbourhood(merged), merged.space, math.log(repeats.within)
+    trial, noise = _neighbourhood(merged), math.log(repeats.within)
     free = _mode(trial)
     if free.x[-1] < noise:
         return model
-    quiet = _with_space(trial, given=np.append(space.given[:-1], noise), fixed=space.fixed | {"noise_var"})
+    quiet = replace(trial, space=trial.space.holding({"noise_var": noise}))
     return merged if _likelihood(trial, free) > _likelihood(quiet, _mode(quiet)) + _PROOF else model
 
 

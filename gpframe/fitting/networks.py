@@ -53,10 +53,7 @@ def with_trained_networks(model: Model) -> Model:
 
 def _holding(model: Model, slots: list[Slot], logs: np.ndarray) -> Model:
     """With these slots fixed at ``logs``. The others start there, since the data's scales are now the network's."""
-    space, given = model.space, model.space.given.copy()
-    for slot in slots:
-        given[slot.span] = logs[slot.span]
-    space = space.changed(given=given, from_data=logs, fixed=space.fixed | {slot.name for slot in slots})
+    space = model.space.holding({slot.name: logs[slot.span] for slot in slots}).changed(from_data=logs)
     return replace(model, space=space, anchor=logs[: len(model.anchor)])
 
 

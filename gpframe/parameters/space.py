@@ -87,6 +87,17 @@ class Space:
         kept = {name: getattr(self, name) for name in ("given", "typical", "from_data", "widths", "fixed", "device")}
         return Space(self.slots, priors=self.own_priors, **kept | changes)
 
+    def holding(self, logs: Mapping[str, Any]) -> "Space":
+        """A copy with these hyperparameters fixed at these unconstrained values."""
+        given = self.given.copy()
+        for slot in (slot for slot in self.slots if slot.name in logs):
+            given[slot.span] = logs[slot.name]
+        return self.changed(given=given, fixed=self.fixed | logs.keys())
+
+    def split(self, logs: np.ndarray) -> dict[str, np.ndarray]:
+        """All the logs, by name."""
+        return {slot.name: logs[slot.span] for slot in self.slots}
+
     def free_units(self) -> list[str]:
         """The unit of each free value."""
         return [str(slot.hyper.unit) for slot in self.free_slots for _ in range(slot.size)]

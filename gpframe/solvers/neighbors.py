@@ -314,11 +314,21 @@ class NeighborsPosterior(Posterior):
         return self._krige(X, self.plan.search.around(X.detach(), self.count), uncertainty, part)
 
     def leave_one_out(self) -> Moments:
-        parts = [self.held_out(rows) for rows in torch.arange(len(self.problem.X), device=self.y.device).split(4096)]
+        return self._all_held_out(self.count)
+
+    def rough_leave_one_out(self) -> Moments:
+        return self._all_held_out(min(self.count, self.plan.options.num_neighbors))
+
+    def _all_held_out(self, neighbors: int) -> Moments:
+        batches = torch.arange(len(self.problem.X), device=self.y.device).split(4096)
+        parts = [self._held_out(rows, neighbors) for rows in batches]
         return Moments(torch.cat([part.mean for part in parts]), torch.cat([part.variance for part in parts]))
 
     def held_out(self, rows: Tensor) -> Moments:
-        X, count = self.problem.X[rows], min(self.count + 1, len(self.problem.X))
+        return self._held_out(rows, self.count)
+
+    def _held_out(self, rows: Tensor, neighbors: int) -> Moments:
+        X, count = self.problem.X[rows], min(neighbors + 1, len(self.problem.X))
         near = self.plan.search.nearest(X, count)
         own = near == rows[:, None]
         own[:, -1] |= ~own.any(1)  # Among many equal rows, a row may miss its own list.
