@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +10,8 @@ import torch
 
 from gpframe.choice import transforms
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure
-from gpframe.choice.kernels import CLEAR, K, nats
+from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.residuals import NoiseFit, Residuals, Shape, fit_noise
-from gpframe.data.dataset import Data
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.noise import PREDICTION, Noise
 from gpframe.likelihoods.transforms import Transform
@@ -143,6 +142,18 @@ class Observations:
                 break
         return candidate, latest
 
+    def explained(self, reasons: Mapping[str, str], structure: Structure, noise: NoiseFit) -> dict[str, str]:
+        """The reasons so far, with those for the noise, and with what was left open but found no support."""
+        found, settings = {**reasons, **_reasons(structure, noise)}, self.given.settings
+        options = [
+            ("transform", settings.transform, "a transform of y"),
+            ("noise", settings.varying_noise, "noise that varies"),
+            ("tails", settings.heavy_tails, "heavy tails"),
+        ]
+        if unused := [words for topic, setting, words in options if setting == "auto" and not {topic, "warm"} & {*found}]:
+            found["unused"] = f"The data give no clear support for {' or '.join(unused)}"
+        return found
+
 
 def is_censored(structure: Structure) -> bool:
     return flexible(structure).sides(structure.data.y[:1]) is not None
@@ -168,7 +179,7 @@ def _score(candidate: Candidate, noise: NoiseFit) -> float:
     return noise.score + (float(transform.log_jacobian(y).sum()) if transform else 0.0)
 
 
-def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
+def _reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
     """What was chosen about the bounds and the noise, and why."""
     data, transform, found = structure.data, flexible(structure).transform, {}
     if (sides := flexible(structure).sides(data.given_y)) is not None and transform:
@@ -183,11 +194,11 @@ def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
         names = ["the prediction" if i is None else str(data.layout.columns[i].name or f"column {i}") for i in columns]
         found["noise"] = (
             f"The noise's size varies with {', '.join(dict.fromkeys(names))}, about {noise.ratio:.2g}-fold, "
-            f"which fits the residuals better by {nats(noise.shape.gains[0])}. noise_var is its average"
+            f"which fits the residuals better by {nats(noise.shape.gains[0])}. The noise_var below is its average"
         )
     if not noise.noise.is_normal:
         found["tails"] = (
-            "The noise has heavy tails, so outliers count for less in the fit and widen the far quantiles. That fits "
-            f"the residuals better by {nats(noise.shape.gains[1])}"
+            "The noise has heavy or uneven tails, so outliers count for less in the fit and widen the far quantiles. That fits "
+            f"the residuals better by {nats(noise.shape.gains[1])}. Their fit sets noise_var, which is then held fixed"
         )
     return found

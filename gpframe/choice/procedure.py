@@ -4,18 +4,18 @@ Candidates are compared by exact fits of a sample of the rows. With more rows th
 kernels again, since it sees finer detail, and the noise is learnt again from the fit to all the rows.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from gpframe.choice import observations
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_logs, start_from
-from gpframe.choice.forms import Forms
+from gpframe.choice.forms import Form, Forms
 from gpframe.choice.kernels import K, Kernels, with_noise_free_priors
 from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
 from gpframe.choice.residuals import NoiseFit
 from gpframe.data.dataset import Data
+from gpframe.data.streams import Stream
 from gpframe.errors import InputError
 from gpframe.fitting import checks
 from gpframe.fitting.climb import Tick
@@ -28,12 +28,14 @@ from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.transforms import Transform
 from gpframe.model.gaps import with_gap_noise
 from gpframe.model.joint import Model
+from gpframe.parameters.naming import Slot
 from gpframe.plugins.expressions import as_kernel
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
-from gpframe.solvers.base import Solver, Uncertainty
+from gpframe.solvers.base import ROUNDING_MARGIN, Solver, Uncertainty
 from gpframe.solvers.exact import Exact
 
 # Candidates are compared on at most this many rows, on which an exact fit takes a fraction of a second.
@@ -88,12 +90,12 @@ def fit(request: Request, data: Data) -> Fitted:
     model = allowing_for_gaps(checks.checked(build, data))
     if request.chooses_kernel or isinstance(likelihood, Flexible):
         return _Procedure(request, model).run()
-    same = earlier and _shapes(earlier.model) == _shapes(model)
+    same = earlier and _shapes(earlier.model.space.free_slots) == _shapes(model.space.free_slots)
     return request.learnt(model, earlier.result.x if earlier and same else None)
 
 
-def _shapes(model: Model) -> list[tuple[str, tuple[int, ...]]]:
-    return [(slot.name, slot.shape) for slot in model.space.free_slots]
+def _shapes(slots: Sequence[Slot]) -> list[tuple[str, tuple[int, ...]]]:
+    return [(slot.name, slot.shape) for slot in slots]
 
 
 class _Procedure:
@@ -138,8 +140,11 @@ class _Procedure:
         best = kernels.or_trend_alone(best) if kernels else best  # Only here, since more rows may show a curve.
         structure, logs, reasons = best.structure, best.logs, best.reasons
         if self.observations and noise and needs_weights(structure, noise):
-            structure, moved = self.observations.with_noise(structure, noise, best.noise_var)
-            logs, reasons = {**logs, **moved}, {**reasons, **observations.reasons(structure, noise)}
+            held = "noise_var" in self.plain.space.fixed
+            structure, moved = self.observations.with_noise(structure, noise, noise.noise_var if held else best.noise_var)
+            logs = {**logs, **moved}
+        if self.observations and noise:
+            reasons = self.observations.explained(reasons, structure, noise)
         return self._finished(structure, logs, reasons)
 
     def _on_sample(self, sample: Structure, kernels: Kernels | None) -> tuple[Candidate, NoiseFit | None]:
@@ -159,15 +164,18 @@ class _Procedure:
     def _on_all_rows(self, whole: Structure, pilot: Candidate, kernels: Kernels | None) -> Fitted:
         request, chooser, seen_rows = self.request, self.observations, len(pilot.model.data)
         whole = replace(pilot.structure, likelihood=whole.likelihood, data=whole.data)
+        logs, reasons = pilot.logs, pilot.reasons
+        transform = flexible(pilot.structure).transform if chooser else None
+        if (stream := whole.data.stream) and stream.shared:
+            whole, transform, logs = _first_ranks(stream, whole, transform, logs, kernels)
         if chooser:
-            whole = chooser.transformed(whole, flexible(pilot.structure).transform)
+            whole = chooser.transformed(whole, transform)
         whole = replace(whole, data=with_gap_noise(pilot.model, pilot.best.x, whole.data))
         if chooser and is_censored(whole) and not whole.data.stream:
             # Taken at face value, censored rows would mislead the next fit. The pilot's predictions weight them first.
             predicted = latent_moments(pilot.point.posteriors()[0], whole.data.X, Uncertainty.VARIANCE)
             likelihood = flexible(pilot.structure).bind(whole.data.y.new_tensor(pilot.logs["noise_var"]))
             whole = replace(whole, data=likelihood.normalized(whole.data, predicted))
-        logs, reasons = pilot.logs, pilot.reasons
         if kernels and len(whole.data) > _DENSER * seen_rows and not (whole.data.stream or request.solver.low_rank):
             model = self._build(whole, request.solver)
             if (finder := ModeFinder(model, self.exact.climber(model))).is_pilot:
@@ -191,9 +199,9 @@ class _Procedure:
         held_out = member.posteriors[0].held_out(rows)
         noise = chooser.fit_noise(replace(whole, data=whole.data.take(rows)), held_out, model.noise_var(member.x))
         logs = named_logs(model, first.result.x)
+        reasons = chooser.explained(reasons, whole, noise)
         if not needs_weights(whole, noise):
-            return first if cheap else self._finished(whole, logs, reasons)
-        reasons = {**reasons, **observations.reasons(whole, noise)}
+            return replace(first, reasons=_sentences(reasons)) if cheap else self._finished(whole, logs, reasons)
         if whole.data.stream:  # Its rows are read only once more, so the noise's shape serves the predictions alone.
             likelihood = chooser.weighted(whole, noise, None)[0].likelihood.resolved(model.data.layout)
             ensemble = replace(first.ensemble, model=replace(model.fresh(), likelihood=likelihood))
@@ -205,15 +213,16 @@ class _Procedure:
 
     def _continued(self, earlier: Fitted, whole: Structure) -> Fitted | None:
         """A warm start keeps the earlier kernel and transform, if the new rows allow that."""
-        before = earlier.model
+        if (before := earlier.model).data.layout != whole.data.layout:
+            return None
         if self.request.chooses_kernel:
-            whole = replace(whole, kernel=as_kernel(repr(before.kernel)))
+            whole = replace(whole, kernel=as_kernel(repr(before.kernel)), noise_free=before.rounding_margin < ROUNDING_MARGIN)
         if self.observations and self.observations.given.settings.transform == "auto":
             transform = before.likelihood.transform if isinstance(before.likelihood, Flexible) else None
             if transform and not transform.allows(whole.data.y.new_tensor(self.observations.ends)).all():
                 return None
             whole = self.observations.transformed(whole, transform)
-        if before.data.layout != whole.data.layout or _shapes(before) != _shapes(self._build(whole, self.request.solver)):
+        if _shapes(before.space.slots) != _shapes(self._build(whole, self.request.solver).space.slots):
             return None
         reasons = {"warm": "The kernel and any transform of y are those of the fit before, since this is a warm start"}
         return self._with_noise(whole, named_logs(before, earlier.result.x), reasons, None)
@@ -237,6 +246,17 @@ class _Procedure:
             model = replace(model, space=model.space.holding({"noise_var": logs["noise_var"]}))
         found = (request or self.request).learnt(model, None if logs is None else start_from(model, logs), seen_rows)
         return replace(found, reasons=_sentences(reasons))
+
+
+def _first_ranks(
+    stream: Stream, whole: Structure, transform: Transform | None, logs: Logs, kernels: Kernels | None
+) -> tuple[Structure, Transform | None, Logs]:
+    """The first rank's choices. All have the same sample, but different hardware may round a close call differently."""
+    own = astuple(whole.form), whole.noise_free, transform and transform.model_dump(), {n: v.tolist() for n, v in logs.items()}
+    form, noise_free, values, named = stream.gathered(own)[0]
+    kernel = kernels.forms.kernel(Form(*form)) if kernels else whole.kernel
+    whole = replace(whole, kernel=kernel, noise_free=noise_free, form=Form(*form))
+    return whole, values and Transform(**values), {name: np.array(entries) for name, entries in named.items()}
 
 
 def _sentences(reasons: Mapping[str, str]) -> tuple[str, ...]:

@@ -66,6 +66,10 @@ class Residuals:
         """One input in each row: the columns of X, and then the prediction."""
         return np.vstack([self.X.T, self.mean])
 
+    @property
+    def curve_cost(self) -> float:
+        return _CURVE_COST + math.log(len(self.inputs))
+
     @functools.cached_property
     def knots(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each input, distinct values that span it, and their ranks between 0 and 1."""
@@ -95,7 +99,7 @@ class Shape:
         amplitudes: For each input that has a curve, the prior variance of its coefficients.
         coefficients: The log variance of the first normal, and then each curve's coefficients.
         normals: For a mixture, the first normal's mean, and then each further one's log odds, log width and mean.
-        gains: The nats that the curves and the further normals gained when they were added, net of their cost.
+        gains: The nats that the curves and the further normals gained when they were added.
     """
 
     amplitudes: dict[int, float]
@@ -161,7 +165,7 @@ class _Density:
             weights, means, variances = shape.mixture()
             if weights @ (variances + means**2) * np.mean(self.std**2) > _MOST_OVERSTATED * np.mean(rows.values**2):
                 return -math.inf
-        cost = len(shape.amplitudes) * (_CURVE_COST + math.log(len(self.rows.inputs)))
+        cost = len(shape.amplitudes) * rows.curve_cost
         if shape.amplitudes:
             cost += 0.5 * (np.linalg.slogdet(self.information[own, own])[1] - np.log(self.precision[own]).sum())
         return self.value - cost - len(shape.normals) // 3 * _NORMAL_COST
@@ -287,7 +291,7 @@ def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Sh
             quiet, noisy = np.quantile(fit.std, [0.025, 0.975])
             return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet)
         score, kind, better = max(trials, key=lambda trial: trial[0])
-        gains = np.add(fit.shape.gains, (score - fit.score) * np.eye(2)[kind])
+        gains = np.add(fit.shape.gains, (score - fit.score + (rows.curve_cost, _NORMAL_COST)[kind]) * np.eye(2)[kind])
         fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))
 
 

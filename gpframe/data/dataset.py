@@ -112,9 +112,15 @@ class Data:
         """X with NaN in its missing cells."""
         return self.X if self.missing is None else self.X.masked_fill(self.missing, math.nan)
 
+    def as_given(self) -> "Data":
+        """The user's own cells and y, without what a fit has added to them."""
+        return Data(self.unfilled(), self.given_y, self.y_var, self.layout, self.kept_as, log_exposure=self.log_exposure)
+
     def flagged(self, outputs: Sequence[Tensor]) -> "Data":
         """With a flag in each column whose being missing says something about these outputs."""
-        if self.missing is None or not (layout := flags.flagged(self.layout, self.X, self.missing, outputs)).flags:
+        if self.missing is None or self.layout.flags:
+            return self
+        if not (layout := flags.flagged(self.layout, self.X, self.missing, outputs)).flags:
             return self
         return replace(self, X=layout.with_flags(self.unfilled()), layout=layout).filled()
 

@@ -32,7 +32,7 @@ from gpframe.model.joint import Model
 from gpframe.plugins.expressions import resolve
 from gpframe.posterior import dispersion, importance
 from gpframe.posterior.fitted import Fitted
-from gpframe.report import diagnostics, export, gaps, plots
+from gpframe.report import diagnostics, export, plots
 from gpframe.report.progress import progress_bar
 from gpframe.report.summary import Summary, summarize
 from gpframe.solvers.base import Solver
@@ -136,8 +136,11 @@ class GPEstimator(Estimator):
         more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout, allow_nan=True)
         if (found := exposures.read_with_y(exposure, len(more), fit.model.likelihood, fit.model.data)) is not None:
             more = replace(more, log_exposure=found.detach())
+        return self._extend(more)
+
+    def _extend(self, more: Data) -> Self:
         with progress_bar(self.progress) as tick:
-            self._fit = replace(fit, ensemble=fit.ensemble.extended(more, tick))
+            self._fit = replace(self._fit, ensemble=self._fit.ensemble.extended(more, tick))
         return self
 
     def log_marginal_likelihood(self) -> float:
@@ -145,9 +148,8 @@ class GPEstimator(Estimator):
         return self._fitted.log_marginal_likelihood
 
     def summary(self) -> Summary:
-        """The model, its hyperparameters, and any doubts about the fit, as text."""
-        blocks = summarize(type(self).__name__, self._fitted), gaps.describe(self._fitted.model.data)
-        return Summary("\n\n".join(filter(None, blocks)))
+        """The model, what was chosen and why, its hyperparameters, and any doubts about the fit, as text."""
+        return summarize(type(self).__name__, self._fitted)
 
     def importance(self) -> dict[Any, float]:
         """Each column's share in moving the prediction, or each group's for :class:`MiniARD`. They add to 1."""

@@ -11,15 +11,17 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from gpframe import devices
+from gpframe.data.dataset import Data
 from gpframe.data.inputs import as_variances, as_vector, like, require_count, require_share, to_host
 from gpframe.devices import without_autocast
-from gpframe.errors import InputError
+from gpframe.errors import InputError, warn
 from gpframe.estimators import options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.means import Mean
 from gpframe.model import exposure as exposures
 from gpframe.posterior import components, loo
@@ -202,7 +204,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """The mean and standard deviation of each summand by label, and of the mean function as ``"mean"``.
 
         Each summand is centred on the training rows, and its level goes to ``"mean"``. The means add up
-        to the latent prediction.
+        to the latent prediction. After a transform of y they are in y's units, so each depends on the others' sum.
         """
         found = components.split(self._fitted, self._read(X))
         return {label: (like(part.mean, X), like(part.std, X)) for label, part in found.items()}
@@ -216,6 +218,16 @@ class GPRegressor(RegressorMixin, GPEstimator):
     def update(self, X_new: Any, y_new: Any, y_var: Any = None, *, exposure: Any = None) -> Self:
         """Condition on more rows, in place, keeping the hyperparameters. ``y_var`` defaults to training's mean."""
         return self._update(X_new, y_new, y_var, exposure)
+
+    def _extend(self, more: Data) -> Self:
+        model, given = self._fit.model, self._likelihood()
+        data, transform = model.data, model.likelihood.transform if isinstance(model.likelihood, Flexible) else None
+        was_chosen = isinstance(given, Flexible) and given.settings.transform == "auto"
+        if not (transform and was_chosen) or transform.allows(more.y).all() or data.stream or data.y_var.any():
+            return super()._extend(more)
+        warn(f"The new rows rule out {transform.describe()}, so the model is chosen and fitted again on all the rows")
+        rows = data.as_given().joined(more).filled()
+        return self._adopt(self._learn(rows, given, self.noise_var, self._chooses_kernel()))
 
     def loo(self, level: float = 0.95) -> loo.LeaveOneOut:
         """Predict each training row from all the others, in closed form, and score the predictions."""

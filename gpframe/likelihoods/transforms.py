@@ -46,7 +46,8 @@ class Transform(pydantic.BaseModel):
     def describe(self) -> str:
         shifted = f"y {'-' if self.origin > 0 else '+'} {abs(self.origin):.3g}" if self.origin else "y"
         if self.family == "identity":
-            return "y between " + " and ".join("no bound" if b is None else f"{b:g}" for b in (self.low, self.high))
+            ends = {"at least": self.low, "at most": self.high}
+            return "a y that is " + " and ".join(f"{words} {end:g}" for words, end in ends.items() if end is not None)
         if self.family == "logit":
             return f"the logit of y, between {self.low or 0:g} and {self.high or self.unit:.3g}"
         if self.family == "yeo_johnson":

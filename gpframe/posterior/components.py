@@ -2,8 +2,10 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from gpframe.data.imputation import has_gaps
 from gpframe.moments import Moments
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.fitted import Fitted
@@ -12,6 +14,8 @@ from gpframe.solvers.contributions import Contribution
 
 # Summands are centred on at most this many training rows, evenly spaced.
 _REFERENCE_ROWS = 2048
+# A step of this many latent standard deviations is too short to bend and too long to round.
+_APART = 1e-3
 
 
 def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
@@ -19,7 +23,27 @@ def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
     reference = rows[:: math.ceil(len(rows) / _REFERENCE_ROWS)]
     summands: dict[str, int | None] = {label: i for i, label in enumerate(summand_labels(fit.model.kernel))}
     summands["mean function" if "mean" in summands else "mean"] = None
-    return {
+    parts = {
         label: fit.ensemble.latent(X, Uncertainty.VARIANCE, Contribution(summand, reference))
         for label, summand in summands.items()
     }
+    return _in_units_of_y(fit, X, parts) if fit.model.likelihood.transforms_y else parts
+
+
+def _in_units_of_y(fit: Fitted, X: Tensor, parts: dict[str, Moments]) -> dict[str, Moments]:
+    """The parts add up on the transform's scale. Each is stretched by the slope from the mean function to their sum.
+
+    The mean function, which comes last, takes what is left of the prediction.
+    """
+    *labels, last = parts
+    level, total = parts[last].mean, sum((parts[label].mean for label in labels), parts[last].mean)
+    # The ends are moved apart a little, so that there is a slope where they meet.
+    step = _APART * parts[labels[0]].std + _APART**2 * total.abs()
+    ends = torch.stack([level.minimum(total) - step, level.maximum(total) + step])
+    device = fit.model.space.device
+    rows = fit.model.data.imputer.expected(X.to(device)) if has_gaps(X) else X.to(device)
+    low, high = fit.ensemble.likelihoods[0].at_rows(rows, total.to(device)).curve(ends.to(device)).to(X.device)
+    slope = (high - low) / (ends[1] - ends[0])
+    found = {label: Moments(part.mean * slope, part.variance * slope**2) for label, part in parts.items()}
+    rest = fit.ensemble.moments(X, Uncertainty.NONE, True).mean - sum(found[label].mean for label in labels)
+    return found | {last: Moments(rest, found[last].variance)}

@@ -82,13 +82,17 @@ def _empty_parts(fit: Fitted) -> list[str]:
             empty.append(label)
     if empty == labels or (fit.method and _evidence_over_noise(fit) < _LEAST_EVIDENCE):
         return ["The kernel finds no pattern: beyond the mean, the fit is all noise. Try other columns or kernels"]
+    if "" in {node.label for node in model.kernel.walk()} and fit.reasons:  # Each term was kept on its evidence.
+        return []
     return [f"The component {label!r} has collapsed to nearly nothing. Consider dropping it" for label in empty]
 
 
 def _evidence_over_noise(fit: Fitted) -> float:
     model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
-    if not model.likelihood.conjugate or model.data.y_var.any() or model.data.stream or not q < n <= _EVIDENCE_ROWS:
+    uneven = model.data.y_var.any() or model.data.noise_scale is not None
+    if not model.likelihood.conjugate or uneven or model.data.stream or not q < n <= _EVIDENCE_ROWS:
         return math.inf
     variance = float(model.with_mean_at(fit.result.x).residual.square().sum()) / (n - q)
     white = -0.5 * (n - q) * (math.log(2 * math.pi * max(variance, 1e-300)) + 1)
+    white += 0.0 if model.data.log_jacobian is None else float(model.data.log_jacobian.sum())
     return fit.log_marginal_likelihood - white + 0.5 * q * math.log(2 * math.pi * n * model.mean.variance)

@@ -4,10 +4,11 @@ import numpy as np
 
 from gpframe.errors import FactorizationError
 from gpframe.inference.nuts import chains
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.parameters.naming import Slot
 from gpframe.posterior import importance
 from gpframe.posterior.fitted import Fitted
-from gpframe.report import diagnostics
+from gpframe.report import diagnostics, gaps
 from gpframe.solvers.base import Solver
 from gpframe.text import table
 
@@ -40,6 +41,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
         ["Inference", method],
     ]
     quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
+    quality = quality if model.data.site_var is None else "approximation"
     if len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.on_all_rows(model.problem) is model.solver:
         try:
             evidence = f"{fit.log_marginal_likelihood:.6g} ({quality})"
@@ -55,14 +57,18 @@ def summarize(title: str, fit: Fitted) -> Summary:
     blocks = [
         f"{title} fitted to {model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}",
         table(facts),
+        "\n".join(["Chosen from the data:", *(f"* {reason}." for reason in fit.reasons)]) if fit.reasons else "",
         table(rows),
     ]
+    if isinstance(model.likelihood, Flexible) and (transform := model.likelihood.transform) and transform.family != "identity":
+        blocks.append(f"The variances are those of the transformed y: {transform.describe()}.")
     if averaging := diagnostics.averaging(fit):
         blocks.append(f"{averaging}.")
     blocks += _mode_blocks(fit)
     if len(groups := importance.column_groups(model)) not in (1, columns):
         shares = importance.shares(fit, groups)
         blocks.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
+    blocks.append(gaps.describe(model.data))
     blocks.append("\n".join(f"- {note}." for note in diagnostics.notes(fit)))
     return Summary("\n\n".join(block for block in blocks if block))
 

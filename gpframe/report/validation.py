@@ -119,10 +119,10 @@ def _is_short(happened: Tensor, chances: Tensor, tolerated: float, risk: float) 
 
 def _advice(fit: Fitted, narrow: bool) -> str:
     likelihood = fit.model.likelihood
-    if fit.method is None or "noise_var" in fit.model.space.fixed:
+    if fit.method is None or ("noise_var" in fit.model.space.fixed and not fit.reasons):
         return "Check the hyperparameters that you gave, or let them be learnt"
     if isinstance(likelihood, Poisson) and narrow:
         return "Try likelihood='negative_binomial'"
-    if type(likelihood) is Gaussian:
+    if type(likelihood) is Gaussian and not fit.reasons:
         return "Try likelihood='auto', which can transform y and let the noise vary, or another kernel"
     return "Try another kernel or likelihood"

@@ -15,6 +15,7 @@ from gpframe.errors import InputError
 from gpframe.fitting import checks
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
+from gpframe.likelihoods.flexible import Flexible
 from gpframe.means import Mean
 from gpframe.model import exposure as exposures
 from gpframe.model.joint import Model
@@ -55,6 +56,11 @@ def pyro_model(
 
     ``solver`` and ``anchor`` are as for :class:`Marginal`, and the other arguments as for the estimator.
     """
+    if likelihood == "auto" or isinstance(resolve("likelihood", likelihood), Flexible):
+        raise InputError(
+            "A transform of y and the noise's shape are chosen by GPRegressor, and have no sites in a Pyro model. "
+            "Transform y yourself, or use likelihood='student_t' for heavy tails"
+        )
     data = Data.read(X, y, y_var, devices.as_device(device))
     solver, likelihood = resolve("solver", solver), resolve("likelihood", likelihood)
     data = exposures.attached(data, exposure, likelihood)
