@@ -1,7 +1,6 @@
 """Choose the kernel: its smoothness, a log scale for skewed columns, a linear trend and a second scale."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,16 +10,18 @@ from gpframe.choice.forms import Form, Forms
 from gpframe.errors import FactorizationError
 from gpframe.model.joint import Model
 
-K = lambda n, d: float(os.environ.get(n, d))
 #: An extra is kept if it gains this many nats of evidence: odds of 20 to 1.
 CLEAR = 3.0
 # Each smoothness, and the log of the factor on its length scales that fits about the same data as Matérn 5/2's.
 _STRETCH = {0.5: 1.6, 1.5: 0.4, 2.5: 0.0, math.inf: -0.4}
 _NAMES = {0.5: "rough (Matérn 1/2)", 1.5: "fairly rough (Matérn 3/2)", 2.5: "fairly smooth (Matérn 5/2)"}
 # A smoother kernel claims more, and must gain this many nats. A rougher one widens the intervals, and need not gain.
-_SMOOTHER, _ROUGHER = K("SM", 2.0), K("RO", 0.0)
+_SMOOTHER, _ROUGHER = 2.0, 0.0
 # A log scale for skewed columns adds no hyperparameter, and must gain this many nats.
-_UNSKEWED = K("UN", 1.0)
+_UNSKEWED = 1.0
+# The prior widths of each log length scale, and of a shift that all share. A table's columns tend to be alike, so
+# each one's length scale says something about the others', and few rows are less able to set them far apart by chance.
+_POOLED = 1.0, 1.2
 # No noise shows if it is under this share of y's variance, and under the error in predicting the function at a row.
 _QUIET = 0.02
 # The widths of the noise-free priors, in logs. The noise's stays centred high, since a small nugget that the data allow
@@ -56,7 +57,6 @@ class Kernels:
         """The form's fit if it gains more than ``margin`` nats of evidence, or else ``own``; and that gain."""
         rival = self.fitter.climb(self._structure(own, form), own, moved, own.best.value + margin - CLEAR)
         gain = rival.evidence - own.evidence if rival else -math.inf
-        if os.environ.get("V"): print("   ", form, round(gain, 1), rival and round(rival.best.value - own.best.value, 1))
         return rival if rival and gain > margin + self.doubt else own, gain
 
     def without_noise(self, own: Candidate) -> Candidate:
@@ -70,7 +70,9 @@ class Kernels:
         if own.noise_var > _QUIET * float(data.y.var()) or own.noise_var > float(own.held_out.variance.median()):
             return own
         try:
-            rival = self.fitter.search(replace(self._structure(own, replace(structure.form, nu=math.inf)), noise_free=True))
+            rival = self.fitter.search(
+                replace(self._structure(own, replace(structure.form, nu=math.inf)), noise_free=True)
+            )
         except FactorizationError:
             return own
         if not (gain := rival.evidence - own.evidence) > CLEAR:
@@ -83,7 +85,9 @@ class Kernels:
         if not self.forms.skewed:
             return own
         form = own.structure.form
-        best, gain = self._rival(own, replace(form, unskewed=not form.unskewed), -_UNSKEWED if form.unskewed else _UNSKEWED)
+        best, gain = self._rival(
+            own, replace(form, unskewed=not form.unskewed), -_UNSKEWED if form.unskewed else _UNSKEWED
+        )
         names = ", ".join(map(str, self.forms.skewed))
         reason = f"Skewed columns are seen on a log scale ({names}), which fits better by {nats(abs(gain))}"
         return best.because(columns=reason if best.structure.form.unskewed else "")
@@ -94,7 +98,10 @@ class Kernels:
         for step, margin in [(-1, _ROUGHER), (1, _SMOOTHER)]:
             while 0 <= (index := order.index((form := best.structure.form).nu) + step) < len(order):
                 lengths = best.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[form.nu]
-                before, (best, _) = best, self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths})
+                before, (best, _) = (
+                    best,
+                    self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths}),
+                )
                 if best is before:
                     break
             if best is not own:
@@ -116,13 +123,13 @@ class Kernels:
         if (before := own.structure.form).second:
             return own
         logs, typical = own.logs, _typical_lengths(own)
-        form = replace(before, second=K("N2", 1.5), nu=max(before.nu, K("N1", 2.5)))
+        form = replace(before, second=1.5, nu=max(before.nu, 2.5))
         moved = {
             "length_scale": logs["length_scale"] + _STRETCH[form.nu] - _STRETCH[before.nu],
             "second.length_scale": np.minimum(logs["length_scale"], typical + 1) - _FINER,
             "second.signal_var": np.minimum(logs.get("noise_var", math.inf), logs["signal_var"] - _MINOR) - math.log(2),
         }
-        best, gain = self._rival(own, form, K("C2", CLEAR), moved)
+        best, gain = self._rival(own, form, CLEAR, moved)
         if best is own:
             return own
         reason = f"The function varies on two scales, so there is a second term. That fits better by {nats(gain)}"
@@ -176,10 +183,15 @@ def _typical_lengths(candidate: Candidate) -> np.ndarray:
     return next(space.from_data[slot.span] for slot in space.slots if slot.name == "length_scale")
 
 
-def with_noise_free_priors(model: Model) -> Model:
-    """A smooth function's noise may be at the level of rounding, and its best variance may far exceed y's own."""
-    widths = {**model.space.widths, **{name: (width, 0.0) for name, width in _NOISE_FREE_WIDTHS.items()}}
-    margin = min(_NOISE_FREE_MARGIN * math.sqrt(max(model.data.rows / 100, 1)), model.rounding_margin)
+def with_own_priors(model: Model, noise_free: bool) -> Model:
+    """The priors of a chosen kernel, and the noise floor that suits it."""
+    widths, margin = dict(model.space.widths), model.rounding_margin
+    if noise_free:  # The noise may be at the level of rounding, and the best variance may far exceed y's own.
+        widths |= {name: (width, 0.0) for name, width in _NOISE_FREE_WIDTHS.items()}
+        margin = min(_NOISE_FREE_MARGIN * math.sqrt(max(model.data.rows / 100, 1)), margin)
+    for slot in model.space.slots:
+        if slot.hyper.unit == "length" and slot.size > 1 and not widths[slot.name][1]:
+            widths[slot.name] = _POOLED
     return replace(model, space=model.space.changed(widths=widths), rounding_margin=margin)
 
 

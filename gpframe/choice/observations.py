@@ -1,7 +1,6 @@
 """Choose the transform of y and the shape of the noise."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -49,7 +48,9 @@ class Observations:
         bounds = transforms.bounded(y, self.ends)
         return bounds if name == "auto" else transforms.named(name, y, self.ends, bounds)
 
-    def fit_noise(self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
+    def fit_noise(
+        self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None
+    ) -> NoiseFit:
         """From these rows' predictions given the other rows."""
         likelihood, data, settings = flexible(structure), structure.data, self.given.settings
         y, sides = data.given_y, likelihood.sides(data.given_y)
@@ -68,7 +69,9 @@ class Observations:
     def noise_of(self, candidate: Candidate, start: Shape | None = None) -> NoiseFit:
         return self.fit_noise(candidate.structure, candidate.held_out, candidate.noise_var, start)
 
-    def best(self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]) -> tuple[Candidate, NoiseFit]:
+    def best(
+        self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
+    ) -> tuple[Candidate, NoiseFit]:
         """With the best transform and its noise. ``refit`` may improve a transformed candidate's kernel.
 
         A transform is judged with the noise's shape fitted too, since either could explain an uneven spread.
@@ -82,7 +85,6 @@ class Observations:
             own, rival = self.settled(fitter, *own), self.settled(fitter, *rival)
         transform, gain = flexible(found.structure).transform, _score(*rival) - _score(*own)
         assert transform is not None
-        if os.environ.get("V"): print("   ", transform.describe(), round(gain, 1))
         if gain > CLEAR + _cost(transform):
             reason = f"The GP models {transform.describe()}, which predicts left-out rows better by {nats(gain)}"
             own = rival[0].because(transform=reason), rival[1]
@@ -93,7 +95,9 @@ class Observations:
     ) -> Candidate | None:
         """The fit under the most promising transform, if any promises a gain."""
         y, bounds = plain.structure.data.given_y, flexible(plain.structure).transform
-        if self.given.settings.transform != "auto" or not (options := transforms.candidates(y, self.ends, "auto", bounds)):
+        if self.given.settings.transform != "auto" or not (
+            options := transforms.candidates(y, self.ends, "auto", bounds)
+        ):
             return None
         costs = np.array([_cost(option) for option in options])
         first, *others = _quick_scores(plain, [bounds, *options])
@@ -125,7 +129,9 @@ class Observations:
         data = replace(data, noise_scale=scale * (noise_var / noise.noise_var))
         return replace(structure, likelihood=likelihood, data=data), {"noise_var": np.log([noise.noise_var])}
 
-    def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS) -> tuple[Candidate, NoiseFit]:
+    def settled(
+        self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS
+    ) -> tuple[Candidate, NoiseFit]:
         """Weight the rows, fit the GP again and learn the noise again, in turn, while left-out rows gain by it."""
         latest = noise
         for _ in range(rounds if needs_weights(candidate.structure, noise) else 0):
@@ -134,7 +140,6 @@ class Observations:
                 break
             after = self.noise_of(better, latest.shape)
             gain = after.score - latest.score
-            if os.environ.get("V"): print("    round", round(gain, 1))
             if gain < -CLEAR:
                 break
             candidate, latest = better, after
@@ -150,7 +155,9 @@ class Observations:
             ("noise", settings.varying_noise, "noise that varies"),
             ("tails", settings.heavy_tails, "heavy tails"),
         ]
-        if unused := [words for topic, setting, words in options if setting == "auto" and not {topic, "warm"} & {*found}]:
+        if unused := [
+            words for topic, setting, words in options if setting == "auto" and not {topic, "warm"} & {*found}
+        ]:
             found["unused"] = f"The data give no clear support for {' or '.join(unused)}"
         return found
 
@@ -170,7 +177,9 @@ def _cost(transform: Transform) -> float:
 def _quick_scores(candidate: Candidate, options: list[Transform | None]) -> np.ndarray:
     point, held_out = candidate.point, candidate.held_out
     assert isinstance(point, GaussianPoint)
-    return transforms.scores(options, candidate.structure.data.given_y, point.evaluation, held_out.variance).cpu().numpy()
+    return (
+        transforms.scores(options, candidate.structure.data.given_y, point.evaluation, held_out.variance).cpu().numpy()
+    )
 
 
 def _score(candidate: Candidate, noise: NoiseFit) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_logs, start_from
 from gpframe.choice.forms import Form, Forms
-from gpframe.choice.kernels import K, Kernels, with_noise_free_priors
+from gpframe.choice.kernels import Kernels, with_own_priors
 from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
 from gpframe.choice.residuals import NoiseFit
 from gpframe.data.dataset import Data
@@ -45,9 +45,9 @@ _SAMPLE_ROWS_LATENT = 600
 # The noise of a large table is learnt from this many rows, which show outliers as rare as one in a thousand.
 _NOISE_ROWS = 3000
 # The kernels are compared again on a table with this many times the sample's rows, which may show finer detail.
-_DENSER = K("RE", 2)
+_DENSER = 2
 # A quick score sees mostly the shortest distances, so it overturns the sample's choice only by this many nats more.
-_DOUBT = K("DB", 10)
+_DOUBT = 10.0
 # With fewer rows than this beyond the mean's coefficients, no choice could have clear support.
 _FEWEST_ROWS = 5
 
@@ -120,7 +120,7 @@ class _Procedure:
         """With the priors and the trained weights that trial fits gave the plain model."""
         model = self.request.build(structure.kernel, structure.data, solver=solver, likelihood=structure.likelihood)
         model = checks.like(model, self.plain)
-        return with_noise_free_priors(model) if structure.noise_free else model
+        return with_own_priors(model, structure.noise_free) if self.request.chooses_kernel else model
 
     def run(self) -> Fitted:
         request, data = self.request, self.plain.data
@@ -141,7 +141,9 @@ class _Procedure:
         structure, logs, reasons = best.structure, best.logs, best.reasons
         if self.observations and noise and needs_weights(structure, noise):
             held = "noise_var" in self.plain.space.fixed
-            structure, moved = self.observations.with_noise(structure, noise, noise.noise_var if held else best.noise_var)
+            structure, moved = self.observations.with_noise(
+                structure, noise, noise.noise_var if held else best.noise_var
+            )
             logs = {**logs, **moved}
         if self.observations and noise:
             reasons = self.observations.explained(reasons, structure, noise)
@@ -216,7 +218,9 @@ class _Procedure:
         if (before := earlier.model).data.layout != whole.data.layout:
             return None
         if self.request.chooses_kernel:
-            whole = replace(whole, kernel=as_kernel(repr(before.kernel)), noise_free=before.rounding_margin < ROUNDING_MARGIN)
+            whole = replace(
+                whole, kernel=as_kernel(repr(before.kernel)), noise_free=before.rounding_margin < ROUNDING_MARGIN
+            )
         if self.observations and self.observations.given.settings.transform == "auto":
             transform = before.likelihood.transform if isinstance(before.likelihood, Flexible) else None
             if transform and not transform.allows(whole.data.y.new_tensor(self.observations.ends)).all():
@@ -241,7 +245,12 @@ class _Procedure:
             data = replace(structure.data, observed=None, log_jacobian=None)
             structure = replace(structure, likelihood=plain, data=data)
         model = self._build(structure, self.request.solver)
-        if logs and isinstance(likelihood, Flexible) and not likelihood.noise.is_normal and "noise_var" not in model.space.fixed:
+        if (
+            logs
+            and isinstance(likelihood, Flexible)
+            and not likelihood.noise.is_normal
+            and "noise_var" not in model.space.fixed
+        ):
             # The rows' weights stand in for the mixture only near this value, and say little about it themselves.
             model = replace(model, space=model.space.holding({"noise_var": logs["noise_var"]}))
         found = (request or self.request).learnt(model, None if logs is None else start_from(model, logs), seen_rows)
@@ -252,7 +261,12 @@ def _first_ranks(
     stream: Stream, whole: Structure, transform: Transform | None, logs: Logs, kernels: Kernels | None
 ) -> tuple[Structure, Transform | None, Logs]:
     """The first rank's choices. All have the same sample, but different hardware may round a close call differently."""
-    own = astuple(whole.form), whole.noise_free, transform and transform.model_dump(), {n: v.tolist() for n, v in logs.items()}
+    own = (
+        astuple(whole.form),
+        whole.noise_free,
+        transform and transform.model_dump(),
+        {n: v.tolist() for n, v in logs.items()},
+    )
     form, noise_free, values, named = stream.gathered(own)[0]
     kernel = kernels.forms.kernel(Form(*form)) if kernels else whole.kernel
     whole = replace(whole, kernel=kernel, noise_free=noise_free, form=Form(*form))

@@ -28,7 +28,7 @@ _MOST_CURVES = 5
 # The bulk, the shoulders and the outliers need a normal each.
 _MOST_NORMALS = 3
 # A curve must gain this many nats, besides the log of the number of inputs that it was picked from.
-_CURVE_COST = 2.0
+_CURVE_COST = 3.0
 # A further normal has three parameters. On normal noise it gains this many nats about once in a hundred fits.
 _NORMAL_COST = 5.0
 # The priors of a further normal's log odds, log width and mean, all against the first: rare, wide and near it. A mean

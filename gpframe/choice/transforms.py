@@ -34,7 +34,9 @@ def bounded(y: Tensor, ends: tuple[float, float]) -> Transform | None:
     if len(values) < _FEWEST_VALUES:
         return None
     piles = [
-        bool(value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:_FEWEST_VALUES].max()))
+        bool(
+            value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:_FEWEST_VALUES].max())
+        )
         for value, end, own in [(values[0], ends[0], counts), (values[-1], ends[1], counts[::-1])]
     ]
     low, high = (end if piled else None for end, piled in zip(ends, piles, strict=True))

@@ -24,7 +24,18 @@ _FEWEST_ADMITTED = 256
 # Intervals mix over this many levels of known noise, where new rows come without their own.
 _NOISE_LEVELS = 16
 #: The fields of :class:`Data` that have an entry for each row, unless they are None.
-PER_ROW = ("X", "y", "y_var", "observed", "noise_scale", "site_var", "log_jacobian", "missing", "gap_var", "log_exposure")
+PER_ROW = (
+    "X",
+    "y",
+    "y_var",
+    "observed",
+    "noise_scale",
+    "site_var",
+    "log_jacobian",
+    "missing",
+    "gap_var",
+    "log_exposure",
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,9 @@ class Data:
 
     def as_given(self) -> "Data":
         """The user's own cells and y, without what a fit has added to them."""
-        return Data(self.unfilled(), self.given_y, self.y_var, self.layout, self.kept_as, log_exposure=self.log_exposure)
+        return Data(
+            self.unfilled(), self.given_y, self.y_var, self.layout, self.kept_as, log_exposure=self.log_exposure
+        )
 
     def flagged(self, outputs: Sequence[Tensor]) -> "Data":
         """With a flag in each column whose being missing says something about these outputs."""

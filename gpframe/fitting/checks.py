@@ -64,11 +64,6 @@ def like(model: Model, checked: Model) -> Model:
     if model.data.y_var.any():
         typical, from_data = np.append(typical[:-1], found.typical[-1]), np.append(from_data[:-1], found.from_data[-1])
     widths = {name: found.widths.get(name.removeprefix("second."), own) for name, own in space.widths.items()}
-    import os
-    if "PW" in os.environ:
-        for slot in space.slots:
-            if slot.hyper.unit == "length" and slot.size > 1 and not widths[slot.name][1]:
-                widths[slot.name] = eval(os.environ["PW"])
     return replace(model, space=space.changed(typical=typical, from_data=from_data, widths=widths))
 
 

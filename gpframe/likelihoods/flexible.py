@@ -184,7 +184,10 @@ class Flexible(Gaussian):
         noise = torch.stack([member.noise_var.expand_as(latent.mean[0]) for member in members])
         for rows in linalg.spans(found.shape[1], _VALUES_AT_ONCE):
             weights, means, noises = first.noise.normals(noise[:, rows])
-            parts = ((latent.mean[:, rows] + means).flatten(0, 1), (latent.variance[:, rows] * first.noise.margin + noises).flatten(0, 1))
+            parts = (
+                (latent.mean[:, rows] + means).flatten(0, 1),
+                (latent.variance[:, rows] * first.noise.margin + noises).flatten(0, 1),
+            )
             shares = (weights / len(members)).expand(-1, len(members), 1).flatten(0, 1)
             found[:, rows] = torch.stack([normal_quantile(Moments(*parts), level, shares) for level in levels])
         return first.transform.inverse(found) if first.transform else found

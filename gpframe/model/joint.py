@@ -104,7 +104,12 @@ class Model:
         kernel.set_params(self.anchor)
         problem = Problem.centred(kernel, self.data.X, self.mean)
         return replace(
-            problem, dtype=self.dtype, seed=self.seed, stream=self.data.stream, latent=not self.likelihood.conjugate, rounding_margin=self.rounding_margin
+            problem,
+            dtype=self.dtype,
+            seed=self.seed,
+            stream=self.data.stream,
+            latent=not self.likelihood.conjugate,
+            rounding_margin=self.rounding_margin,
         )
 
     @functools.cached_property

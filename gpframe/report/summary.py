@@ -60,7 +60,11 @@ def summarize(title: str, fit: Fitted) -> Summary:
         "\n".join(["Chosen from the data:", *(f"* {reason}." for reason in fit.reasons)]) if fit.reasons else "",
         table(rows),
     ]
-    if isinstance(model.likelihood, Flexible) and (transform := model.likelihood.transform) and transform.family != "identity":
+    if (
+        isinstance(model.likelihood, Flexible)
+        and (transform := model.likelihood.transform)
+        and transform.family != "identity"
+    ):
         blocks.append(f"The variances are those of the transformed y: {transform.describe()}.")
     if averaging := diagnostics.averaging(fit):
         blocks.append(f"{averaging}.")

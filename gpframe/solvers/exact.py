@@ -308,7 +308,9 @@ class ExactPosterior(Posterior):
         Exact().check(replace(problem, X=X))
         below = self.factors.L.solve(self.kernel.matrix(X, self.problem.X).mT).mT
         corner = self.kernel.matrix(X, X)
-        noise = torch.hypot(added.noise, rounding_floor(len(problem.X), problem.dtype, problem.rounding_margin) * corner.diagonal())
+        noise = torch.hypot(
+            added.noise, rounding_floor(len(problem.X), problem.dtype, problem.rounding_margin) * corner.diagonal()
+        )
         corner = linalg.cholesky(torch.addmm(corner + torch.diag(noise), below, below.mT, alpha=-1))
         L = self.factors.L.with_band(torch.cat([below, corner], 1).to(problem.dtype))
         factors = _Factors(problem, L, targets.y, problem.mean.columns(problem.X, targets.y))
