@@ -48,7 +48,7 @@ class Forms:
         #: Each column's first number, unless it is a category.
         self._places = {layout.sources.index(i): i for i, c in enumerate(layout.columns) if c.kind != "category"}
         self._log_scales = np.zeros((3, len(layout.columns)))
-        for place in np.flatnonzero(np.abs(_skewness(X)) > max(_SKEWED, _SIGNIFICANT * math.sqrt(6 / len(X)))):
+        for place in np.flatnonzero(np.abs(_skewness(X)) > max(_SKEWED, _SIGNIFICANT * math.sqrt(6 / len(X)))).tolist():
             if place in self._places and len(np.unique(X[:, place])) >= _FEWEST_VALUES:
                 self._log_scales[:, self._places[place]] = _log_scale(X[:, place])
         #: The names or numbers of the columns that a log scale would change.

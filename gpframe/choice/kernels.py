@@ -32,6 +32,8 @@ _NOISE_FREE_WIDTHS = {"noise_var": 8.0, "signal_var": 6.0}
 _NOISE_FREE_MARGIN = 6.0
 # A second term starts with length scales this much shorter than the main term's, in logs.
 _FINER = 1.5
+# With fewer rows than this for each of its hyperparameters, a second term does not earn its cost, and is not tried.
+_ROWS_EACH = 15
 # The term for the detail starts with a variance at least this much smaller than the other's, in logs.
 _MINOR = 2.0
 # In up to this many columns, rows can be dense enough to show a short and a long range that lie far apart.
@@ -120,7 +122,8 @@ class Kernels:
 
     def with_second_scale(self, own: Candidate) -> Candidate:
         """The second term is fairly rough, and starts on the detail that a smooth main term takes for noise."""
-        if (before := own.structure.form).second:
+        before = own.structure.form
+        if before.second or len(own.model.data) < _ROWS_EACH * (len(own.logs["length_scale"]) + 1):
             return own
         logs, typical = own.logs, _typical_lengths(own)
         form = replace(before, second=1.5, nu=max(before.nu, 2.5))
@@ -150,8 +153,8 @@ class Kernels:
         }
         # Among a few neighbours, a trend would pass for the long range. So that goes, and the new term takes its place.
         best, gain = self._rival(own, replace(before, nu=2.5, second=0.5, trend=False), margin, moved)
-        reason = f"The function is smooth up close and rough over a long range, which "
-        reason += f"fits better by {nats(gain)}" if gain > CLEAR else "suits both the nearest rows and a sparse sample"
+        why = f"fits better by {nats(gain)}" if gain > CLEAR else "suits both the nearest rows and a sparse sample"
+        reason = f"The function is smooth up close and rough over a long range, which {why}"
         return own if best is own else best.because(second=reason, smoothness="", trend="")
 
     def on_denser_rows(self, own: Candidate) -> Candidate:

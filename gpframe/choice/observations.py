@@ -207,7 +207,8 @@ def _reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
         )
     if not noise.noise.is_normal:
         found["tails"] = (
-            "The noise has heavy or uneven tails, so outliers count for less in the fit and widen the far quantiles. That fits "
-            f"the residuals better by {nats(noise.shape.gains[1])}. Their fit sets noise_var, which is then held fixed"
+            "The noise has heavy or uneven tails, so outliers count for less in the fit and widen the far "
+            f"quantiles. That fits the residuals better by {nats(noise.shape.gains[1])}. It also sets noise_var, "
+            "which is then held fixed"
         )
     return found

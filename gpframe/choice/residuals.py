@@ -172,7 +172,7 @@ class _Density:
 
     def slope(self, rough: bool) -> Slope:
         """The information is the sum of the rows' outer products of slopes, as in Berndt, Hall, Hall and Hausman."""
-        slopes, weights = self.in_log_variance()
+        slopes, _ = self.in_log_variance()
         scores = self.design * slopes[:, None]
         if len(self.weights) == 1:
             information = self.design.T @ (self.design * (0.5 * self.share**2 * self.informative).T)
@@ -305,7 +305,7 @@ def _as_noise(rows: Residuals, fit: _Density) -> tuple[Noise, float]:
         values = _cosines(ranks) @ own + (shape.coefficients[0] - math.log(level)) / len(shape.amplitudes)
         column = index if index < rows.X.shape[1] else PREDICTION
         curves.append(NoiseCurve(column, tuple(knots.tolist()), tuple(values.tolist())))
-    # By Akaike's argument, squared residuals on new rows are larger by 2/n for each parameter that these rows determine.
+    # By Akaike's argument, squared residuals on new rows are larger by 2/n for each parameter that is determined.
     determined = np.sum((1 - np.linalg.inv(fit.information).diagonal() * fit.precision)[1:])
     noise = Noise(tuple(curves), margin=math.exp(2 * determined / len(rows.mean)))
     if len(weights) == 1:

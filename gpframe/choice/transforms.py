@@ -58,7 +58,7 @@ def candidates(y: Tensor, ends: tuple[float, float], name: str, bounds: Transfor
         powers = {"auto": _POWERS, "log": [0.0], "sqrt": [0.5]}.get(name, ())
         found += [Transform(power=power, origin=-shift, low=0.0) for power in powers for shift in shifts]
         if name == "logit" or (name == "auto" and np.quantile(values, 0.9) > _CROWDED * most):
-            found += _logits(values, ends, bounds and bounds.high)
+            found += _logits(values, ends, bounds.high if bounds else None)
     if name == "auto":
         low, middle, high = np.quantile(values, [0.1, 0.5, 0.9]).tolist()
         # Positive values that come near zero are taken to stop there.

@@ -116,8 +116,8 @@ class Flexible(Gaussian):
         log_jacobian = log_jacobian + joint.logsumexp(0) - normal_terms(slope * total, total, None)[0]
         site = (total - spread).maximum(least := noises.amin(0))
         scaled = _balanced(least, slope**2 - 1 / total)
-        sites = {"noise_scale": scaled / self.noise_var, "site_var": site - scaled}
-        return replace(data, y=held_out.mean + slope * total, log_jacobian=log_jacobian, **sites)  # type: ignore[arg-type]
+        data = replace(data, noise_scale=scaled / self.noise_var, site_var=site - scaled)
+        return replace(data, y=held_out.mean + slope * total, log_jacobian=log_jacobian)
 
     # Prediction.
 

@@ -35,7 +35,7 @@ class Noise:
         means: Their means.
         variances: Their variances.
         reach: The least and the greatest draw that the rows showed, if there are several normals.
-        margin: A factor on a new observation's variance, since all of the above fit the training rows a little too well.
+        margin: A factor on a new observation's variance, since the above fit the training rows a little too well.
     """
 
     curves: tuple[NoiseCurve, ...] = ()

@@ -66,7 +66,7 @@ class Transform(pydantic.BaseModel):
         """-1 where y is censored at its lower bound, 1 where at its upper, and 0 elsewhere."""
         found = torch.zeros_like(y)
         for side, bound, censored in zip((-1, 1), (self.low, self.high), self.censored, strict=True):
-            found = found.masked_fill(y == bound, side) if censored else found
+            found = found.masked_fill(y == bound, side) if censored and bound is not None else found
         return found
 
     def check(self, y: Tensor) -> None:

@@ -15,7 +15,10 @@ _SIZE_PER_PROBE = 12
 
 
 def rounding_floor(n: float, dtype: torch.dtype, margin: float = ROUNDING_MARGIN) -> float:
-    """The share of the prior variance below which noise is lost in the rounding of n rows. ``margin`` is for float64."""
+    """The share of the prior variance below which noise is lost in the rounding of n rows.
+
+    ``margin`` is for float64. float32 cannot afford one.
+    """
     return (margin if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * math.sqrt(n)
 
 
