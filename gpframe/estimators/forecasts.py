@@ -79,7 +79,7 @@ def backtest(
 def _refitted(estimator: "GPRegressor", history: History, split: Split, **changes: Any) -> Ensemble:
     """A fit with the user's arguments on the rows up to an origin. The user's own estimator is left as it is."""
     twin = copy.copy(estimator)
-    vars(twin).update(changes, progress=False)
+    twin.__dict__.update(changes, progress=False)
     if not isinstance(twin.random_state, numbers.Integral):  # Drawing from the user's generator would move it.
         twin.random_state = estimator._fitted.model.seed
     past = history.data.take(split.past).filled()
