@@ -290,6 +290,12 @@ def test_the_command_takes_as_many_steps_as_it_is_asked_for(run, rows, tmp_path)
     plt.close("all")
 
 
+def test_the_command_points_out_a_spreadsheets_day_numbers(run):
+    table, err = run(PAST[["sales"]].assign(day=range(44_000, 44_048)), "--steps 1")
+    assert list(table.index) == [44_048]
+    assert "a spreadsheet's dates" in err
+
+
 def test_the_command_names_rows_that_share_a_time_and_keeps_text_as_text(run):
     table, _ = run(pd.concat([FILE.assign(promo="=a"), FILE.assign(promo="b", sales=FILE.sales + 9)]), "--steps 1")
     assert list(table.promo) == ["'=a", "b"]

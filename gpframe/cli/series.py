@@ -12,6 +12,9 @@ from gpframe.data.layout import Layout
 from gpframe.data.timeline import Timeline, time_column
 from gpframe.errors import InputError
 
+# Spreadsheets count days from 1900, and these are the years 1954 to 2064.
+_SERIAL_DATES = (20_000, 60_000)
+
 
 @dataclass(frozen=True)
 class Series:
@@ -56,6 +59,8 @@ def read(args: argparse.Namespace) -> Series:
         raise InputError(
             f"{args.data}, line {timeless.idxmax()}: column {time!r} has no time. Fill it in, or drop the row"
         )
+    if X[time].dtype.kind == "f" and X[time].dropna().between(*_SERIAL_DATES).all():
+        note(f"Column {time!r} is read as plain numbers. If they are a spreadsheet's dates, format them as dates there")
     wanted = _to_forecast(X[time], blank)
     if gaps := int((blank & ~wanted).sum()):
         note(f"{target!r} is blank in {gaps:,} earlier row{'s' * (gaps > 1)}, which the model takes as gaps")
