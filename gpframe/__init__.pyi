@@ -34,6 +34,7 @@ from .kernels.matern import Matern as Matern
 from .kernels.oscillator import Oscillator as Oscillator
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
+from .kernels.season import Season as Season
 from .kernels.spectra import Spectrum as Spectrum
 from .kernels.spectra import gamma_draws as gamma_draws
 from .kernels.sphere import Sphere as Sphere
@@ -42,7 +43,10 @@ from .kernels.stationary import Cauchy as Cauchy
 from .kernels.stationary import Laplace as Laplace
 from .kernels.stationary import MiniARD as MiniARD
 from .kernels.stationary import RationalQuadratic as RationalQuadratic
+from .kernels.timeseries import TimeSeries as TimeSeries
 from .kernels.unskewed import Unskewed as Unskewed
+from .kernels.walks import DampedTrend as DampedTrend
+from .kernels.walks import RandomWalk as RandomWalk
 from .kernels.warp import InputWarp as InputWarp
 from .kernels.white import White as White
 from .likelihoods.base import Likelihood as Likelihood

@@ -14,6 +14,7 @@ from gpframe.choice.forms import Form, Forms
 from gpframe.choice.kernels import Kernels, with_own_priors
 from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
 from gpframe.choice.residuals import NoiseFit
+from gpframe.choice.series import fit as series
 from gpframe.data.dataset import Data
 from gpframe.data.streams import Stream
 from gpframe.errors import InputError
@@ -78,11 +79,15 @@ class Request:
 
 
 def fit(request: Request, data: Data) -> Fitted:
-    likelihood, earlier = request.likelihood, request.earlier
-    if isinstance(likelihood, Flexible) and data.y_var.any():
+    if isinstance(likelihood := request.likelihood, Flexible) and data.y_var.any():
         if likelihood.settings != Flexible().settings:
             raise InputError("Known noise is normal and in y's own units, so y_var needs likelihood='gaussian'")
-        request = replace(request, likelihood=(likelihood := Gaussian()))
+        request = replace(request, likelihood=Gaussian())
+    return series.fit(request, data, _as_table)
+
+
+def _as_table(request: Request, data: Data) -> Fitted:
+    likelihood, earlier = request.likelihood, request.earlier
 
     def build(rows: Data) -> Model:
         return request.build(request.kernel, rows, solver=request.solver, likelihood=likelihood)

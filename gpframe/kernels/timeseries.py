@@ -148,7 +148,9 @@ class TimeSeries(OfTime):
 
     def season_name(self, period: float) -> str:
         dated = bool(self.layout.columns) and self.layout.columns[0].kind in ("date", "duration")
-        return f"{CALENDAR[period]} season" if dated and period in CALENDAR else f"season of {period:g}" + " days" * dated
+        return (
+            f"{CALENDAR[period]} season" if dated and period in CALENDAR else f"season of {period:g}" + " days" * dated
+        )
 
     def summands(self) -> list[Kernel]:
         if self._only is not None:
@@ -250,7 +252,9 @@ class _Form:
         ]:
             for index, count in enumerate(settings.harmonics or resolved):
                 period = settings.periods[index] / self.time_scale
-                count = min(count, _SMOOTH_HARMONICS if smooth else count, settings.drifting_harmonics if drift else count)
+                count = min(
+                    count, _SMOOTH_HARMONICS if smooth else count, settings.drifting_harmonics if drift else count
+                )
                 season: Kernel = Season(period, harmonics=count, decay=_SMOOTH_DECAY * smooth)
                 found.append(Shape(name, "season", index, season * Matern(0.5, drift * period) if drift else season))
         return found

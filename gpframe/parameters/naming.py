@@ -105,8 +105,12 @@ def summand_labels(root: Any) -> list[str]:
     known = labels(root)
 
     def visit(node: Any) -> list[str]:
-        if len(node.summands()) > 1:
-            return [label for part in node.parts for label in visit(part)]
+        if len(summands := node.summands()) > 1:
+            if node.parts:
+                return [label for part in node.parts for label in visit(part)]
+            # A kernel that splits itself labels its summands. Its own label tells them from those of another like it.
+            prefix = f"{known[node]}." * (known[node] not in ("", node.registry_name().lower()))
+            return [prefix + summand.label for summand in summands]
         leaves = [known[leaf] or leaf.registry_name().lower() for leaf in node.walk() if not leaf.parts]
         chosen = next((link for link in node.walk() if link.label or len(link.parts) != 1), node)
         return [known[chosen] if chosen.label else "*".join(leaves)]

@@ -6,9 +6,12 @@ from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.oscillator import Oscillator
 from gpframe.kernels.periodic import Periodic
+from gpframe.kernels.season import Season
 from gpframe.kernels.sphere import Sphere
 from gpframe.kernels.stationary import RBF, Cauchy, Laplace, MiniARD, RationalQuadratic
+from gpframe.kernels.timeseries import TimeSeries
 from gpframe.kernels.unskewed import Unskewed
+from gpframe.kernels.walks import DampedTrend, RandomWalk
 from gpframe.kernels.white import White
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
@@ -49,6 +52,10 @@ def gpframe_kernels() -> list[type[Kernel]]:
         Constant,
         White,
         Sphere,
+        TimeSeries,
+        RandomWalk,
+        DampedTrend,
+        Season,
         *OPERATORS,
     ]
 

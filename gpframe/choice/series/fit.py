@@ -61,13 +61,18 @@ def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fi
     # Both models predict each of the latest rows from the others. The likelier one is kept unless it is clearly worse.
     rows = np.sort(series.times.values.argsort(kind="stable")[-_TRIAL_ROWS:])
     whole = len(rows) == len(data)
-    rivals = own.run(), as_table(request if whole else replace(request, method=MAP()), data if whole else data.take(rows))
+    rivals = (
+        own.run(),
+        as_table(request if whole else replace(request, method=MAP()), data if whole else data.take(rows)),
+    )
     gains = _left_out(rivals[0], rows) - _left_out(rivals[1], np.arange(len(rows)))
     doubt = max(CLEAR, math.sqrt(len(gains)) * gains.std())
     if gains.sum() > (doubt if claim is Claim.UNLIKELY else -doubt):
         return rivals[0]
     table = rivals[1] if whole else as_table(request, data)
-    return replace(table, reasons=(*table.reasons, "A time-series model was tried, but predicts left-out rows no better"))
+    return replace(
+        table, reasons=(*table.reasons, "A time-series model was tried, but predicts left-out rows no better")
+    )
 
 
 def _left_out(fitted: Fitted, rows: np.ndarray) -> np.ndarray:
@@ -129,7 +134,10 @@ class _Fit:
         for slot, own in self._slots(model):
             from_data[slot.span] = learnt.x[own]
             if slot.name not in {*space.own_priors, *space.fixed}:
-                typical[slot.span], widths[slot.name] = learnt.prior.centre[own], (float(learnt.prior.width[own][0]), 0.0)
+                typical[slot.span], widths[slot.name] = (
+                    learnt.prior.centre[own],
+                    (float(learnt.prior.width[own][0]), 0.0),
+                )
         space = space.changed(typical=typical, from_data=from_data, widths=widths)
         if learnt.held_noise and "noise_var" not in space.fixed:
             space = space.holding({"noise_var": math.log(learnt.held_noise)})
@@ -171,7 +179,11 @@ class _Fit:
         same = model.likelihood.conjugate and len(space.given) == len(learnt.x) and model.data.gap_var is None
         same &= not (space.own_priors or space.fixed - {"noise_var" * bool(learnt.held_noise)})
         same &= model.mean.intercept and model.mean.size == 1
-        if same and isinstance(request.method, MAP | AutoInference) and (settled := model.settled(x)).solver.quality == "exact":
+        if (
+            same
+            and isinstance(request.method, MAP | AutoInference)
+            and (settled := model.settled(x)).solver.quality == "exact"
+        ):
             others = None
             if isinstance(request.method, AutoInference):
                 order = np.argsort([slot.start + i for slot, _ in self._slots(model) for i in range(slot.size)])

@@ -167,7 +167,9 @@ class Learner:
     def with_transform(self, chooser: Observations, plain: Structure) -> Learnt:
         """Under the posterior mean of the power of y, which stands in for an average over the powers."""
         y, bounds = plain.data.given_y, flexible(plain).transform
-        logs = transforms.candidates(y, chooser.ends, "log", bounds) if chooser.given.settings.transform == "auto" else []
+        logs = (
+            transforms.candidates(y, chooser.ends, "log", bounds) if chooser.given.settings.transform == "auto" else []
+        )
         if not logs or len(y.unique()) < _FEWEST_VALUES:
             return self.climb(plain)
 

@@ -186,7 +186,11 @@ class Mode:
             half = np.linalg.qr(half)[0] * math.sqrt(pairs)
         standard = np.vstack([half, -half])
         X = self.x + _WIDENING * standard @ np.linalg.inv(np.linalg.cholesky(self.information))
-        logs = np.array([self.log_likelihood(variances) for variances in np.exp(X)]) + self.prior.log_density(X) + 0.5 * (standard**2).sum(1)
+        logs = (
+            np.array([self.log_likelihood(variances) for variances in np.exp(X)])
+            + self.prior.log_density(X)
+            + 0.5 * (standard**2).sum(1)
+        )
         weights = np.exp(logs - logs.max())
         return X, weights / weights.sum()
 
