@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.fitting import newton
+from gpframe.fitting import missed, newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.model.joint import Model
 from gpframe.solvers.base import Evaluation, Need, Problem, Solver
@@ -92,12 +92,20 @@ class ModelTuner:
                 break
         return Tuned(model, best)
 
-    def evaluate(self, solver: Solver, rows: int, start: Fit) -> Tuned:
+    def evaluate(self, solver: Solver, rows: int | Tensor, start: Fit) -> Tuned:
         assert isinstance(start, Tuned)
         model = self._subset(solver, rows, start.best.x)
         point = newton.attempt(model.at, start.best.x, Need.VALUE)
         value, information = -math.inf if point is None else point.value, start.best.information / start.rows
         return Tuned(model, replace(start.best, value=value, information=information * len(model.data), point=None))
+
+    def look_closer(self, fit: Fit, order: Tensor) -> Tuned:
+        assert isinstance(fit, Tuned)
+        if (start := missed.better_start(fit.model, fit.best, order)) is None:
+            return fit
+        fit.best.point = None  # Two evaluations at once would double the memory.
+        rival = self.climber.climb(fit.model, start, fit.rows <= PRECISE_ROWS, to_beat=fit.value)
+        return replace(fit, best=rival) if rival.value > fit.value else fit
 
     def with_lengths_times(self, fit: Fit, factor: float) -> Tuned:
         assert isinstance(fit, Tuned)

@@ -60,8 +60,11 @@ class Tuner(Protocol):
             dtype: The precision for this climb, in place of the problem's.
         """
 
-    def evaluate(self, solver: Solver, rows: int, start: Fit) -> Fit:
+    def evaluate(self, solver: Solver, rows: int | torch.Tensor, start: Fit) -> Fit:
         """The same without climbing."""
+
+    def look_closer(self, fit: Fit, order: torch.Tensor) -> Fit:
+        """The fit or, if its residuals are correlated along this order of its rows, a higher mode that explains them."""
 
     def with_lengths_times(self, fit: Fit, factor: float) -> Fit:
         """A last fit, whose length scales are multiplied by this factor once inference has run."""

@@ -48,18 +48,17 @@ class StateSpace(Solver):
         return usual if problem.kernel.parts else min(usual, _PILOT_ROWS)
 
     def score(self, tuner: Tuner, start: Fit) -> Fit:
-        n = tuner.problem.rows
-        return tuner.climb(self, stretches(_time_order(tuner.problem), _SCORE_ROWS) if n > 2 * _SCORE_ROWS else n, start)
+        """A pilot's mode is judged as it is. A kernel that has no value yet has not been fitted, so it climbs first."""
+        n, attempt = tuner.problem.rows, tuner.evaluate if math.isfinite(start.value) else tuner.climb
+        return attempt(self, stretches(_time_order(tuner.problem), _SCORE_ROWS) if n > 2 * _SCORE_ROWS else n, start)
 
     def tune(self, tuner: Tuner, start: Fit) -> Fit:
         """Climb on more and longer stretches of rows, so that all the rows need only a step or two."""
-        n = tuner.problem.rows
-        if sizes := [n // _GROWTH**k for k in range(n.bit_length(), 0, -1) if n // _GROWTH**k >= _SCORE_ROWS / 2]:
-            order = _time_order(tuner.problem)
-            for size in sizes:
+        n, order = tuner.problem.rows, _time_order(tuner.problem)
+        for size in (n // _GROWTH**level for level in range(n.bit_length(), 0, -1)):
+            if size >= _SCORE_ROWS / 2:
                 start = tuner.climb(self, stretches(order, size), start)
-            del order
-        return tuner.climb(self, n, start)
+        return tuner.look_closer(tuner.climb(self, n, start), order)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return StateSpacePlan(problem)
