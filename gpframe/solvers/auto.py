@@ -10,6 +10,8 @@ from gpframe.solvers.base import Plan, Problem, Solver
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse, pivots
+from gpframe.solvers.state_space import costs
+from gpframe.solvers.state_space.solver import StateSpace
 from gpframe.solvers.tuning import Fit, Tuner
 
 #: An exact fit of this many rows takes a few seconds.
@@ -18,6 +20,8 @@ EXACT_ROWS = 4000
 EXACT_ROWS_LATENT = 2000
 #: Up to this many rows, one exact factorisation is still quick, though a dozen are not.
 CONDITIONED_ROWS = 10_000
+# Above this many rows, a state whose size only the pilot fit can tell is worth waiting for. Below, exact is quick.
+_WORTH_WAITING = 2000
 # The sparse solver is tried with at most this many points. With more, neighbours are quicker.
 _MOST_INDUCING = 640
 # It is chosen if the variance that its points leave unexplained is under this share of the noise.
@@ -30,11 +34,19 @@ _LATENT_NEIGHBOURS = 250
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Auto(Solver):
-    """Exact while that is quick. Then sparse if a few hundred points explain the kernel, and else neighbours."""
+    """Exact while that is quick, by the state-space solver if that is quicker still.
+
+    Then sparse if a few hundred points explain the kernel, and else neighbours.
+    """
 
     quality = "undecided"
 
     def choose(self, problem: Problem, noise_var: float | None) -> Solver:
+        if costs.is_quicker(problem, EXACT_ROWS):
+            if noise_var is not None or costs.has_fixed_size(problem):
+                return StateSpace()
+            if problem.rows > _WORTH_WAITING:
+                return self
         if problem.stream is None and problem.rows <= (EXACT_ROWS_LATENT if problem.latent else EXACT_ROWS):
             return Exact()
         if noise_var is None:

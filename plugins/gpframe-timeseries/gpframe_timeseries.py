@@ -12,6 +12,14 @@ import gpframe as gp
 
 
 class _OneColumn(gp.Kernel):
+    class Settings(gp.Settings):
+        rough: bool = Field(
+            default=False, description="Decay as exp(-|τ|/ℓ), not exp(-τ²/2ℓ²). It allows solver='state_space'."
+        )
+
+    def _decay(self, lag: Tensor, length_scale: Tensor) -> Tensor:
+        return torch.exp(lag.abs() / -length_scale if self.settings.rough else lag * lag * (-0.5 / length_scale**2))
+
     def check_inputs(self, X: Tensor) -> None:
         if X.shape[-1] != 1:
             raise gp.InputError(f"{self.name()} takes one column, not {X.shape[-1]}. Choose it with columns=[...]")
@@ -27,16 +35,13 @@ class SpectralMixture(_OneColumn):
     period = gp.Hyper(1.0, "period", size="components")
     length_scale = gp.Hyper(1.0, "length", size="components")
 
-    class Settings(gp.Settings):
+    class Settings(_OneColumn.Settings):
         components: int = Field(default=4, ge=1, le=50)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         lag = X1 - X2.mT
-        square = lag * lag
         parts = zip(self.weight, self.period, self.length_scale, strict=True)
-        return torch.stack(
-            [w * torch.exp(square * (-0.5 / s**2)) * torch.cos(lag * (2 * math.pi / p)) for w, p, s in parts]
-        ).sum(0)
+        return torch.stack([w * self._decay(lag, s) * torch.cos(lag * (2 * math.pi / p)) for w, p, s in parts]).sum(0)
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.weight.sum().expand(X.shape[:-1])
@@ -44,10 +49,24 @@ class SpectralMixture(_OneColumn):
     def spectrum(self, rng: np.random.Generator, count: int, d: int) -> gp.Spectrum:
         owner = np.arange(count) % self.settings.components
         share = self.weight.new_tensor(count / np.bincount(owner)[owner])
-        normal, index = self.weight.new_tensor(rng.standard_normal(count)), owner.tolist()
+        draws = rng.standard_cauchy(count) if self.settings.rough else rng.standard_normal(count)
+        offsets, index = self.weight.new_tensor(draws), owner.tolist()
         signs = self.weight.new_tensor(rng.choice([-1.0, 1.0], count))
-        frequencies = signs * 2 * math.pi / self.period[index] + normal / self.length_scale[index]
+        frequencies = signs * 2 * math.pi / self.period[index] + offsets / self.length_scale[index]
         return gp.Spectrum(frequencies[:, None], self.weight[index] * share)
+
+    def state_space(self, time: Tensor, step: Tensor) -> gp.StateSpaceForm | None:
+        """Each component is a point in the plane that turns and fades, and f adds up their first coordinates."""
+        if not self.settings.rough:
+            return None
+        fading, angle = step[:, None] / self.length_scale, step[:, None] * (2 * math.pi / self.period)
+        cos, sin = (torch.diag_embed(torch.exp(-fading) * part) for part in (angle.cos(), angle.sin()))
+        return gp.StateSpaceForm(
+            readout=torch.cat([torch.ones_like(self.weight), torch.zeros_like(self.weight)]),
+            covariance=torch.diag(self.weight.repeat(2)),
+            transition=torch.cat([torch.cat([cos, -sin], 2), torch.cat([sin, cos], 2)], 1),
+            noise=torch.diag_embed((self.weight * -torch.expm1(-2 * fading)).repeat(1, 2)),
+        )
 
     def starts(self, X: np.ndarray, y: np.ndarray) -> list[dict[str, Any]]:
         """The periodogram's peaks, with a trend and without, each as a steady cycle and as a passing one."""
@@ -80,7 +99,7 @@ class ChangePoint(_OneColumn):
     delay = gp.Hyper(1.0, "length")
     width = gp.Hyper(1.0, "length")
 
-    class Settings(gp.Settings):
+    class Settings(_OneColumn.Settings):
         start: float = Field(default=0.0, description="A time before the change, such as the first in the data.")
 
     def _gates(self, X: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,10 +107,22 @@ class ChangePoint(_OneColumn):
         return torch.sigmoid(-after), torch.sigmoid(after)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
-        square = (X1 - X2.mT) ** 2
+        lag = X1 - X2.mT
         parts = zip(self._gates(X1), self._gates(X2), self.signal_var, self.length_scale, strict=True)
-        before, after = (v * a * b.mT * torch.exp(square * (-0.5 / s**2)) for a, b, v, s in parts)
+        before, after = (v * a * b.mT * self._decay(lag, s) for a, b, v, s in parts)
         return before + after
+
+    def state_space(self, time: Tensor, step: Tensor) -> gp.StateSpaceForm | None:
+        """Both regimes run all the time, and the gates choose which is read."""
+        if not self.settings.rough:
+            return None
+        fading = step[:, None] / self.length_scale
+        return gp.StateSpaceForm(
+            readout=self._gates(time),
+            covariance=torch.diag(self.signal_var),
+            transition=torch.diag_embed(torch.exp(-fading)),
+            noise=torch.diag_embed(self.signal_var * -torch.expm1(-2 * fading)),
+        )
 
     def starts(self, X: np.ndarray, y: np.ndarray) -> list[dict[str, Any]]:
         """A change at each tenth of the data, from a slow regime to a quick one and the reverse."""

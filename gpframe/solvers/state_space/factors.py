@@ -23,6 +23,12 @@ _FLOOR_ROWS = 10_000
 _COPIES = 4
 
 
+def require_memory(problem: Problem, system: System) -> None:
+    n, m = len(problem.X), system.feature_count
+    job, way_out = f"A state-space fit of {n:,} rows with {m} features", "Use fewer rows, or solver='auto'"
+    devices.require_memory(8 * _COPIES * n * (m + problem.mean.size + 1), problem.X.device, job, way_out)
+
+
 class Factors:
     """Everything here is in time order, and has no graph.
 
@@ -35,8 +41,7 @@ class Factors:
         self.problem, self.system, self.X, self.y, self.noise = problem, system, X, y, noise
         n, m = len(X), system.feature_count
         self.floor = rounding_floor(min(n, _FLOOR_ROWS), torch.float64, problem.rounding_margin)
-        job, way_out = f"A state-space fit of {n:,} rows with {m} features", "Use fewer rows or fewer features"
-        devices.require_memory(8 * _COPIES * n * (m + problem.mean.size + 1), X.device, job, way_out)
+        require_memory(problem, system)
         self.total = torch.hypot(noise, self.floor * system.kernel.diag(X))
         self.filter = Filter(system, X, self.total)
         whitened = self.filter.whiten(self.columns())

@@ -12,7 +12,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, Solver
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.state_space import derivatives
-from gpframe.solvers.state_space.factors import Factors
+from gpframe.solvers.state_space.factors import Factors, require_memory
 from gpframe.solvers.state_space.ordering import Ordering
 from gpframe.solvers.state_space.posterior import StateSpacePosterior
 from gpframe.solvers.state_space.system import System, terms_of, time_column
@@ -37,8 +37,9 @@ class StateSpace(Solver):
     name = "state_space"
     quality = "exact"
 
+    @torch.no_grad()
     def check(self, problem: Problem) -> None:
-        system_of(problem)
+        require_memory(problem, System(problem.bound_kernel(), problem.X[:1]))
 
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return torch.float64
@@ -62,12 +63,6 @@ class StateSpace(Solver):
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return StateSpacePlan(problem)
-
-
-@torch.no_grad()
-def system_of(problem: Problem) -> System:
-    """At the best hyperparameters known so far. An InputError says why the kernel has no such form."""
-    return System(problem.bound_kernel(), problem.X[:1])
 
 
 def _ordering(problem: Problem) -> Ordering:

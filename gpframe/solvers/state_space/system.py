@@ -20,7 +20,7 @@ from gpframe.kernels.spectra import Finite
 from gpframe.solvers.state_space import stacks
 
 # Rows are filtered in segments whose stacks of d×d matrices hold about this many numbers, and so stay in cache.
-_SEGMENT_NUMBERS = 2**18
+_SEGMENT_NUMBERS = 2**19
 # No segment is so short that Python's share of its time is large.
 _FEWEST_ROWS = 512
 
@@ -142,6 +142,11 @@ class System:
         self.size = max((span.stop for span in self.states.values()), default=1)
         self.feature_count = max((span.stop for span in self.weights.values()), default=0)
         self.segment_rows = max(_SEGMENT_NUMBERS * linalg.device_factor(row.device) ** 2 // self.size**2, _FEWEST_ROWS)
+
+    @property
+    def uses_time(self) -> bool:
+        """Whether any factor has a state-space form, and not only features."""
+        return any(isinstance(factor, markov.Dynamic) for term in self.terms for factor in term.factors)
 
     def segments(self, n: int) -> list[slice]:
         return list(linalg.spans(n, self.segment_rows))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpframe.kernels.base import Kernel
-from gpframe.testing.kernels import derivatives, shortcuts, usage, validity
+from gpframe.testing.kernels import derivatives, shortcuts, state_space, usage, validity
 from gpframe.testing.kernels.cases import Case, cases
 
 Check = Callable[[Kernel], None]
@@ -32,4 +32,5 @@ CHECKS: dict[str, Check] = {
     "parameters": _on_cases(usage.parameters),
     "saving": _on_cases(usage.saving),
     "spectrum": _on_cases(shortcuts.spectrum),
+    "state space": _on_cases(state_space.form),
 }

@@ -4,7 +4,11 @@ from gpframe_timeseries import ChangePoint, SpectralMixture
 
 import gpframe as gp
 
-test_conformance = gp.testing.kernel_tests(SpectralMixture([1, 3], [0.7, 5], components=2), ChangePoint(start=-1))
+ROUGH = [SpectralMixture([1, 3], [0.7, 5], components=2, rough=True), ChangePoint(start=-1, rough=True)]
+
+test_conformance = gp.testing.kernel_tests(
+    SpectralMixture([1, 3], [0.7, 5], components=2), ChangePoint(start=-1), *ROUGH
+)
 
 X = np.linspace(0, 20, 250)[:, None]
 NOISE = 0.1 * np.random.default_rng(0).normal(size=250)
@@ -26,3 +30,13 @@ def test_a_change_of_pace_is_found():
 def test_more_than_one_column_is_refused():
     with pytest.raises(ValueError, match="one column"):
         SpectralMixture().compute(np.zeros((3, 2)))
+
+
+@pytest.mark.parametrize("kernel", ROUGH, ids=lambda kernel: kernel.name())
+def test_the_rough_kernels_are_exact_under_the_state_space_solver(kernel):
+    gp.testing.check_solver("state_space", ["value", "gradient", "predictions"], kernel=kernel)
+
+
+def test_the_smooth_kernels_are_refused_by_it():
+    with pytest.raises(gp.InputError, match="SpectralMixture has no state-space form"):
+        gp.GPRegressor(SpectralMixture(), solver="state_space").fit(X, NOISE)
