@@ -13,6 +13,7 @@ from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_
 from gpframe.choice.forms import Form, Forms
 from gpframe.choice.kernels import Kernels, with_own_priors
 from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
+from gpframe.choice.permitted import Permitted
 from gpframe.choice.residuals import NoiseFit
 from gpframe.choice.series import fit as series
 from gpframe.data.dataset import Data
@@ -138,7 +139,8 @@ class _Procedure:
             return continued
         size = _SAMPLE_ROWS if request.likelihood.conjugate else _SAMPLE_ROWS_LATENT
         sample = replace(whole, data=whole.data.take(slice(None) if len(data) <= size else self.order[:size]))
-        kernels = Kernels(self.exact, Forms(sample.data)) if request.chooses_kernel else None
+        fitter = Permitted.of(self.exact, request.solver, self.plain.problem)
+        kernels = Kernels(fitter, Forms(sample.data)) if request.chooses_kernel else None
         best, noise = self._on_sample(sample, kernels)
         if len(sample.data) < data.rows:
             return self._on_all_rows(whole, best, kernels)
@@ -188,7 +190,7 @@ class _Procedure:
             if (finder := ModeFinder(model, self.exact.climber(model))).is_pilot:
                 logs, seen_rows = named_logs(model, finder.find(start_from(model, logs), seen_rows).x), len(whole.data)
             fitter = Fitter(lambda structure: self._build(structure, request.solver), request.tick, pilot)
-            kernels = replace(kernels, fitter=fitter, doubt=_DOUBT)
+            kernels = replace(kernels, fitter=Permitted.of(fitter, request.solver, model.problem), doubt=_DOUBT)
             first = fitter.climb(whole, pilot, logs)
             if first and (best := kernels.on_denser_rows(first)).model is not first.model:
                 whole, logs, reasons = best.structure, best.logs, best.reasons
