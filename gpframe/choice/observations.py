@@ -1,8 +1,7 @@
 """Choose the transform of y and the shape of the noise."""
 
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +9,8 @@ import torch
 
 from gpframe.choice import transforms
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure
-from gpframe.choice.kernels import CLEAR, K, nats
+from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.residuals import NoiseFit, Residuals, Shape, fit_noise
-from gpframe.data.dataset import Data
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.noise import PREDICTION, Noise
 from gpframe.likelihoods.transforms import Transform
@@ -50,7 +48,9 @@ class Observations:
         bounds = transforms.bounded(y, self.ends)
         return bounds if name == "auto" else transforms.named(name, y, self.ends, bounds)
 
-    def fit_noise(self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None) -> NoiseFit:
+    def fit_noise(
+        self, structure: Structure, held_out: Moments, noise_var: float, start: Shape | None = None
+    ) -> NoiseFit:
         """From these rows' predictions given the other rows."""
         likelihood, data, settings = flexible(structure), structure.data, self.given.settings
         y, sides = data.given_y, likelihood.sides(data.given_y)
@@ -69,7 +69,9 @@ class Observations:
     def noise_of(self, candidate: Candidate, start: Shape | None = None) -> NoiseFit:
         return self.fit_noise(candidate.structure, candidate.held_out, candidate.noise_var, start)
 
-    def best(self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]) -> tuple[Candidate, NoiseFit]:
+    def best(
+        self, fitter: Fitter, plain: Candidate, refit: Callable[[Candidate], Candidate]
+    ) -> tuple[Candidate, NoiseFit]:
         """With the best transform and its noise. ``refit`` may improve a transformed candidate's kernel.
 
         A transform is judged with the noise's shape fitted too, since either could explain an uneven spread.
@@ -83,7 +85,6 @@ class Observations:
             own, rival = self.settled(fitter, *own), self.settled(fitter, *rival)
         transform, gain = flexible(found.structure).transform, _score(*rival) - _score(*own)
         assert transform is not None
-        if os.environ.get("V"): print("   ", transform.describe(), round(gain, 1))
         if gain > CLEAR + _cost(transform):
             reason = f"The GP models {transform.describe()}, which predicts left-out rows better by {nats(gain)}"
             own = rival[0].because(transform=reason), rival[1]
@@ -94,7 +95,9 @@ class Observations:
     ) -> Candidate | None:
         """The fit under the most promising transform, if any promises a gain."""
         y, bounds = plain.structure.data.given_y, flexible(plain.structure).transform
-        if self.given.settings.transform != "auto" or not (options := transforms.candidates(y, self.ends, "auto", bounds)):
+        if self.given.settings.transform != "auto" or not (
+            options := transforms.candidates(y, self.ends, "auto", bounds)
+        ):
             return None
         costs = np.array([_cost(option) for option in options])
         first, *others = _quick_scores(plain, [bounds, *options])
@@ -126,7 +129,9 @@ class Observations:
         data = replace(data, noise_scale=scale * (noise_var / noise.noise_var))
         return replace(structure, likelihood=likelihood, data=data), {"noise_var": np.log([noise.noise_var])}
 
-    def settled(self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS) -> tuple[Candidate, NoiseFit]:
+    def settled(
+        self, fitter: Fitter, candidate: Candidate, noise: NoiseFit, rounds: int = _MOST_ROUNDS
+    ) -> tuple[Candidate, NoiseFit]:
         """Weight the rows, fit the GP again and learn the noise again, in turn, while left-out rows gain by it."""
         latest = noise
         for _ in range(rounds if needs_weights(candidate.structure, noise) else 0):
@@ -135,13 +140,26 @@ class Observations:
                 break
             after = self.noise_of(better, latest.shape)
             gain = after.score - latest.score
-            if os.environ.get("V"): print("    round", round(gain, 1))
             if gain < -CLEAR:
                 break
             candidate, latest = better, after
             if gain < _SETTLED * len(structure.data):
                 break
         return candidate, latest
+
+    def explained(self, reasons: Mapping[str, str], structure: Structure, noise: NoiseFit) -> dict[str, str]:
+        """The reasons so far, with those for the noise, and with what was left open but found no support."""
+        found, settings = {**reasons, **_reasons(structure, noise)}, self.given.settings
+        options = [
+            ("transform", settings.transform, "a transform of y"),
+            ("noise", settings.varying_noise, "noise that varies"),
+            ("tails", settings.heavy_tails, "heavy tails"),
+        ]
+        if unused := [
+            words for topic, setting, words in options if setting == "auto" and not {topic, "warm"} & {*found}
+        ]:
+            found["unused"] = f"The data give no clear support for {' or '.join(unused)}"
+        return found
 
 
 def is_censored(structure: Structure) -> bool:
@@ -159,7 +177,9 @@ def _cost(transform: Transform) -> float:
 def _quick_scores(candidate: Candidate, options: list[Transform | None]) -> np.ndarray:
     point, held_out = candidate.point, candidate.held_out
     assert isinstance(point, GaussianPoint)
-    return transforms.scores(options, candidate.structure.data.given_y, point.evaluation, held_out.variance).cpu().numpy()
+    return (
+        transforms.scores(options, candidate.structure.data.given_y, point.evaluation, held_out.variance).cpu().numpy()
+    )
 
 
 def _score(candidate: Candidate, noise: NoiseFit) -> float:
@@ -168,7 +188,7 @@ def _score(candidate: Candidate, noise: NoiseFit) -> float:
     return noise.score + (float(transform.log_jacobian(y).sum()) if transform else 0.0)
 
 
-def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
+def _reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
     """What was chosen about the bounds and the noise, and why."""
     data, transform, found = structure.data, flexible(structure).transform, {}
     if (sides := flexible(structure).sides(data.given_y)) is not None and transform:
@@ -183,11 +203,12 @@ def reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
         names = ["the prediction" if i is None else str(data.layout.columns[i].name or f"column {i}") for i in columns]
         found["noise"] = (
             f"The noise's size varies with {', '.join(dict.fromkeys(names))}, about {noise.ratio:.2g}-fold, "
-            f"which fits the residuals better by {nats(noise.shape.gains[0])}. noise_var is its average"
+            f"which fits the residuals better by {nats(noise.shape.gains[0])}. The noise_var below is its average"
         )
     if not noise.noise.is_normal:
         found["tails"] = (
-            "The noise has heavy tails, so outliers count for less in the fit and widen the far quantiles. That fits "
-            f"the residuals better by {nats(noise.shape.gains[1])}"
+            "The noise has heavy or uneven tails, so outliers count for less in the fit and widen the far "
+            f"quantiles. That fits the residuals better by {nats(noise.shape.gains[1])}. It also sets noise_var, "
+            "which is then held fixed"
         )
     return found

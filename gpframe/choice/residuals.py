@@ -28,7 +28,7 @@ _MOST_CURVES = 5
 # The bulk, the shoulders and the outliers need a normal each.
 _MOST_NORMALS = 3
 # A curve must gain this many nats, besides the log of the number of inputs that it was picked from.
-_CURVE_COST = 2.0
+_CURVE_COST = 3.0
 # A further normal has three parameters. On normal noise it gains this many nats about once in a hundred fits.
 _NORMAL_COST = 5.0
 # The priors of a further normal's log odds, log width and mean, all against the first: rare, wide and near it. A mean
@@ -66,6 +66,10 @@ class Residuals:
         """One input in each row: the columns of X, and then the prediction."""
         return np.vstack([self.X.T, self.mean])
 
+    @property
+    def curve_cost(self) -> float:
+        return _CURVE_COST + math.log(len(self.inputs))
+
     @functools.cached_property
     def knots(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each input, distinct values that span it, and their ranks between 0 and 1."""
@@ -95,7 +99,7 @@ class Shape:
         amplitudes: For each input that has a curve, the prior variance of its coefficients.
         coefficients: The log variance of the first normal, and then each curve's coefficients.
         normals: For a mixture, the first normal's mean, and then each further one's log odds, log width and mean.
-        gains: The nats that the curves and the further normals gained when they were added, net of their cost.
+        gains: The nats that the curves and the further normals gained when they were added.
     """
 
     amplitudes: dict[int, float]
@@ -157,18 +161,18 @@ class _Density:
     def score(self) -> float:
         """The value, with the curves' coefficients integrated out and less the cost of each curve and normal."""
         shape, own, rows = self.shape, slice(1, len(self.shape.coefficients)), self.rows
-        if shape.amplitudes and len(shape.normals) and rows.sides is None:
+        if len(shape.normals) and rows.sides is None:
             weights, means, variances = shape.mixture()
             if weights @ (variances + means**2) * np.mean(self.std**2) > _MOST_OVERSTATED * np.mean(rows.values**2):
                 return -math.inf
-        cost = len(shape.amplitudes) * (_CURVE_COST + math.log(len(self.rows.inputs)))
+        cost = len(shape.amplitudes) * rows.curve_cost
         if shape.amplitudes:
             cost += 0.5 * (np.linalg.slogdet(self.information[own, own])[1] - np.log(self.precision[own]).sum())
         return self.value - cost - len(shape.normals) // 3 * _NORMAL_COST
 
     def slope(self, rough: bool) -> Slope:
         """The information is the sum of the rows' outer products of slopes, as in Berndt, Hall, Hall and Hausman."""
-        slopes, weights = self.in_log_variance()
+        slopes, _ = self.in_log_variance()
         scores = self.design * slopes[:, None]
         if len(self.weights) == 1:
             information = self.design.T @ (self.design * (0.5 * self.share**2 * self.informative).T)
@@ -287,7 +291,7 @@ def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Sh
             quiet, noisy = np.quantile(fit.std, [0.025, 0.975])
             return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet)
         score, kind, better = max(trials, key=lambda trial: trial[0])
-        gains = np.add(fit.shape.gains, (score - fit.score) * np.eye(2)[kind])
+        gains = np.add(fit.shape.gains, (score - fit.score + (rows.curve_cost, _NORMAL_COST)[kind]) * np.eye(2)[kind])
         fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))
 
 
@@ -301,7 +305,7 @@ def _as_noise(rows: Residuals, fit: _Density) -> tuple[Noise, float]:
         values = _cosines(ranks) @ own + (shape.coefficients[0] - math.log(level)) / len(shape.amplitudes)
         column = index if index < rows.X.shape[1] else PREDICTION
         curves.append(NoiseCurve(column, tuple(knots.tolist()), tuple(values.tolist())))
-    # By Akaike's argument, squared residuals on new rows are larger by 2/n for each parameter that these rows determine.
+    # By Akaike's argument, squared residuals on new rows are larger by 2/n for each parameter that is determined.
     determined = np.sum((1 - np.linalg.inv(fit.information).diagonal() * fit.precision)[1:])
     noise = Noise(tuple(curves), margin=math.exp(2 * determined / len(rows.mean)))
     if len(weights) == 1:

@@ -34,7 +34,9 @@ def bounded(y: Tensor, ends: tuple[float, float]) -> Transform | None:
     if len(values) < _FEWEST_VALUES:
         return None
     piles = [
-        bool(value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:_FEWEST_VALUES].max()))
+        bool(
+            value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:_FEWEST_VALUES].max())
+        )
         for value, end, own in [(values[0], ends[0], counts), (values[-1], ends[1], counts[::-1])]
     ]
     low, high = (end if piled else None for end, piled in zip(ends, piles, strict=True))
@@ -56,7 +58,7 @@ def candidates(y: Tensor, ends: tuple[float, float], name: str, bounds: Transfor
         powers = {"auto": _POWERS, "log": [0.0], "sqrt": [0.5]}.get(name, ())
         found += [Transform(power=power, origin=-shift, low=0.0) for power in powers for shift in shifts]
         if name == "logit" or (name == "auto" and np.quantile(values, 0.9) > _CROWDED * most):
-            found += _logits(values, ends, bounds and bounds.high)
+            found += _logits(values, ends, bounds.high if bounds else None)
     if name == "auto":
         low, middle, high = np.quantile(values, [0.1, 0.5, 0.9]).tolist()
         # Positive values that come near zero are taken to stop there.

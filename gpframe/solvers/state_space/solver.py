@@ -1,6 +1,7 @@
 """The state-space solver, and how it meets the solver protocol."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -11,10 +12,18 @@ from gpframe.kernels.base import Kernel
 from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, Solver
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.state_space import derivatives
-from gpframe.solvers.state_space.factors import Factors
+from gpframe.solvers.state_space.factors import Factors, require_memory
 from gpframe.solvers.state_space.ordering import Ordering
 from gpframe.solvers.state_space.posterior import StateSpacePosterior
 from gpframe.solvers.state_space.system import System, terms_of, time_column
+from gpframe.solvers.tuning import Fit, Tuner
+
+# A kernel of one part needs only this many rows in its pilot, since the climbs that follow see far more for less.
+_PILOT_ROWS = 300
+# Modes and kernels are compared on about this many rows. Fewer would hardly be quicker.
+_SCORE_ROWS = 4096
+# Each climb has this many times the rows of the one before, which then adds little to its time.
+_GROWTH = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,26 +37,57 @@ class StateSpace(Solver):
     name = "state_space"
     quality = "exact"
 
+    @torch.no_grad()
     def check(self, problem: Problem) -> None:
-        system_of(problem)
+        require_memory(problem, System(problem.bound_kernel(), problem.X[:1]))
 
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return torch.float64
+
+    def pilot_rows(self, problem: Problem) -> int:
+        usual = super().pilot_rows(problem)
+        return usual if problem.kernel.parts else min(usual, _PILOT_ROWS)
+
+    def score(self, tuner: Tuner, start: Fit) -> Fit:
+        """A pilot's mode is judged as it is. A kernel that has no value yet has not been fitted, so it climbs first."""
+        n, attempt = tuner.problem.rows, tuner.evaluate if math.isfinite(start.value) else tuner.climb
+        return attempt(self, stretches(_time_order(tuner.problem), _SCORE_ROWS) if n > 2 * _SCORE_ROWS else n, start)
+
+    def tune(self, tuner: Tuner, start: Fit) -> Fit:
+        """Climb on more and longer stretches of rows, so that all the rows need only a step or two."""
+        n, order = tuner.problem.rows, _time_order(tuner.problem)
+        for size in (n // _GROWTH**level for level in range(n.bit_length(), 0, -1)):
+            if size >= _SCORE_ROWS / 2:
+                start = tuner.climb(self, stretches(order, size), start)
+        return tuner.look_closer(tuner.climb(self, n, start), order)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         return StateSpacePlan(problem)
 
 
-@torch.no_grad()
-def system_of(problem: Problem) -> System:
-    """At the best hyperparameters known so far. An InputError says why the kernel has no such form."""
-    return System(problem.bound_kernel(), problem.X[:1])
+def _ordering(problem: Problem) -> Ordering:
+    return Ordering(problem.X[:, time_column(terms_of(problem.bound_kernel()))])
+
+
+def _time_order(problem: Problem) -> Tensor:
+    return _ordering(problem).sorted(torch.arange(len(problem.X), device=problem.X.device))
+
+
+def stretches(order: Tensor, count: int) -> Tensor:
+    """About ``count`` of these rows, in √count runs of √count neighbours. They show both the finest scales and the longest.
+
+    The golden ratio shifts each run within its share of the rows, so that no period can hide between them.
+    """
+    side = math.isqrt(count)
+    steps, share = torch.arange(side, device=order.device), len(order) // side
+    shifts = (steps * (math.sqrt(5) - 1) / 2).frac() * (share - side)
+    return order[((steps * share + shifts.long())[:, None] + steps).flatten()]
 
 
 class StateSpacePlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.order = Ordering(problem.X[:, time_column(terms_of(problem.bound_kernel()))])
+        self.order = _ordering(problem)
         self.X = self.order.sorted(problem.X.detach())
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "StateSpaceEvaluation":
