@@ -15,4 +15,4 @@ def test_each_example_runs_and_reports(path, tmp_path):
 
 def test_the_readme_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL).group(1)
-    assert "periodic.period" in run_python(code, cwd=tmp_path)
+    assert re.search(r"mean +std +lower +upper", run_python(code, cwd=tmp_path))

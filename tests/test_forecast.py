@@ -144,6 +144,13 @@ def test_what_cannot_be_forecast_is_refused_with_the_way_out():
     assert list(numbers.forecast(X=[2.0, 3.0], time="step").index) == [48, 49]
 
 
+def test_a_time_series_kernel_names_the_time_column_and_the_naive_season():
+    kernel = gp.Linear(columns="price") + gp.TimeSeries(periods=[24], columns="t")
+    model = gp.GPRegressor(kernel).fit(PAST[["price"]].assign(t=2 * np.arange(48)), PAST.sales)
+    assert list(model.forecast(2, X={"price": 3}, check=False).index) == [96, 98]
+    np.testing.assert_allclose(model.backtest(2, origins=1).forecasts.naive, PAST.sales[34:36])
+
+
 def test_counts_are_forecast_for_their_exposure(rng):
     exposure = rng.uniform(1, 9, 48)
     counts = rng.poisson(20 * exposure)

@@ -16,6 +16,7 @@ from gpframe.posterior import backtest as backtests
 from gpframe.posterior import overconfidence
 from gpframe.posterior.backtest import Backtest, History, Split
 from gpframe.posterior.ensemble import Ensemble
+from gpframe.posterior.times import naive_season, named_time
 from gpframe.report.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Verdicts:
 def forecast(
     estimator: "GPRegressor", steps: Any, level: float, X: Any, exposure: Any, y_var: Any, time: Any, check: bool
 ) -> pd.DataFrame:
-    training = estimator._fitted.model.data
+    training, time = estimator._fitted.model.data, named_time(estimator._fitted.model, time)
     require_share(level, "level")
     future = Future.read(training, steps, X, time)
     if exposure is None and training.log_exposure is not None:
@@ -66,7 +67,8 @@ def backtest(
     require_count(origins, "origins")
     if season is not None:
         require_count(season, "season")
-    history = History.of(model, timeline_of(model.data, time))
+    history = History.of(model, timeline_of(model.data, named_time(model, time)))
+    season = season or naive_season(model, history.timeline)
     with progress_bar(estimator.progress) as tick:
 
         def refit(split: Split) -> Ensemble:

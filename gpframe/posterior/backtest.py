@@ -164,9 +164,8 @@ class History:
 
 
 def run(
-    history: History, refit: Callable[[Split], Ensemble], steps: int, level: float, origins: int, season: int | None
+    history: History, refit: Callable[[Split], Ensemble], steps: int, level: float, origins: int, season: int
 ) -> Backtest:
-    season = history.timeline.step.season if season is None else season
     splits = history.splits(steps, origins)
     rows = pd.concat(_forecasts(history, refit, splits, level, season), keys=range(len(splits)))
     each = [{"rows": len(own), **_scores(own)} for _, own in rows.groupby(level=0)]

@@ -9,6 +9,7 @@ import pandas as pd
 from gpframe.data.inputs import as_vector, to_host
 from gpframe.data.timeline import as_index, time_column
 from gpframe.errors import InputError
+from gpframe.posterior.times import named_time
 
 # The history that is shown has this many times the forecast's length, so that the forecast stays wide enough to read.
 _HORIZONS_SHOWN = 6
@@ -39,7 +40,7 @@ class Chart:
             for own in ([level, 0.5] if level > 0.5 else [level])
         }
         data, ahead = estimator._fitted.model.data, bands[level].index
-        source = time_column(data.layout, time)
+        source = time_column(data.layout, named_time(estimator._fitted.model, time))
         times = to_host(data.unfilled()[:, data.layout.sources.index(source)])
         shown = times >= np.unique(times[~np.isnan(times)])[-max(_HORIZONS_SHOWN * ahead.nunique(), _FEWEST_SHOWN) :][0]
         history = pd.Series(to_host(data.given_y)[shown], as_index(data.layout.columns[source], times[shown]))
