@@ -73,7 +73,8 @@ def test_an_install_from_a_git_url_runs_the_main_job(tmp_path):
         run("git", *identity, *words, cwd=repository)
     pip("install", "--force-reinstall", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    command = re.search(r"^gpframe fit examples(.*\\\n)*.*", (ROOT / "README.md").read_text(), re.MULTILINE).group()
-    summary = run(*shlex.split(command.replace("\\\n", " ")), cwd=tmp_path)
-    assert float(re.search(r"periodic\.period +(\S+)", summary).group(1)) == pytest.approx(1, rel=0.005)
+    command = "gpframe forecast examples/data/mauna_loa.csv --target co2 --steps 12 --plot mauna_loa.png"
+    rows = re.findall(r"^2002\.\d+,([\d.]+),", run(*shlex.split(command), cwd=tmp_path), re.MULTILINE)
+    # The observatory's mean for 2002, which the file ends before, was about 373 ppm.
+    assert sum(map(float, rows)) / 12 == pytest.approx(373, abs=1.5)
     assert (tmp_path / "mauna_loa.png").stat().st_size > 10_000

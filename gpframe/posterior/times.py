@@ -13,7 +13,11 @@ from gpframe.model.joint import Model
 def named_time(model: Model, given: Any) -> Any:
     """The time column that the user gives, or else the one that a :class:`TimeSeries` kernel runs along."""
     layout = model.data.layout
-    if given is not None or len(layout.columns) == 1 or not any(isinstance(node, TimeSeries) for node in model.kernel.walk()):
+    if (
+        given is not None
+        or len(layout.columns) == 1
+        or not any(isinstance(node, TimeSeries) for node in model.kernel.walk())
+    ):
         return given
     places = torch.arange(layout.count, dtype=torch.float64, device=model.space.device)[None]
     found = {float(seen[0, 0]) for node, seen in model.kernel.visit(places) if isinstance(node, TimeSeries)}
@@ -25,5 +29,7 @@ def naive_season(model: Model, timeline: Timeline) -> int:
     step = timeline.step
     if step.season > 1 or timeline.column.kind != "number" or not isinstance(step, Even):
         return step.season
-    periods = [period for node in model.kernel.walk() if isinstance(node, TimeSeries) for period in node.settings.periods]
+    periods = [
+        period for node in model.kernel.walk() if isinstance(node, TimeSeries) for period in node.settings.periods
+    ]
     return max(round(min(periods) / step.size), 1) if periods else 1
