@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 
 import mpmath
 import numpy as np
@@ -161,6 +162,13 @@ def test_tiny_noise_and_long_length_scales_keep_their_digits(kernel, formula, rn
     np.testing.assert_allclose(np.ravel(model.predict([[50.5]], return_std=True, latent=True)), expected, rtol=1e-8)
 
 
+def test_a_sum_of_nearly_constant_terms_with_tiny_noise_is_the_same_backwards(rng):
+    X = rng.integers(0, 10_000, (10_000, 1)).astype(float)
+    y, kernel = 1e-7 * X[:, 0] + 1e-4 * rng.normal(size=len(X)), gp.Matern(2.5, 1e7) + gp.Matern(1.5, 1e9)
+    forwards, backwards = (conditioned(kernel, "state_space", sign * X, y, noise_var=1e-8) for sign in (1, -1))
+    assert forwards.log_marginal_likelihood() == pytest.approx(backwards.log_marginal_likelihood(), abs=1e-3)
+
+
 @given(st.integers(1, 5), st.floats(-30, 8))
 def test_the_poisson_tail_is_the_incomplete_gamma_function(count, log_x):
     x = torch.tensor([np.exp(log_x)], dtype=torch.float64)
@@ -177,6 +185,12 @@ def test_predictions_are_differentiable_in_the_queries():
         covariance = model.predict(queries, return_cov=True)[1]
         slopes.append([torch.autograd.grad(v.sum(), queries, retain_graph=True)[0] for v in (mean, std, covariance)])
     np.testing.assert_allclose(*slopes, atol=1e-8)
+
+
+def test_a_fitted_model_can_be_sent_to_another_process():
+    model = conditioned(KERNELS["warped"] + KERNELS["products"], "state_space", *series(30))
+    expected = model.predict(QUERIES, return_std=True)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(QUERIES, return_std=True), expected)
 
 
 def test_the_marginal_has_the_exact_gradients():

@@ -196,7 +196,7 @@ class Kernel(Component):
     def markov_terms(self, given: markov.View | None = None) -> list[markov.MarkovTerm]:
         """A bound kernel as a sum of products of state-space forms and features. ``given`` is its input."""
         columns = range(self.input_layout.count)
-        given = given or markov.View(lambda X: X, columns)
+        given = given or markov.View(columns)
         return self._markov_terms(given.then(self.select, None if self._coding else self._selected or columns))
 
     def _markov_terms(self, seen: markov.View) -> list[markov.MarkovTerm]:

@@ -60,13 +60,18 @@ MarkovTerm = tuple[Dynamic | Finite, ...]
 class View:
     """What one kernel sees of X. Each of its columns rises with one of ``columns``, unless that is None."""
 
-    select: Select
     columns: Sequence[int] | None
+    steps: tuple[Select, ...] = ()
 
-    def then(self, select: Select, columns: Sequence[int] | None) -> "View":
+    def select(self, X: Tensor) -> Tensor:
+        for step in self.steps:
+            X = step(X)
+        return X
+
+    def then(self, step: Select, columns: Sequence[int] | None) -> "View":
         """Through one more step, which keeps the order of these of its columns."""
         kept = None if self.columns is None or columns is None else [self.columns[column] for column in columns]
-        return View(lambda X: select(self.select(X)), kept)
+        return View(kept, (*self.steps, step))
 
 
 def no_form(reason: str) -> InputError:

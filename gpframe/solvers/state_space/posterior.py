@@ -19,7 +19,7 @@ from gpframe.solvers.state_space import stacks
 from gpframe.solvers.state_space.factors import Factors
 from gpframe.solvers.state_space.kalman import Filter, Smoothed, prior_times
 from gpframe.solvers.state_space.ordering import Ordering
-from gpframe.solvers.state_space.scans import Chain
+from gpframe.solvers.state_space.scans import Chain, advance
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,10 @@ class _Smoother:
         inward = self.system.at(earlier, X)[1]
         after = before - segment.rows.start
         k, first = (after - 1).clamp_min(0), first[..., None]
-        # One step of the filter from the row before, in Joseph's form. A query before all the rows has its prior.
-        gain = inward.A @ (segment.P[k] @ segment.h[k].mT / segment.S[k])
-        arrival = inward.A - gain * segment.h[k]
-        P = arrival @ segment.P[k] @ arrival.mT + gain * gain.mT * segment.noise[k] + inward.Q
-        m = inward.A @ smoothed.m[k] + gain * smoothed.v[k]
+        # One step of the filter from the row before. A query before all the rows has its prior instead.
+        scale = segment.noise[k].rsqrt()
+        P, gain, _ = advance(segment.P[k], segment.h[k] * scale, inward.A, inward.Q)
+        arrival, m = inward.A - gain * scale * segment.h[k], inward.A @ smoothed.m[k] + gain * scale * smoothed.v[k]
         P, m = torch.where(first, onward.P, P), torch.where(first, 0, m)
         carried = P @ onward.A.mT
         left = torch.eye(segment.size, dtype=P.dtype, device=P.device) - carried @ smoothed.N[after] @ onward.A

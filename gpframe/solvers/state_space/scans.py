@@ -20,22 +20,25 @@ def predicted_covariances(Z: Tensor, A: Tensor, Q: Tensor, start: Tensor) -> Ten
     (Z1, Z2), (A1, A2), (Q1, Q2) = halves(Z), halves(A), halves(Q)
     even = start
     if pairs := A2.shape[0]:
-        merged, transition, whitened = _advance(Q1[:pairs], Z2, A2, Q2)
-        root = joined_roots(Z1[:pairs], times(whitened, A1[:pairs]))
-        even = predicted_covariances(root, times(transition, A1[:pairs]), merged, start)
-    return interleaved(even, _advance(even[: A1.shape[0]], Z1, A1, Q1)[0])
+        merged, K, root = advance(Q1[:pairs], Z2, A2, Q2)
+        seen = times(Z2, A1[:pairs])
+        both = joined_roots(Z1[:pairs], times(root, seen))
+        even = predicted_covariances(both, times(K, -seen, times(A2, A1[:pairs])), merged, start)
+    return interleaved(even, advance(even[: A1.shape[0]], Z1, A1, Q1)[0])
 
 
-def _advance(P: Tensor, Z: Tensor, A: Tensor, Q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The next covariance, the map from this prediction's error to the next one's, and Z over its innovations' root.
+def advance(P: Tensor, Z: Tensor, A: Tensor, Q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One row's next covariance, its gain K, and L⁻¹ for the Cholesky factor L of its innovations' covariance.
 
-    Joseph's form is a sum of squares, so a variance that tiny noise leaves is not a difference of large ones.
+    It is Joseph's form, (A - KZ) P (A - KZ)ᵀ + KKᵀ + Q, which an error in K changes only to second order. That keeps
+    the tiny variances that tiny noise leaves. A - KZ is never formed, since in a sum of smooth terms it can be huge.
     """
     ZP = times(Z, P)
     root = inverse_root(times(ZP, Z.mT))
-    whitened, moved = times(root, Z), times(A, times(root, ZP).mT)
-    gain, transition = times(moved, root), times(-moved, whitened, A)
-    return times(times(transition, P), transition.mT, times(gain, gain.mT, Q)), transition, whitened
+    K = times(times(A, times(root, ZP).mT), root)
+    moved = times(K, -ZP, times(A, P))
+    found = times(times(moved, -Z.mT, K), K.mT, times(moved, A.mT, Q))
+    return torch.lerp(found, found.mT, 0.5), K, root
 
 
 def _transposed_times(F: Tensor, r: Tensor, plus: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def inverse_root(M: Tensor) -> Tensor:
     """L⁻¹, where LLᵀ = I + M and M is positive semi-definite."""
     n, size, _ = M.shape
     if size == 1:
-        return M.clamp_min(0).add_(1).rsqrt_()
+        return (M.clamp_min(0) + 1).rsqrt()
     identity = torch.eye(size, dtype=M.dtype, device=M.device)
     if not _by_entries(M):
         L, failed = torch.linalg.cholesky_ex(M + identity)
