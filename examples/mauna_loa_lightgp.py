@@ -13,6 +13,7 @@ train, test = table[table.year < 1992], table[table.year >= 1992]
 kernel = gp.Scale(gp.RBF(length_scale=10)) + gp.Scale(gp.Periodic(period=1)) + gp.Scale(gp.RBF(length_scale=0.5))
 model = gp.GPRegressor(kernel).fit(train[["year"]], train.co2)
 print(model.summary(), end="\n\n")
+print(model.backtest(120), end="\n\n")
 
 
 def scores(fitted: gp.GPRegressor) -> dict[str, float]:

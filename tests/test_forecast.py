@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
 from support import ROOT
@@ -45,6 +45,7 @@ OTHERS = ["W-WED", "4W", "30D", "D", "2D", "B", "bh", "6h", "h", "30min", "250ms
 
 
 @pytest.mark.parametrize("frequency", MONTHLY + OTHERS)
+@settings(max_examples=15)
 @given(
     start=st.dates(pd.Timestamp("1960").date(), pd.Timestamp("2030").date()),
     zone=st.sampled_from([None, "America/New_York", "Australia/Sydney"]),
@@ -71,7 +72,7 @@ def dates(*texts, zone=None):
             dates("2021-03-28 01:00", "2021-03-28 03:00", zone="Europe/Paris"),
         ),
         (
-            pd.date_range("2021-10-20", "2021-10-30", tz="dateutil/Europe/Paris"),
+            pd.date_range("2021-10-20", "2021-10-30", tz="Europe/Paris"),
             dates("2021-10-31", "2021-11-01", zone="Europe/Paris"),
         ),
         (

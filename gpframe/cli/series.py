@@ -32,7 +32,7 @@ class Series:
         """What names each row of the output: its time and, if times repeat, its other inputs."""
         found = (self.ahead[[self.time]] if times.is_unique else self.ahead).copy()
         found[self.time] = times.astype(str)
-        return found.astype(object).fillna("")
+        return found.astype(object).map(lambda cell: "" if pd.isna(cell) else cell)
 
 
 def read(args: argparse.Namespace) -> Series:
