@@ -18,8 +18,10 @@ from gpframe.data.months import YEAR, in_even_months
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs, tracked
 from gpframe.kernels.linear import Linear
+from gpframe.kernels.markov import MarkovTerm, View
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.season import Season
+from gpframe.kernels.spectra import Finite
 from gpframe.kernels.tangents import Linearization, Tangent
 from gpframe.kernels.walks import DampedTrend, OfTime, RandomWalk, origin_before
 from gpframe.parameters import hyperparameters
@@ -223,6 +225,15 @@ class TimeSeries(OfTime):
             lambda W: variances * (stack().flatten(1) @ W.flatten()),
             lambda: [Tangent(variance * matrix) for variance, matrix in zip(variances, stack(), strict=True)],
         )
+
+    def _markov_terms(self, seen: View) -> list[MarkovTerm]:
+        roots, elapsed = [variance.sqrt() for variance in self._variances()], seen.then(self._elapsed, [0])
+        return [
+            (Finite(lambda X, root=roots[index]: root.expand(len(X), 1), seen.select), *term)  # type: ignore[misc]
+            for index, shape in enumerate(self._form.shapes(roots[0].device))
+            if self._only is None or index in self._only
+            for term in shape.kernel.markov_terms(elapsed)
+        ]
 
     def linearization_cost(self) -> int:
         return 5

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.markov import StateSpaceForm
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.hyperparameters import Hyper
 
@@ -33,6 +34,10 @@ class _FromOrigin(OfTime):
     def elapsed(self, X: Tensor) -> Tensor:
         return (X - self.settings.origin).clamp_min(0)
 
+    def passing(self, time: Tensor, step: Tensor) -> Tensor:
+        """The part of each step that lies after the origin."""
+        return (step + (time - self.settings.origin).clamp_max(0)).clamp_min(0)
+
     def recentre(self, X: Tensor) -> None:
         self.settings = self.settings.model_copy(update={"origin": origin_before(float(X.min()), float(X.max()))})
 
@@ -56,6 +61,10 @@ class RandomWalk(_FromOrigin):
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var * self.elapsed(X)[..., 0]
 
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm:
+        grown, growth = self.signal_var * self.elapsed(time), self.signal_var * self.passing(time, step)
+        return StateSpaceForm([1.0], [[grown]], [[1.0]], [[growth]])
+
 
 class DampedTrend(_FromOrigin):
     """k = σ² (g(t) + g(t') - g(|t - t'|)) for g(t) = t/ℓ - 1 + exp(-t/ℓ), with t counted from the origin.
@@ -68,10 +77,20 @@ class DampedTrend(_FromOrigin):
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         t1, t2 = self.elapsed(X1) / self.length_scale, self.elapsed(X2).mT / self.length_scale
-        return self.signal_var * (_growth(t1) + _growth(t2) - _growth((t1 - t2).abs()))
+        lag = (t1 - t2).where(t1 >= t2, t2 - t1)  # Unlike abs, this keeps the second derivative at zero.
+        return self.signal_var * (_growth(t1) + _growth(t2) - _growth(lag))
 
     def diagonal(self, X: Tensor) -> Tensor:
         return 2 * self.signal_var * _growth(self.elapsed(X)[..., 0] / self.length_scale)
+
+    def state_space(self, time: Tensor, step: Tensor) -> StateSpaceForm:
+        """The state is the function and ℓ times its slope."""
+        t, u = self.elapsed(time) / self.length_scale, self.passing(time, step) / self.length_scale
+        faded, fading, variance = -(-t).expm1(), -(-u).expm1(), self.signal_var
+        P = [[2 * variance * _growth(t), variance * faded], [variance * faded, variance]]
+        cross = variance * fading**2
+        Q = [[(2 * variance * _growth(u) - cross).clamp_min(0), cross], [cross, variance * fading * (2 - fading)]]
+        return StateSpaceForm([1.0, 0.0], P, [[1.0, fading], [0.0, 1 - fading]], Q)
 
 
 def _growth(t: Tensor) -> Tensor:
