@@ -20,6 +20,7 @@ from gpframe.kernels.distances import Pairs, tracked
 from gpframe.kernels.linear import Linear
 from gpframe.kernels.markov import MarkovTerm, View
 from gpframe.kernels.matern import Matern
+from gpframe.kernels.oscillator import Oscillator
 from gpframe.kernels.season import Season
 from gpframe.kernels.spectra import Finite
 from gpframe.kernels.tangents import Linearization, Tangent
@@ -59,9 +60,10 @@ class Shape:
 class TimeSeries(OfTime):
     """k = trend + short-term memory + a season for each period: the default model of a column of dates.
 
-    The trend is a :class:`RandomWalk`, a :class:`DampedTrend` and a line. The memory is ``Matern(0.5)``. Each season is
-    a smooth :class:`Season` and a detailed one, and each of those again with a drift. Only their variances are learnt.
-    The trend's are what each term adds in one ``time_scale``. A fit reads the settings that are None from the rows.
+    The trend is a :class:`RandomWalk`, a brief and a lasting :class:`DampedTrend`, a line, and an :class:`Oscillator` for
+    swings such as the business cycle. The memory is ``Matern(0.5)``. Each season is a smooth :class:`Season` and a
+    detailed one, and each of those again with a drift. Only their variances are learnt, with time counted in
+    ``time_scale``. A fit reads the settings that are None from the rows.
 
     >>> [part.label for part in TimeSeries(periods=[12]).summands()]
     ['trend', 'short-term memory', 'season of 12']
@@ -70,8 +72,10 @@ class TimeSeries(OfTime):
     positional = ("periods",)
     level_var = Hyper(1.0, "variance")
     slope_var = Hyper(1.0, "variance")
+    long_slope_var = Hyper(1.0, "variance")
     line_var = Hyper(1.0, "variance")
-    memory_var = Hyper(1.0, "variance", size="memories")
+    cycle_var = Hyper(1.0, "variance")
+    memory_var = Hyper(1.0, "variance")
     season_var = Hyper(1.0, "variance", size="seasons")
     detail_var = Hyper(1.0, "variance", size="seasons")
     season_drift_var = Hyper(1.0, "variance", size="seasons")
@@ -85,10 +89,13 @@ class TimeSeries(OfTime):
         time_scale: PositiveFloat | None = Field(
             default=None, description="The unit of damping and memory: a year of months or quarters, or 12 steps."
         )
-        damping: PositiveFloat = Field(default=1.5, description="How many time scales a change of slope lasts.")
-        memory: tuple[PositiveFloat, ...] = Field(
-            default=(0.4,), min_length=1, max_length=8, description="How many time scales each memory term lasts."
+        damping: tuple[PositiveFloat, PositiveFloat] = Field(
+            default=(0.5, 4.0), description="How many time scales the two kinds of change in the slope last."
         )
+        cycle: tuple[PositiveFloat, PositiveFloat] = Field(
+            default=(3.0, 5.0), description="How many time scales the cycle keeps its phase, and its period in them."
+        )
+        memory: PositiveFloat = Field(default=0.4, description="How many time scales the memory lasts.")
         drift: tuple[PositiveFloat, PositiveFloat] = Field(
             default=(20.0, 20.0), description="How many periods a season's smooth drift lasts, and its detailed one."
         )
@@ -104,10 +111,6 @@ class TimeSeries(OfTime):
         @property
         def seasons(self) -> int:
             return len(self.periods)
-
-        @property
-        def memories(self) -> int:
-            return len(self.memory)
 
         @model_validator(mode="after")
         def _consistent(self) -> Self:
@@ -247,12 +250,14 @@ class _Form:
         self.shapes, self.table = functools.cache(self._shapes), functools.cache(self._table)
 
     def _terms(self) -> list[Shape]:
-        settings = self.settings
+        settings, (short, long) = self.settings, self.settings.damping
         found = [
             Shape("level_var", "trend", None, RandomWalk()),
-            Shape("slope_var", "trend", None, DampedTrend(settings.damping, settings.damping**2)),
+            Shape("slope_var", "trend", None, DampedTrend(short, short**2)),
+            Shape("long_slope_var", "trend", None, DampedTrend(long, long**2)),
             Shape("line_var", "trend", None, Linear()),
-            *(Shape("memory_var", "short-term memory", None, Matern(0.5, length)) for length in settings.memory),
+            Shape("cycle_var", "trend", None, Oscillator(length_scale=settings.cycle[0], period=settings.cycle[1])),
+            Shape("memory_var", "short-term memory", None, Matern(0.5, settings.memory)),
         ]
         resolved = [resolved_harmonics(period, settings.step) for period in settings.periods]
         for name, smooth, drift in [

@@ -35,8 +35,8 @@ _TOEPLITZ_STEPS = 12_000
 _MOST_FREE_COLUMNS = 250
 # It has one noise for all rows, so it leaves out those whose noise is this many times the usual.
 _IGNORED_NOISE = 4.0
-# The powers that y may be raised to, from the log to y itself.
-_POWERS = np.linspace(0, 1, 9)
+#: The powers that y may be raised to, from the log to y itself.
+POWERS = np.linspace(0, 1, 9)
 # The first fit is at this power, which is not far from any.
 _FIRST_POWER = 0.5
 # The noise is examined for heavy tails if a left-out row misses by this many standard deviations.
@@ -123,7 +123,7 @@ class Learner:
 
     def __init__(self, series: Series, tick: Tick) -> None:
         self.series, self.tick, times = series, tick, series.times
-        X = series.data.X.cpu()
+        X, self.table = series.data.X.cpu(), priors.table_for(series.kernel, times)
         bound = [effect.bind(X.new_zeros(1)) for effect in series.effects]
         self.columns = [_host(B - B.mean(0)) for B in (effect.features(effect.select(X)) for effect in bound)]
         self.rows, self.places = np.arange(len(X)), None
@@ -151,7 +151,7 @@ class Learner:
         """From where an earlier fit ended, at the scale of this y."""
         self.tick(f"the variances of a series of {len(self.rows):,} rows")
         series, y = self.series, _host(latent_guess(structure.likelihood, structure.data))
-        prior = priors.prior(series.kernel, series.times, y, len(series.effects))
+        prior = priors.prior(series.kernel, series.times, y, self.table, len(series.effects))
         if held_noise is not None and self.places is None:
             prior = Prior(np.append(prior.centre[:-1], math.log(held_noise)), np.append(prior.width[:-1], _HELD_WIDTH))
         # Where the regressors' coefficients are free, their variances are not learnt.
@@ -177,18 +177,11 @@ class Learner:
             return bounds if power == 1 else logs[-1].model_copy(update={"power": float(power)})
 
         first = self.climb(chooser.transformed(plain, raised(_FIRST_POWER)))
-        # Box and Cox's likelihood, with the variances' ratios as they are and their scale fitted again.
-        u = _host(y)[self.rows] - logs[-1].origin
-        Z = special.boxcox(u[:, None] / np.exp(np.log(u).mean()), _POWERS)
-        Z -= Z.mean(0)
-        scores = -0.5 * first.mode.terms.degrees * np.log((Z * first.mode.precision.times(Z)).sum(0))
-        table = priors.table_for(self.series.kernel, self.series.times)
-        chances = special.softmax(scores + priors.power_log_prior(table, _POWERS))
-        if not np.isfinite(chances).all():  # Some power of y has no noise at all.
-            return self.climb(plain, first)
-        index = np.abs(_POWERS - chances @ _POWERS).argmin()
-        transform = raised(_POWERS[index])
-        found = first if _POWERS[index] == _FIRST_POWER else self.climb(chooser.transformed(plain, transform), first)
+        scores = power_scores(first.mode, _host(y)[self.rows] - logs[-1].origin)
+        chances = special.softmax(scores + priors.power_log_prior(self.table, POWERS))
+        index = np.abs(POWERS - chances @ POWERS).argmin()
+        transform = raised(POWERS[index])
+        found = first if POWERS[index] == _FIRST_POWER else self.climb(chooser.transformed(plain, transform), first)
         if transform is bounds or transform is None:
             return found
         gain = scores[index] - scores[-1]
@@ -214,6 +207,13 @@ class Learner:
             structure = chooser.weighted(structure, noise, Moments(mean, variance))[0]
             learnt = self.climb(structure, learnt, noise.noise_var)
         return learnt, noise
+
+
+def power_scores(mode: Mode, y: np.ndarray) -> np.ndarray:
+    """Box and Cox's log likelihood of each power, with the mode's variances all scaled by one factor to suit it."""
+    Z = special.boxcox(y[:, None] / np.exp(np.log(y).mean()), POWERS)
+    Z -= Z.mean(0)
+    return -0.5 * mode.terms.degrees * np.log(np.maximum((Z * mode.precision.times(Z)).sum(0), np.finfo(float).tiny))
 
 
 def with_supported_seasons(learnt: Learnt, tick: Tick, needed: float) -> Learnt:
