@@ -27,7 +27,7 @@ for odd in (shard.rename(columns={"b": "c"}), shard.to_numpy(), shard.assign(c=1
         print("Refused:", error, file=sys.stderr)
 torch.distributed.destroy_process_group()
 """
-X, Y = table(900, 2)
+X, Y = table(1200, 2)
 
 
 def launch(folder, monkeypatch, dies):

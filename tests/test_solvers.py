@@ -143,7 +143,7 @@ def test_auto_has_no_step_at_its_switches(limits, monkeypatch):
         monkeypatch.setattr(auto, limit, 900)
     X = table(1400, 4)[0]
     y = np.sin(2 * X[:, 0]) * np.cos(X[:, 1] * X[:, 2]) + 0.05 * X[:, 3]
-    below, above, again = (gp.GPRegressor().fit(X[:n], y[:n]) for n in (900, 901, 901))
+    below, above, again = (gp.GPRegressor(gp.Matern(ard=True)).fit(X[:n], y[:n]) for n in (900, 901, 901))
     assert below.solver_ == gp.Exact()
     assert repr(above.solver_) != repr(below.solver_)
     assert rmse(above.predict(X[901:]), y[901:]) < 1.05 * rmse(below.predict(X[901:]), y[901:])

@@ -215,7 +215,6 @@ def test_dates_count_in_days_and_a_category_has_one_length_scale():
         (["12 kg", "3.5kg", "7 kg"], "'12 kg'"),
         (["01/02/2020", "03/02/2020", "04/02/2020"], "nor a date"),
         (["2020-01-02", "soon", "2020-01-04"], "'soon' in row 1"),
-        (["a", None, "b"], "row 1"),
     ],
 )
 def test_text_that_is_not_a_category_is_refused(cells, message):

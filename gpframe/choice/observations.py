@@ -59,7 +59,8 @@ class Observations:
         X, mean, variance, values = (tensor.cpu().numpy() for tensor in tensors)
         rows = Residuals(X, mean, variance, values, noise_var, None if sides is None else sides.cpu().numpy())
         wanted = settings.varying_noise, settings.heavy_tails
-        varying, heavy = (False if setting == "auto" and structure.noise_free else setting for setting in wanted)
+        shapeless = structure.noise_free or len(y.unique()) < transforms.FEWEST_VALUES
+        varying, heavy = (False if setting == "auto" and shapeless else setting for setting in wanted)
         found = fit_noise(rows, varying, heavy, start)
         if found.has_outliers and found.noise.curves and varying == "auto" and data.noise_scale is None:
             # Until outliers are weighted down they drag the fit near them, which looks like noise that varies.

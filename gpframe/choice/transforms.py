@@ -16,8 +16,9 @@ from gpframe.solvers.factorization import Factorization
 _POWERS = (0.0, 0.25, 0.5)
 # A power transform bends up to this many times the greatest y, which leaves room for growth beyond the data.
 _HEADROOM = 10.0
-# With fewer distinct values than this, y is a label or a rating. A transform would only space the values anew.
-_FEWEST_VALUES = 8
+#: With fewer distinct values than this, y is a label, a rating or a rare event. A transform would only space the values
+#: anew, and a rare one is no outlier.
+FEWEST_VALUES = 8
 # Rows pile up on a bound if it holds at least this many, and this share of them, which chance ties do not.
 _PILE_ROWS, _PILE_SHARE = 5, 0.02
 # It must also hold this many times the rows of any value next to it, or else y is merely rounded.
@@ -31,12 +32,10 @@ _DEGREES = 4.0
 def bounded(y: Tensor, ends: tuple[float, float]) -> Transform | None:
     """The identity within any bounds on which the rows pile up, as rainfall does on zero."""
     values, counts = (part.cpu().numpy() for part in y.unique(return_counts=True))
-    if len(values) < _FEWEST_VALUES:
+    if len(values) < FEWEST_VALUES:
         return None
     piles = [
-        bool(
-            value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:_FEWEST_VALUES].max())
-        )
+        bool(value == end and own[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y), _PILE_RATIO * own[1:FEWEST_VALUES].max()))
         for value, end, own in [(values[0], ends[0], counts), (values[-1], ends[1], counts[::-1])]
     ]
     low, high = (end if piled else None for end, piled in zip(ends, piles, strict=True))
@@ -49,7 +48,7 @@ def candidates(y: Tensor, ends: tuple[float, float], name: str, bounds: Transfor
     Each keeps to the ``bounds``, and none depends on y's unit.
     """
     (least, most), values = ends, y.cpu().numpy()
-    if least == most or (name == "auto" and len(np.unique(values)) < _FEWEST_VALUES):
+    if least == most or (name == "auto" and len(np.unique(values)) < FEWEST_VALUES):
         return []
     found: list[Transform] = []
     if least >= 0:

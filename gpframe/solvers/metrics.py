@@ -1,5 +1,6 @@
 """Metrics in which a kernel's most correlated rows are near, for sums too."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -43,7 +44,7 @@ def metrics_of(terms: Sequence[Kernel], X: Tensor) -> list[Metric]:
     """
     if any(term.coordinates(term.select(X[:1])) is None for term in terms):
         return []
-    own = [_coordinates_of(term) for term in terms]
+    own: list[Metric] = [functools.partial(_coordinates, term) for term in terms]
     if len(terms) == 1:
         return own
     probes, others = X[:: math.ceil(len(X) / _PROBES)], X[:: math.ceil(len(X) / _OTHERS)]
@@ -58,13 +59,10 @@ def metrics_of(terms: Sequence[Kernel], X: Tensor) -> list[Metric]:
     return [_joined(own, weights, X), *(m for m, r2 in zip(own, squares, strict=True) if _differs(r2, joint))]
 
 
-def _coordinates_of(term: Kernel) -> Metric:
-    def metric(X: Tensor) -> Tensor:
-        points = term.coordinates(term.select(X))
-        assert points is not None
-        return points
-
-    return metric
+def _coordinates(term: Kernel, X: Tensor) -> Tensor:
+    points = term.coordinates(term.select(X))
+    assert points is not None
+    return points
 
 
 def _squared_distances(A: Tensor, B: Tensor) -> Tensor:
@@ -88,14 +86,17 @@ def _differs(r2: Tensor, joint: Tensor) -> bool:
     return bool(ratios.max() > _ALIKE**2 * ratios.min())
 
 
+def _side_by_side(metrics: Sequence[Metric], weights: Sequence[float], X: Tensor) -> Tensor:
+    return torch.cat([math.sqrt(weight) * metric(X) for metric, weight in zip(metrics, weights, strict=True)], -1)
+
+
+def _turned(metric: Metric, centre: Tensor, axes: Tensor, X: Tensor) -> Tensor:
+    return (metric(X) - centre) @ axes
+
+
 def _joined(metrics: Sequence[Metric], weights: Sequence[float], X: Tensor) -> Metric:
     """The weighted coordinates side by side, turned so that they take no more columns than they span."""
-
-    def side_by_side(X: Tensor) -> Tensor:
-        return torch.cat([math.sqrt(weight) * metric(X) for metric, weight in zip(metrics, weights, strict=True)], -1)
-
-    points = side_by_side(X)
-    centre = points.mean(0)
+    whole = functools.partial(_side_by_side, metrics, weights)  # joblib can carry this, and not a closure.
+    centre = (points := whole(X)).mean(0)
     _, spreads, axes = torch.linalg.svd(torch.linalg.qr(points - centre, mode="r").R, full_matrices=False)
-    axes = axes[spreads >= _FLAT * spreads[0]].mT
-    return lambda X: (side_by_side(X) - centre) @ axes
+    return functools.partial(_turned, whole, centre, axes[spreads >= _FLAT * spreads[0]].mT)
