@@ -74,7 +74,9 @@ def theirs_predicting(
 
 
 def speed() -> None:
-    row("Rows", "Length", "Noise", "gpframe", "celerite2", "with windows", "Fit alone", "Its fit", "Nats ahead", "Error")
+    row(
+        "Rows", "Length", "Noise", "gpframe", "celerite2", "with windows", "Fit alone", "Its fit", "Nats ahead", "Error"
+    )
     for n in (30_000, 100_000):
         for length, noise in CASES:
             t, y, queries = series(n, length, noise)

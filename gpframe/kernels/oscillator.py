@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.errors import InputError
-from gpframe.kernels.base import Kernel
 from gpframe.kernels.markov import StateSpaceForm, poisson_tail
 from gpframe.kernels.spectra import Spectrum, strata
+from gpframe.kernels.walks import OfTime
 from gpframe.parameters.hyperparameters import Hyper
 
 # Below this, 1 - sin(x)/x cancels, and its series is used.
@@ -18,7 +17,7 @@ _SERIES_BELOW = 0.5
 _SERIES_TERMS = 7
 
 
-class Oscillator(Kernel):
+class Oscillator(OfTime):
     """k = σ² exp(-τ/ℓ) (cos ωτ + sin(ωτ) / ωℓ), for the lag τ = |x - x'| and ω = 2π / period, on one column.
 
     It is a damped oscillator that noise keeps in motion, such as a business cycle or the sunspots. The length scale is
@@ -32,10 +31,6 @@ class Oscillator(Kernel):
     length_scale = Hyper(1.0, "length")
     period = Hyper(1.0, "period")
     signal_var = Hyper(1.0, "variance")
-
-    def check_inputs(self, X: Tensor) -> None:
-        if X.shape[-1] != 1:
-            raise InputError(f"{self.name()} takes one column, not {X.shape[-1]}. Choose it with columns=[...]")
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         lag, omega = X1 - X2.mT, 2 * math.pi / self.period

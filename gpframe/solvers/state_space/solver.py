@@ -74,7 +74,7 @@ def _time_order(problem: Problem) -> Tensor:
 
 
 def stretches(order: Tensor, count: int) -> Tensor:
-    """About ``count`` of these rows, in √count runs of √count neighbours. They show both the finest scales and the longest.
+    """About ``count`` of these rows, in √count runs of √count neighbours, which show both fine and long scales.
 
     The golden ratio shifts each run within its share of the rows, so that no period can hide between them.
     """
