@@ -67,6 +67,7 @@ def empirical_bayes(cases: list[Case], rng: np.random.Generator, rounds: int = 8
         # The ridge settles statistics that say the same, as two of them do for years.
         W = np.linalg.solve(F.T @ F + np.diag([0.0, 1, 1, 1, 1]), F.T @ means)
         table = as_table(names, W.T, np.sqrt(np.mean((means - F @ W) ** 2 + variances, 0)).clip(LEAST_WIDTH))
+        table = priors.with_bend(table)
     return table
 
 
@@ -133,15 +134,21 @@ def for_forecasts(pool: Pool, table: priors.Table) -> priors.Table:
     first = float(pool.loss(starts[0], starts[1].exp(), starts[2]))
     optimiser = torch.optim.LBFGS(values, max_iter=30, line_search_fn="strong_wolfe")
 
+    # The bend's prior follows the line's.
+    source = [[*table].index(name.replace("bend", "line")) for name in table]
+    shift = torch.tensor([[priors.BEND * (name == "bend_var"), 0, 0, 0, 0] for name in table])
+
     def objective() -> Tensor:
         optimiser.zero_grad()
         moved = sum(k * (now - start).square().sum() for k, now, start in zip((1, 4, 1), values, starts, strict=True))
-        total = 100 * (pool.loss(W, log_widths.exp().clamp_min(LEAST_WIDTH), power) / first + PENALTY * moved)
+        loss = pool.loss(W[source] + shift, log_widths[source].exp().clamp_min(LEAST_WIDTH), power)
+        total = 100 * (loss / first + PENALTY * moved)
         total.backward()
         return total
 
     optimiser.step(objective)
     found = as_table([*table], W.detach().numpy(), log_widths.detach().exp().clamp_min(LEAST_WIDTH).numpy())
+    del found["bend_var"]
     return found | {"power": (power[0].item(), 0, 0, 0, 0, power[1].exp().item())}
 
 

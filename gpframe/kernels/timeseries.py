@@ -60,8 +60,8 @@ class Shape:
 class TimeSeries(OfTime):
     """k = trend + short-term memory + a season for each period: the default model of a column of dates.
 
-    The trend is a :class:`RandomWalk`, a brief and a lasting :class:`DampedTrend`, a line, and an :class:`Oscillator` for
-    swings such as the business cycle. The memory is ``Matern(0.5)``. Each season is a smooth :class:`Season` and a
+    The trend is a :class:`RandomWalk`, a brief and a lasting :class:`DampedTrend`, a line, a slow bend, and an
+    :class:`Oscillator` for swings such as the business cycle. The memory is ``Matern(0.5)``. Each season is a smooth :class:`Season` and a
     detailed one, and each of those again with a drift. Only their variances are learnt, with time counted in
     ``time_scale``. A fit reads the settings that are None from the rows.
 
@@ -74,6 +74,7 @@ class TimeSeries(OfTime):
     slope_var = Hyper(1.0, "variance")
     long_slope_var = Hyper(1.0, "variance")
     line_var = Hyper(1.0, "variance")
+    bend_var = Hyper(1.0, "variance")
     cycle_var = Hyper(1.0, "variance")
     memory_var = Hyper(1.0, "variance")
     season_var = Hyper(1.0, "variance", size="seasons")
@@ -92,6 +93,7 @@ class TimeSeries(OfTime):
         damping: tuple[PositiveFloat, PositiveFloat] = Field(
             default=(0.5, 4.0), description="How many time scales the two kinds of change in the slope last."
         )
+        bend: PositiveFloat = Field(default=60.0, description="The period of the trend's slow bend, in time scales.")
         cycle: tuple[PositiveFloat, PositiveFloat] = Field(
             default=(3.0, 5.0), description="How many time scales the cycle keeps its phase, and its period in them."
         )
@@ -256,6 +258,8 @@ class _Form:
             Shape("slope_var", "trend", None, DampedTrend(short, short**2)),
             Shape("long_slope_var", "trend", None, DampedTrend(long, long**2)),
             Shape("line_var", "trend", None, Linear()),
+            # One long wave, whose slope has the variance 1 as the line's has. Part of it is a steady acceleration.
+            Shape("bend_var", "trend", None, Season(settings.bend, (settings.bend / 2 / math.pi) ** 2, harmonics=1)),
             Shape("cycle_var", "trend", None, Oscillator(length_scale=settings.cycle[0], period=settings.cycle[1])),
             Shape("memory_var", "short-term memory", None, Matern(0.5, settings.memory)),
         ]

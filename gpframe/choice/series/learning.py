@@ -39,6 +39,8 @@ _IGNORED_NOISE = 4.0
 POWERS = np.linspace(0, 1, 9)
 # The first fit is at this power, which is not far from any.
 _FIRST_POWER = 0.5
+# If the greatest y is under this multiple of the least, every power is nearly straight, and needs clear support.
+_NARROW = 1.25
 # The noise is examined for heavy tails if a left-out row misses by this many standard deviations.
 _SUSPECT = 4.0
 # Rows are weighted and fitted again at most this many times.
@@ -180,6 +182,8 @@ class Learner:
         scores = power_scores(first.mode, _host(y)[self.rows] - logs[-1].origin)
         chances = special.softmax(scores + priors.power_log_prior(self.table, POWERS))
         index = np.abs(POWERS - chances @ POWERS).argmin()
+        if scores[index] - scores[-1] < CLEAR and chooser.ends[1] < _NARROW * chooser.ends[0]:
+            index = len(POWERS) - 1
         transform = raised(POWERS[index])
         found = first if POWERS[index] == _FIRST_POWER else self.climb(chooser.transformed(plain, transform), first)
         if transform is bounds or transform is None:

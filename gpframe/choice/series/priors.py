@@ -38,15 +38,26 @@ GENERAL: Table = {name: (constant, 0, 0, 0, 0, width) for name, (constant, width
 _BOUNDS = np.array([[-4.0, -4.0, -1.0, -1.5], [1.5, 3.0, 1.5, 0.0]])
 # A series that repeats exactly has no changes, so its size is at least this share of its variance.
 _LEAST_SIZE = 1e-6
+#: M3's series are too short to show a slow bend, so its prior is the line's, with the log variance moved by this much.
+#: This and the bend's period were chosen on Mauna Loa's carbon dioxide.
+BEND = -1.5
 # The length of a series is counted in this many time scales, which is a typical length.
 _USUAL_SPAN = 10
+# It is taken to be at most this many steps, since none of M3's is longer.
+_LONGEST = 144
 
 
 def table_for(kernel: TimeSeries, times: Times) -> Table:
     steps, periods = kernel.settings.time_scale / kernel.settings.step, kernel.settings.periods
     like_m3 = times.step >= MONTH if times.dated else periods in ((), (kernel.settings.time_scale,))
     nearest = min(LEARNT, key=lambda own: abs(np.log(own / steps)) + 1e-3 / own)
-    return GENERAL | LEARNT[nearest] if like_m3 else GENERAL
+    table = GENERAL | LEARNT[nearest] if like_m3 else GENERAL
+    return with_bend(table)
+
+
+def with_bend(table: Table) -> Table:
+    constant, *rest = table["line_var"]
+    return table | {"bend_var": (constant + BEND, *rest)}
 
 
 def statistics(kernel: TimeSeries, times: Times, y: np.ndarray) -> tuple[float, np.ndarray]:
@@ -67,7 +78,7 @@ def statistics(kernel: TimeSeries, times: Times, y: np.ndarray) -> tuple[float, 
     found = [
         (_mean_square(np.diff(changes)) + 2 * within) / size,
         (_mean_square(np.diff(means)) + within) / size,
-        times.span / kernel.settings.time_scale / _USUAL_SPAN,
+        min(times.span, _LONGEST * times.step) / kernel.settings.time_scale / _USUAL_SPAN,
         ((np.abs(changes).sum() / max(len(changes), 1)) ** 2 + within) / size,
     ]
     return float(np.log(size)), np.append(1, np.log(np.clip(found, *np.exp(_BOUNDS))))
