@@ -7,6 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# A quantile has been found once a Newton step is under this many standard deviations. Two more square that twice.
+_CLOSE = 1e-4
+# Similar members need two or three Newton steps. After this many, bisection takes over.
+_NEWTON_STEPS = 7
+# These narrow the range of the members' own quantiles to a billionth.
+_BISECTIONS = 30
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -64,13 +71,25 @@ def normal_quantile(parts: Moments, level: float, weights: Tensor | None = None)
     if len(own) == 1:
         return own[0]
     low, high = own.detach().aminmax(dim=0)
+
+    def newton_step(at: Tensor) -> Tensor:
+        z = (at - means) / stds
+        density = average(torch.exp(-0.5 * z * z) / stds).detach() / math.sqrt(2 * math.pi)
+        return (level - average(torch.special.ndtr(z))) / density.clamp_min(1e-150)
+
     with torch.no_grad():
-        for _ in range(30):
-            middle = (low + high) / 2
-            under = average(torch.special.ndtr((middle - means) / stds)) < level
-            low, high = torch.where(under, middle, low), torch.where(under, high, middle)
+        root, close = average(own), _CLOSE * stds.amin(0)
+        for _ in range(_NEWTON_STEPS):
+            root = (root + (step := newton_step(root))).clamp(low, high)
+            if (settled := step.abs() <= close).all():
+                break
+        else:  # Newton's method can leap to and fro between members that are far apart.
+            below, above = low, high
+            for _ in range(_BISECTIONS):
+                middle = (below + above) / 2
+                under = average(torch.special.ndtr((middle - means) / stds)) < level
+                below, above = torch.where(under, middle, below), torch.where(under, above, middle)
+            root, low, high = (new.where(~settled, old) for new, old in [(below, root), (below, low), (above, high)])
     # A last Newton step polishes the root, and carries its derivative.
-    z = (low - means) / stds
-    density = average(torch.exp(-0.5 * z * z) / stds).detach() / math.sqrt(2 * math.pi)
-    step = (level - average(torch.special.ndtr(z))) / density.clamp_min(1e-150)
-    return low + step.detach().clamp(low - low, high - low) + (step - step.detach())
+    step = newton_step(root)
+    return root + step.detach().clamp(low - root, high - root) + (step - step.detach())
