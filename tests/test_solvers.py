@@ -129,9 +129,12 @@ def test_the_tree_and_the_scan_find_the_nearest_rows(rows_per_corner, monkeypatc
     assert (finder.earlier(rows, 7).numpy() < rows[:, None]).all()
 
 
-@pytest.mark.parametrize(("frequency", "expected"), [(2, "sparse"), (400, "neighbors")])
-def test_auto_suits_the_detail_in_the_data(frequency, expected):
-    model = gp.GPRegressor().fit(*wave(12_000, frequency=frequency))
+@pytest.mark.parametrize(
+    ("kernel", "frequency", "expected"),
+    [(gp.Matern(3.0), 2, "sparse"), (gp.Matern(3.0), 400, "neighbors"), (None, 400, "state_space")],
+)
+def test_auto_suits_the_detail_in_the_data(kernel, frequency, expected):
+    model = gp.GPRegressor(kernel).fit(*wave(12_000, frequency=frequency))
     assert model.solver_ == expected
     assert expected in model.summary()
     assert rmse(model.predict(GRID), np.sin(frequency * GRID)) < 0.06

@@ -40,7 +40,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
             named, or ``inference`` is None, the default is ``Matern(nu=2.5, ard=True)``.
         kernel_choice: A registered name or an expression, in place of ``kernel``.
         kernel_settings: Keywords for the named kernels.
-        solver: ``"auto"``, ``"exact"``, ``"features"``, ``"sparse"`` or ``"neighbors"``, or a solver object.
+        solver: ``"auto"``, ``"exact"``, ``"state_space"``, ``"features"``, ``"sparse"`` or ``"neighbors"``, or a
+            solver object.
         inference: ``"auto"`` finds the hyperparameters' mode, and averages predictions over their posterior where
             rows are few. ``"map"`` uses the mode alone. ``"laplace"``, ``"svi"``, ``"nuts"`` and inference objects
             give posterior draws. None keeps the given hyperparameters and only conditions.

@@ -64,7 +64,7 @@ class Tuner(Protocol):
         """The same without climbing."""
 
     def look_closer(self, fit: Fit, order: torch.Tensor) -> Fit:
-        """The fit or, if its residuals are correlated along this order of its rows, a higher mode that explains them."""
+        """The fit or, if its residuals are correlated along this order of its rows, any higher mode that they show."""
 
     def with_lengths_times(self, fit: Fit, factor: float) -> Fit:
         """A last fit, whose length scales are multiplied by this factor once inference has run."""
