@@ -9,12 +9,14 @@ import numpy as np
 
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, start_from
 from gpframe.choice.kernels import CLEAR, nats
-from gpframe.choice.observations import Observations, flexible, needs_weights
+from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
 from gpframe.choice.series import reading
 from gpframe.choice.series.averaging import members
 from gpframe.choice.series.learning import Learner, Learnt, Series, with_supported_seasons
 from gpframe.choice.series.reading import Claim
+from gpframe.choice.series.times import DENSE_SOLVER_ROWS
 from gpframe.data.dataset import Data
+from gpframe.errors import InputError
 from gpframe.fitting.gaps import allowing_for_gaps
 from gpframe.inference import learn
 from gpframe.inference.auto import AutoInference
@@ -30,8 +32,10 @@ from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.posterior import loo
 from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact
+from gpframe.solvers.state_space.solver import StateSpace
 
 if TYPE_CHECKING:
     from gpframe.choice.procedure import Request
@@ -40,7 +44,6 @@ if TYPE_CHECKING:
 _CALENDAR_ODDS = 1.0
 # Curved effects of regressors, and the model for tables, are tried on at most this many of the latest rows.
 _TRIAL_ROWS = 600
-
 
 def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fitted]) -> Fitted:
     """As a time series if the rows are one or the kernel says so, and otherwise by ``as_table``."""
@@ -53,8 +56,12 @@ def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fi
     if not (found := reading.default(data, request.likelihood)):
         return as_table(request, data)
     series, claim = found
-    own = _Fit(request, series, CLEAR if claim is Claim.SEASONAL else -_CALENDAR_ODDS)
-    if claim is Claim.SEASONAL and not own.learnt.series.kernel.settings.periods:
+    if not _takes(request, series):
+        table = as_table(request, data)
+        reason = f"The {request.solver} solver cannot take the time-series model, so time is one input like any other"
+        return replace(table, reasons=(*table.reasons, reason)) if claim is Claim.CERTAIN else table
+    own = _Fit(request, series, CLEAR if Claim.NEEDS_SEASON in claim else -_CALENDAR_ODDS)
+    if Claim.NEEDS_SEASON in claim and not own.learnt.series.kernel.settings.periods:
         return as_table(request, data)
     if claim is Claim.CERTAIN:
         return own.run()
@@ -67,12 +74,22 @@ def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fi
     )
     gains = _left_out(rivals[0], rows) - _left_out(rivals[1], np.arange(len(rows)))
     doubt = max(CLEAR, math.sqrt(len(gains)) * gains.std())
-    if gains.sum() > (doubt if claim is Claim.UNLIKELY else -doubt):
+    if gains.sum() > (doubt if Claim.UNLIKELY in claim else -doubt):
         return rivals[0]
     table = rivals[1] if whole else as_table(request, data)
     return replace(
         table, reasons=(*table.reasons, "A time-series model was tried, but predicts left-out rows no better")
     )
+
+
+def _takes(request: "Request", series: Series) -> bool:
+    """Whether the solver that the user named takes the series' kernel."""
+    if not isinstance(request.solver, Auto | Exact):
+        try:
+            request.build(series.whole_kernel(), series.data, solver=request.solver, likelihood=request.likelihood)
+        except InputError:
+            return False
+    return True
 
 
 def _left_out(fitted: Fitted, rows: np.ndarray) -> np.ndarray:
@@ -105,12 +122,15 @@ class _Fit:
         request, chooser, learnt = self.request, self.chooser, self.learnt
         kernel = learnt.series.whole_kernel() if request.chooses_kernel else request.kernel
         reasons = {"series": reading.description(learnt.series)} if request.chooses_kernel else {}
-        if request.chooses_kernel and (curved := self._with_curved_effects(kernel)):
+        if request.chooses_kernel and not isinstance(request.solver, StateSpace) and (curved := self._with_curved_effects(kernel)):
             structure, logs, more = curved
             return self._finished(structure, logs, reasons | learnt.reasons | more)
         noise = None
         if chooser:
-            learnt, noise = (self.learner or Learner(learnt.series, request.tick)).with_weights(chooser, learnt)
+            learner = self.learner or Learner(learnt.series, request.tick)
+            learnt, noise = learner.with_weights(chooser, learnt)
+            if noise and noise.has_outliers and learner.places is None and not is_censored(learnt.structure):
+                learnt, noise = learner.without_outliers(chooser, learnt) or (learnt, noise)
         self.learnt, reasons = learnt, reasons | learnt.reasons
         reasons = chooser.explained(reasons, learnt.structure, noise) if chooser and noise else reasons
         return self._finished(replace(learnt.structure, kernel=kernel), None, reasons)
@@ -175,6 +195,12 @@ class _Fit:
             structure = replace(structure, likelihood=Gaussian(), data=data)
         model = allowing_for_gaps(self._build(structure, request.solver))
         space, x = model.space, start_from(model, logs or {})
+        if isinstance(model.solver, Auto) and logs is None and len(reading.terms(model.kernel)) == 1 + len(learnt.series.effects):
+            # No approximation sees both the last few rows and the same day a year before, so the solver stays exact.
+            if (solver := model.settled(x).solver).quality != "exact":
+                dense = model.likelihood.conjugate and len(model.data) <= DENSE_SOLVER_ROWS
+                solver = Exact() if dense else StateSpace()
+            model = replace(model, solver=solver)
         # The quick fit has found this model's own mode, unless the model has something that the quick fit lacks.
         same = model.likelihood.conjugate and len(space.given) == len(learnt.x) and model.data.gap_var is None
         same &= not (space.own_priors or space.fixed - {"noise_var" * bool(learnt.held_noise)})

@@ -33,7 +33,7 @@ _TOEPLITZ_FROM = 400
 _TOEPLITZ_STEPS = 12_000
 # Each missing step and each regressor costs it a column, and with more than this many it is no longer the quicker.
 _MOST_FREE_COLUMNS = 250
-# It has one noise for all rows, so it leaves out those whose noise is this many times the usual.
+# It has one noise for all rows, so it leaves out outliers: rows whose noise is this many times the usual.
 _IGNORED_NOISE = 4.0
 #: The powers that y may be raised to, from the log to y itself.
 POWERS = np.linspace(0, 1, 9)
@@ -45,6 +45,10 @@ _NARROW = 1.25
 _SUSPECT = 4.0
 # Rows are weighted and fitted again at most this many times.
 _ROUNDS = 3
+# The crude fit of the regressors needs this many rows for each column, or it would take up the series' own changes.
+_ROWS_A_COLUMN = 5
+# Outliers are gross if they make the mean square of a series' changes this many times as large.
+_GROSS = 3.0
 # A prior this narrow holds a log variance where it is.
 _HELD_WIDTH = 1e-3
 # With fewer distinct values than this, a transform would only space them anew.
@@ -129,6 +133,8 @@ class Learner:
         bound = [effect.bind(X.new_zeros(1)) for effect in series.effects]
         self.columns = [_host(B - B.mean(0)) for B in (effect.features(effect.select(X)) for effect in bound)]
         self.rows, self.places = np.arange(len(X)), None
+        #: Once outliers are known, y with their predictions in their place.
+        self.cleaned: torch.Tensor | None = None
         if len(X) >= _TOEPLITZ_FROM and not series.data.known_noise.any() and (places := times.places()) is not None:
             rows = np.flatnonzero(places > places.max() - _TOEPLITZ_STEPS)
             missing = np.ptp(places[rows]) + 1 - len(rows)
@@ -149,11 +155,23 @@ class Learner:
         noise = noise_var * scale + known
         return Toeplitz(self.matrices, self.places, noise > _IGNORED_NOISE * np.median(noise), columns)
 
+    def _typical(self, structure: Structure, y: np.ndarray, cleaned: torch.Tensor | None) -> np.ndarray:
+        """The series that the priors are read from: without its outliers, and less a crude fit of the regressors."""
+        if cleaned is not None:
+            transform = flexible(structure).transform
+            y = _host(transform(cleaned) if transform else cleaned)
+        if not 0 < _ROWS_A_COLUMN * sum(B.shape[1] for B in self.columns) < len(y):
+            return y
+        B, order = np.hstack(self.columns), self.series.times.values.argsort(kind="stable")
+        if 3 * _ROWS_A_COLUMN * B.shape[1] < len(y):  # There is room for curved effects.
+            B = np.hstack([B, B**2, B**3])
+        return y - B @ np.linalg.lstsq(np.diff(B[order], axis=0), np.diff(y[order]))[0]
+
     def climb(self, structure: Structure, before: Learnt | None = None, held_noise: float | None = None) -> Learnt:
         """From where an earlier fit ended, at the scale of this y."""
         self.tick(f"the variances of a series of {len(self.rows):,} rows")
         series, y = self.series, _host(latent_guess(structure.likelihood, structure.data))
-        prior = priors.prior(series.kernel, series.times, y, self.table, len(series.effects))
+        prior = priors.prior(series.kernel, series.times, self._typical(structure, y, self.cleaned), self.table, len(series.effects))
         if held_noise is not None and self.places is None:
             prior = Prior(np.append(prior.centre[:-1], math.log(held_noise)), np.append(prior.width[:-1], _HELD_WIDTH))
         # Where the regressors' coefficients are free, their variances are not learnt.
@@ -192,25 +210,46 @@ class Learner:
         why = f"which fits better than y by {nats(gain)}" if gain > CLEAR else "which suits most positive series"
         return found.because(transform=f"The GP models {transform.describe()}, {why}. Swings then grow with the level")
 
-    def with_weights(self, chooser: Observations, learnt: Learnt) -> tuple[Learnt, NoiseFit | None]:
-        """With outliers and censored rows weighted, if there are any."""
+    def with_weights(self, chooser: Observations, learnt: Learnt, first: Moments | None = None) -> tuple[Learnt, NoiseFit | None]:
+        """With outliers and censored rows weighted, if there are any. ``first`` predicts each row from the others."""
         residuals, variances = learnt.mode.left_out()
         suspect = chooser.given.settings.heavy_tails == "auto" and (residuals**2 > _SUSPECT**2 * variances).any()
-        asked = True in (chooser.given.settings.heavy_tails, chooser.given.settings.varying_noise)
+        asked = first is not None or True in (chooser.given.settings.heavy_tails, chooser.given.settings.varying_noise)
         noise = None
         # Durbin's recursion has no prediction for the rows that it has left out, so it gets one round.
         for _ in range((suspect or asked or is_censored(learnt.structure)) * (_ROUNDS if self.places is None else 1)):
-            structure, held_out = learnt.structure, learnt.held_out()
+            structure, held_out, first = learnt.structure, first or learnt.held_out(), None
             seen = replace(structure, data=structure.data.take(self.rows))
             noise = chooser.fit_noise(seen, held_out, math.exp(learnt.x[-1]), noise and noise.shape)
             if not needs_weights(structure, noise):
-                return learnt, None
+                return learnt if self.cleaned is None else self.climb(chooser.transformed(structure, flexible(structure).transform), learnt), None
             # Rows before those that were fitted are taken to be as predicted.
             mean, variance = structure.data.y.clone(), held_out.variance.median().repeat(len(structure.data))
             mean[self.rows], variance[self.rows] = held_out.mean, held_out.variance
             structure = chooser.weighted(structure, noise, Moments(mean, variance))[0]
             learnt = self.climb(structure, learnt, noise.noise_var)
         return learnt, noise
+
+    def without_outliers(self, chooser: Observations, weighted: Learnt) -> tuple[Learnt, NoiseFit | None] | None:
+        """Gross outliers mislead the priors and the choice of a transform, so both are settled again without them."""
+        structure, mode = weighted.structure, weighted.mode
+        data, transform, (scale, known) = structure.data, flexible(structure).transform, _noise(structure.data)
+        noise = (scale * math.exp(weighted.x[-1]) + known)[self.rows]
+        outlying = noise > _IGNORED_NOISE * np.median(noise)
+        # The noise that the fit finds in a row is its variance times α.
+        smooth = data.y[self.rows] - data.y.new_tensor(noise * mode.precision.times(mode.y))
+        self.cleaned = data.given_y.clone()
+        self.cleaned[self.rows[outlying]] = (transform.inverse(smooth) if transform else smooth)[outlying].clamp(*chooser.ends)
+        kernel, times, y = self.series.kernel, self.series.times, _host(data.y)
+        sizes = [priors.statistics(kernel, times, self._typical(structure, y, own))[0] for own in (None, self.cleaned)]
+        if sizes[0] - sizes[1] < math.log(_GROSS):
+            return None
+        cleaned = replace(structure, data=replace(self.series.data, y=self.cleaned))
+        found = self.with_transform(chooser, chooser.transformed(cleaned, chooser.first_transform(data.given_y)))
+        found = replace(found, reasons={k: v for k, v in weighted.reasons.items() if k != "transform"} | found.reasons)
+        structure = chooser.transformed(replace(structure, data=self.series.data), flexible(found.structure).transform)
+        # The first weights come from the fit without the outliers, which they cannot have dragged.
+        return self.with_weights(chooser, replace(found, structure=structure), found.held_out())
 
 
 def power_scores(mode: Mode, y: np.ndarray) -> np.ndarray:
@@ -230,6 +269,9 @@ def with_supported_seasons(learnt: Learnt, tick: Tick, needed: float) -> Learnt:
         variances = np.exp(mode.x)
         variances[own] = 0
         gain = mode.value - mode.prior.log_density(mode.x) - mode.log_likelihood(variances)
+        if np.ptp(series.times.values[learnt.rows]) < 2 * period <= np.ptp(series.times.values):
+            learnt = learnt.because(**{name: f"There is a {name}, since the latest rows are too few to rule it out"})
+            continue
         if gain > _BEYOND_DOUBT * mode.terms.degrees:
             learnt = learnt.because(**{name: f"The rows show a strong {name}, whose pattern may drift"})
             continue

@@ -15,7 +15,12 @@ _BAND = 25
 # A season must repeat this often, or it could be a bend in the trend.
 _FEWEST_PERIODS = 3
 # A peak may be a harmonic of a season this many times as long, as a day is of a week.
-_MULTIPLES = np.arange(1, 8)
+_DAYS = 7
+_MULTIPLES = range(1, _DAYS + 1)
+# Such a longer season costs this many nats more.
+_MULTIPLE_COST = 2.0
+# No peak counts for more nats than this. Otherwise the choice would turn on who lies nearest to its very top.
+_STRONGEST = 300.0
 # A period is judged on at most this many harmonics.
 _HARMONICS = np.arange(1, 25)
 # Each harmonic costs this many nats. Noise gives it one on average.
@@ -37,18 +42,18 @@ def clear_periods(places: np.ndarray, y: np.ndarray) -> list[float]:
     power = np.abs(fft.rfft(changes, _OVERSAMPLING * n)) ** 2
     background = ndimage.median_filter(power[::_OVERSAMPLING], min(_BAND, n // 2 + 1), mode="mirror") / math.log(2)
     background = background.repeat(_OVERSAMPLING)[: len(power)] + 1e-12 * power.max() + np.finfo(float).tiny
-    # The log makes a few harmonics that stand out count for more than one that is a little nearer to a high peak.
-    ratios = power / background
-    gains = np.where(ratios < _BAND, ratios, _BAND * (1 + np.log(np.maximum(ratios / _BAND, 1)))) - _HARMONIC_COST
-    peaks = np.outer(find_periods(grid[1:], changes), _MULTIPLES).ravel()
-    costs = dict.fromkeys(peaks.tolist(), _ODD_COST)
-    costs |= dict.fromkeys([*np.floor(peaks).tolist(), *np.ceil(peaks).tolist(), 2.0, YEAR / 7, YEAR], 0.0)
-    found: list[float] = []
+    costs, found = dict.fromkeys([2.0, YEAR / 7, YEAR], 0.0), list[float]()
+    for peak in find_periods(grid[1:], changes):
+        for multiple in _MULTIPLES:
+            period, cost = peak * multiple, _MULTIPLE_COST * (multiple > 1)
+            for option, own in [(period, cost + _ODD_COST), (period // 1, cost), (period // 1 + 1, cost)]:
+                costs[option] = min(own, costs.get(option, own))
 
     def harmonics(period: float) -> np.ndarray:
         return np.rint(_HARMONICS[2 * _HARMONICS <= period] * (_OVERSAMPLING * n / period)).astype(int)
 
     while len(found) < _MOST_SEASONS:
+        gains = power / (background + power.max() / _STRONGEST) - _HARMONIC_COST
         options = {
             period: gains[harmonics(period)].cumsum().max() - cost
             for period, cost in costs.items()
@@ -56,8 +61,9 @@ def clear_periods(places: np.ndarray, y: np.ndarray) -> list[float]:
         }
         if not options or options[best := max(options, key=options.__getitem__)] < math.log(n) + _CLEAR:
             break
-        found.append(best)
-        costs |= dict.fromkeys((best * _MULTIPLES).tolist(), costs[best])
+        # A week whose seventh harmonic is the strongest holds a daily season too.
+        found += [best, best / _DAYS] if gains[harmonics(best)].argmax() + 1 == _DAYS and best > 2 * _DAYS else [best]
+        costs |= {best * multiple: costs[best] for multiple in _MULTIPLES}
         for index in harmonics(best):  # Their peaks, and the side lobes beside those, are now explained.
-            gains[max(index - 2 * _OVERSAMPLING, 0) : index + 2 * _OVERSAMPLING] = 0
-    return sorted(found)
+            power[max(index - 2 * _OVERSAMPLING, 0) : index + 2 * _OVERSAMPLING] = 0
+    return sorted(set(found))

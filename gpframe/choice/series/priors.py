@@ -4,18 +4,19 @@ The size of a series is the mean square of its changes over its shortest season,
 variance is centred on the log of that size, plus a linear function of four statistics that have no units.
 """
 
+import math
+
 import numpy as np
 
 from gpframe.choice.series.learnt_priors import LEARNT
 from gpframe.choice.series.times import Times
 from gpframe.choice.series.variances import Prior
-from gpframe.data.months import MONTH
 from gpframe.kernels.timeseries import TimeSeries
 
 #: For each variance: the constant, the weights of the statistics, and the standard deviation.
 Table = dict[str, tuple[float, ...]]
 
-# For weeks, days and hours, whose many rows soon outweigh a prior: the constant and the standard deviation. Their trends
+# For days, hours and minutes, whose many rows soon outweigh a prior: the constant and the standard deviation. Their trends
 # are slow beside their time scale.
 _GENERAL = {
     "level_var": (-4.0, 2.5),
@@ -43,16 +44,25 @@ _LEAST_SIZE = 1e-6
 BEND = -1.5
 # The length of a series is counted in this many time scales, which is a typical length.
 _USUAL_SPAN = 10
-# It is taken to be at most this many steps, since none of M3's is longer.
-_LONGEST = 144
+# By the steps in a year, the length of M3's longest series. No series is counted as longer than that.
+_LONGEST = {1: 47, 4: 72, 12: 144}
+# A prior is at most this many times as wide as the learnt one.
+_WIDEST = 2.0
+
+
+def _nearest(kernel: TimeSeries) -> int:
+    """Of years, quarters and months, the one whose steps in a year are most like the kernel's in a time scale."""
+    return min(LEARNT, key=lambda steps: abs(math.log(steps * kernel.settings.step / kernel.settings.time_scale)))
 
 
 def table_for(kernel: TimeSeries, times: Times) -> Table:
-    steps, periods = kernel.settings.time_scale / kernel.settings.step, kernel.settings.periods
-    like_m3 = times.step >= MONTH if times.dated else periods in ((), (kernel.settings.time_scale,))
-    nearest = min(LEARNT, key=lambda own: abs(np.log(own / steps)) + 1e-3 / own)
-    table = GENERAL | LEARNT[nearest] if like_m3 else GENERAL
-    return with_bend(table)
+    """The learnt priors that suit the series best. They are wider for one that is longer than M3's."""
+    if times.is_fine(kernel.settings.periods):
+        return with_bend(GENERAL)
+    nearest = _nearest(kernel)
+    widening = np.clip(np.sqrt(times.span / times.step / _LONGEST[nearest]), 1, _WIDEST)
+    learnt = LEARNT[max(LEARNT)] | LEARNT[nearest]  # The table for years has no season.
+    return with_bend(GENERAL | {name: (*row[:-1], row[-1] * widening) for name, row in learnt.items()})
 
 
 def with_bend(table: Table) -> Table:
@@ -78,7 +88,7 @@ def statistics(kernel: TimeSeries, times: Times, y: np.ndarray) -> tuple[float, 
     found = [
         (_mean_square(np.diff(changes)) + 2 * within) / size,
         (_mean_square(np.diff(means)) + within) / size,
-        min(times.span, _LONGEST * times.step) / kernel.settings.time_scale / _USUAL_SPAN,
+        min(times.span / kernel.settings.time_scale, _LONGEST[_nearest(kernel)] / _nearest(kernel)) / _USUAL_SPAN,
         ((np.abs(changes).sum() / max(len(changes), 1)) ** 2 + within) / size,
     ]
     return float(np.log(size)), np.append(1, np.log(np.clip(found, *np.exp(_BOUNDS))))

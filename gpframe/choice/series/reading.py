@@ -36,14 +36,14 @@ _LATEST_STEPS = 20_000
 _MOST_EFFECTS = 12
 
 
-class Claim(enum.Enum):
+class Claim(enum.Flag):
     """How sure it is that the rows are a series. Any doubt is settled against the model for tables."""
 
     CERTAIN = enum.auto()
     LIKELY = enum.auto()
-    #: Likely, provided that a season has clear support.
-    SEASONAL = enum.auto()
     UNLIKELY = enum.auto()
+    #: They are a series only if a season has clear support.
+    NEEDS_SEASON = enum.auto()
 
 
 def default(data: Data, likelihood: Likelihood) -> tuple[Series, Claim] | None:
@@ -83,12 +83,13 @@ def _of_numbers(times: Times, y: np.ndarray) -> tuple[tuple[float, ...], Claim] 
     """Years are a series. Other numbers must be evenly spaced, and show a season, or count the rows and show a trend."""
     years = _YEARS[0] < times.values.min() and times.values.max() < _YEARS[1]
     if years and times.shows(1.0):
-        return (1.0,), Claim.LIKELY if times.even else Claim.SEASONAL
+        return (1.0,), Claim.LIKELY if times.even else Claim.LIKELY | Claim.NEEDS_SEASON
     if not times.even or (places := times.places()) is None or len(places) * times.step < _FILLED * times.span:
         return None
     latest = places > places.max() - _LATEST_STEPS
     if periods := clear_periods(places[latest] - places[latest].min(), y[latest]):
-        return tuple(float(f"{period * times.step:.12g}") for period in periods), Claim.SEASONAL
+        claim = Claim.LIKELY if years or times.step.is_integer() else Claim.UNLIKELY
+        return tuple(float(f"{period * times.step:.12g}") for period in periods), claim | Claim.NEEDS_SEASON
     changes = np.diff(y[places.argsort()])
     drifts = abs(changes.mean()) * np.sqrt(len(changes)) > _CLEAR_DRIFT * changes.std()
     return ((), Claim.LIKELY) if times.step == 1 and (years or drifts) else None

@@ -10,12 +10,23 @@ from gpframe.data.months import MONTH, YEAR, in_even_months
 from gpframe.kernels.timeseries import CALENDAR, TimeSeries
 from gpframe.kernels.walks import origin_before
 
+# In days. From this step on, a series is taken to behave like one of months.
+_WEEK = 7.0
+# Seasons of this many steps are those of days in a week, and of hours or half hours in a day.
+_FINE_SEASONS = (7, 24, 48)
+# Fine steps show how one day differs from the next, so their smooth season drifts quickly, and they have no business
+# cycle. These did best on windows of daily and hourly series of births, rides, page views, demand and temperature.
+_FINE_SETTINGS = {"drift": (1.5, 20.0), "cycle": (1.5, 30.0), "damping": (0.2, 2.0)}
 # A time may miss its place on a grid by this share of a step. Months as decimal years of two digits miss by 0.06.
 _JITTER = 0.1
 # Times are evenly spaced if this share of their gaps are whole numbers of steps.
 _MOST = 0.9
-# Damping and memory are counted in this many steps, as they are in years for monthly rows.
+# With fine steps, damping and memory are counted in this many steps, as they are in years for monthly rows.
 _STEPS_A_SCALE = 12
+#: Up to this many rows, one dense factorisation takes a few seconds and half a gigabyte. Beyond, a state is filtered.
+DENSE_SOLVER_ROWS = 7000
+# Each harmonic that drifts adds four numbers to that state, so then only this many of each season's do.
+_FEW_DRIFTING = 2
 # A season needs this many rows in a period. With fewer it cannot be told from the trend.
 _FEWEST_STEPS = 1.9
 # And the rows must span this many periods, so that some of its pattern has been seen twice.
@@ -69,11 +80,18 @@ class Times:
     def calendar_periods(self) -> tuple[float, ...]:
         return tuple(period for period in CALENDAR if self.dated and self.shows(period))
 
-    def time_scale(self, periods: tuple[float, ...]) -> float:
-        """A year for months, quarters and years. Numbers with a short season are taken to be like those."""
+    def is_fine(self, periods: tuple[float, ...]) -> bool:
+        """Whether the steps are shorter than a week. For numbers, whether their seasons suggest that."""
         if self.dated:
-            return max(YEAR, self.step) if self.step >= MONTH else _STEPS_A_SCALE * self.step
-        return min([*periods, _STEPS_A_SCALE * self.step]) if periods else self.step
+            return self.step < _WEEK
+        steps = [round(period / self.step) for period in periods]
+        return len(steps) > 1 or any(count in _FINE_SEASONS or count > YEAR / _WEEK + 1 for count in steps)
+
+    def time_scale(self, periods: tuple[float, ...]) -> float:
+        """A year, or for numbers the season that stands for one, unless the steps are fine."""
+        if self.is_fine(periods):
+            return _STEPS_A_SCALE * self.step
+        return max(YEAR if self.dated else min(periods, default=0), self.step)
 
     def completed(self, kernel: TimeSeries) -> None:
         """Give the kernel the settings that it has left open. An origin must lie before the rows."""
@@ -85,6 +103,10 @@ class Times:
             "month_start": self.month_start,
             "origin": given.origin if given.origin is not None and given.origin < first else origin,
         }
+        if given.step is None and self.is_fine(given.periods):
+            found |= {name: value for name, value in _FINE_SETTINGS.items() if name not in given.model_fields_set}
+        if len(self.values) > DENSE_SOLVER_ROWS and "drifting_harmonics" not in given.model_fields_set:
+            found["drifting_harmonics"] = _FEW_DRIFTING
         kernel.settings = given.model_copy(update=found)
 
 
