@@ -133,7 +133,7 @@ class System:
     """
 
     def __init__(self, kernel: Kernel, row: Tensor) -> None:
-        self.kernel, self.terms = kernel, terms_of(kernel)
+        self.kernel, self.terms, self._row = kernel, terms_of(kernel), row.detach().clone()
         self.column = time_column(self.terms)
         blocks = dict(enumerate(term.at(row, row) for term in self.terms))
         self.states = _spans({i: block for i, block in blocks.items() if block.motion})
@@ -142,6 +142,10 @@ class System:
         self.size = max((span.stop for span in self.states.values()), default=1)
         self.feature_count = max((span.stop for span in self.weights.values()), default=0)
         self.segment_rows = max(_SEGMENT_NUMBERS * linalg.device_factor(row.device) ** 2 // self.size**2, _FEWEST_ROWS)
+
+    def __reduce__(self) -> tuple[type["System"], tuple[Kernel, Tensor]]:
+        """Terms may hold closures, which cannot be sent to another process, so they are made again there."""
+        return System, (self.kernel, self._row)
 
     @property
     def uses_time(self) -> bool:
