@@ -61,9 +61,9 @@ class TimeSeries(OfTime):
     """k = trend + short-term memory + a season for each period: the default model of a column of dates.
 
     The trend is a :class:`RandomWalk`, a brief and a lasting :class:`DampedTrend`, a line, a slow bend, and an
-    :class:`Oscillator` for swings such as the business cycle. The memory is ``Matern(0.5)``. Each season is a smooth :class:`Season` and a
-    detailed one, and each of those again with a drift. Only their variances are learnt, with time counted in
-    ``time_scale``. A fit reads the settings that are None from the rows.
+    :class:`Oscillator` for swings such as the business cycle. The memory is ``Matern(0.5)``. Each season is a smooth
+    :class:`Season` and a detailed one, and each of those again with a drift. Only their variances are learnt, with
+    time counted in ``time_scale``. A fit reads the settings that are None from the rows.
 
     >>> [part.label for part in TimeSeries(periods=[12]).summands()]
     ['trend', 'short-term memory', 'season of 12']

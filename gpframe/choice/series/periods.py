@@ -50,7 +50,7 @@ def clear_periods(places: np.ndarray, y: np.ndarray) -> list[float]:
                 costs[option] = min(own, costs.get(option, own))
 
     def harmonics(period: float) -> np.ndarray:
-        return np.rint(_HARMONICS[2 * _HARMONICS <= period] * (_OVERSAMPLING * n / period)).astype(int)
+        return np.rint(_HARMONICS[period >= 2 * _HARMONICS] * (_OVERSAMPLING * n / period)).astype(int)
 
     while len(found) < _MOST_SEASONS:
         gains = power / (background + power.max() / _STRONGEST) - _HARMONIC_COST

@@ -16,8 +16,8 @@ from gpframe.kernels.timeseries import TimeSeries
 #: For each variance: the constant, the weights of the statistics, and the standard deviation.
 Table = dict[str, tuple[float, ...]]
 
-# For days, hours and minutes, whose many rows soon outweigh a prior: the constant and the standard deviation. Their trends
-# are slow beside their time scale.
+# For days, hours and minutes, whose many rows soon outweigh a prior: the constant and the standard deviation.
+# Their trends are slow beside their time scale.
 _GENERAL = {
     "level_var": (-4.0, 2.5),
     "slope_var": (-7.0, 3.0),

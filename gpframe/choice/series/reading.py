@@ -7,6 +7,7 @@ import numpy as np
 from gpframe.choice.series.learning import Series
 from gpframe.choice.series.periods import clear_periods
 from gpframe.choice.series.times import Times
+from gpframe.data.copies import suspect_repeats
 from gpframe.data.dataset import Data
 from gpframe.data.layout import Layout
 from gpframe.kernels.base import Kernel
@@ -22,8 +23,10 @@ _FEWEST_DATES = 4
 _FEWEST_NUMBERS = 12
 # A table has many rows a date if it has this many on average.
 _MANY_A_DATE = 1.5
-# Such a table is tried as a series only up to this many rows, since the trial is a second fit.
-_MOST_PANEL_ROWS = 2000
+#: Up to this many rows, a table that may or may not be a series is fitted both ways.
+MOST_COMPARED_ROWS = 2000
+# A longer one is a series if it has a row in this share of its even steps, as office hours have.
+_FILLED_IF_LONG = 0.2
 # Rows are one to a step if they fill this share of the steps, as business days do.
 _FILLED = 0.6
 # Numbers in this range may be years.
@@ -58,6 +61,13 @@ def default(data: Data, likelihood: Likelihood) -> tuple[Series, Claim] | None:
         return None
     if data.missing is not None and data.missing[:, place].any():
         return None
+    if (
+        kind != "number"
+        and likelihood.conjugate
+        and (repeats := suspect_repeats(data.X, data.y))
+        and not repeats.within
+    ):
+        data = data.merged(repeats.group)  # The rows are copies, which would show that there is no noise.
     times = Times.read(data.X[:, place].numpy(force=True), kind)
     count = len(np.unique(times.values))
     if count < (_FEWEST_DATES if kind == "date" else _FEWEST_NUMBERS):
@@ -67,12 +77,13 @@ def default(data: Data, likelihood: Likelihood) -> tuple[Series, Claim] | None:
         if not (shown := _of_numbers(times, latent_guess(likelihood, data).numpy(force=True))):
             return None
         periods, claim = shown
-    elif len(data) >= _MANY_A_DATE * count and (len(kinds) > 1 or kind == "duration"):
-        if len(data) > _MOST_PANEL_ROWS:
+    elif len(kinds) > 1 or kind == "duration":
+        single = len(data) < _MANY_A_DATE * count
+        filled = single * times.even * count * times.step / times.span
+        if len(data) > MOST_COMPARED_ROWS and filled < _FILLED_IF_LONG:
             return None
-        claim = Claim.UNLIKELY
-    elif kind == "duration" or (len(kinds) > 1 and not (times.even and count * times.step >= _FILLED * times.span)):
-        claim = Claim.LIKELY if kind == "date" or periods else Claim.UNLIKELY
+        if kind == "duration" or (len(data) <= MOST_COMPARED_ROWS and filled < _FILLED):
+            claim = Claim.LIKELY if single and (kind == "date" or periods) else Claim.UNLIKELY
     alone = len(kinds) == 1
     kernel = TimeSeries(periods, columns=None if alone else _key(layout, source), label=None if alone else "")
     times.completed(kernel)
@@ -80,7 +91,7 @@ def default(data: Data, likelihood: Likelihood) -> tuple[Series, Claim] | None:
 
 
 def _of_numbers(times: Times, y: np.ndarray) -> tuple[tuple[float, ...], Claim] | None:
-    """Years are a series. Other numbers must be evenly spaced, and show a season, or count the rows and show a trend."""
+    """Years are a series. Other numbers must be evenly spaced and show a season, or be a count and show a trend."""
     years = _YEARS[0] < times.values.min() and times.values.max() < _YEARS[1]
     if years and times.shows(1.0):
         return (1.0,), Claim.LIKELY if times.even else Claim.LIKELY | Claim.NEEDS_SEASON
@@ -121,8 +132,8 @@ def terms(kernel: Kernel) -> list[Kernel]:
     return [term for part in kernel.parts for term in terms(part)] if is_sum else [kernel]
 
 
-def named(kernel: Kernel, data: Data) -> tuple[Kernel, Series | None]:
-    """A copy with the open settings of each :class:`TimeSeries` read from the rows. Also the series, if one is a term."""
+def named(kernel: Kernel, data: Data, likelihood: Likelihood) -> tuple[Kernel, Series | None]:
+    """A copy in which each :class:`TimeSeries` has all its settings. Also the series, if one is a term."""
     kernel, found = kernel.resolved(data.layout), {}
     kernel.check(data.X)
     for node, X in kernel.visit(data.X):
@@ -131,7 +142,13 @@ def named(kernel: Kernel, data: Data) -> tuple[Kernel, Series | None]:
             found[node] = Times.read(X[:, 0].numpy(force=True), kind, node.settings.month_start)
             found[node].completed(node)
     own = [term for term in terms(kernel) if isinstance(term, TimeSeries)]
-    if len(own) != 1 or data.stream or len(data) < _FEWEST_DATES or not (data.y != data.y[0]).any():
+    if (
+        len(own) != 1
+        or len(likelihood.outputs(data.y)) > 1
+        or data.stream
+        or len(data) < _FEWEST_DATES
+        or not (data.y != data.y[0]).any()
+    ):
         return kernel, None
     return kernel, Series(own[0], tuple(term for term in terms(kernel) if isinstance(term, Trend)), found[own[0]], data)
 

@@ -74,6 +74,10 @@ class Times:
         whole = np.rint(steps).astype(int)
         return whole if np.abs(steps - whole).max() <= 2 * _JITTER and len(np.unique(whole)) == len(whole) else None
 
+    def latest(self, count: int) -> np.ndarray:
+        """The rows that have the latest times, in the table's order."""
+        return np.sort(self.values.argsort(kind="stable")[-count:])
+
     def shows(self, period: float) -> bool:
         return _FEWEST_STEPS * self.step <= period <= self.span / _FEWEST_PERIODS
 
@@ -120,7 +124,8 @@ def _step(gaps: np.ndarray) -> tuple[float, bool]:
         counts = np.maximum(np.rint(gaps / rough), 1)
         if (whole := np.abs(gaps / rough - counts) <= 2 * _JITTER).mean() >= _MOST:
             return float(gaps[whole].sum() / counts[whole].sum()), True
-    return float(ordered[len(gaps) // 2]), False
+    # Where the rows come in bursts, the median would be the gap within a burst.
+    return float(max(ordered[len(gaps) // 2], gaps.mean() / 2)), False
 
 
 def _month_start(days: np.ndarray) -> float | None:

@@ -1,9 +1,9 @@
 """The terms of a long, evenly spaced series, in O(n²) time and O(n) memory.
 
-The differences of the series are stationary, so their covariance T is a Toeplitz matrix, and they have no constant. Durbin's
-recursion gives T's determinant and the first column of its inverse. By the formula of Gohberg and Semencul, the inverse
-is then L(a)L(a)ᵀ - L(b)L(b)ᵀ, where L(a) is the lower triangular Toeplitz matrix whose first column is a. So products
-and traces are convolutions.
+The differences of the series are stationary, so their covariance T is a Toeplitz matrix, and they have no constant.
+Durbin's recursion gives T's determinant and the first column of its inverse. By the formula of Gohberg and Semencul,
+the inverse is then L(a)L(a)ᵀ - L(b)L(b)ᵀ, where L(a) is the lower triangular Toeplitz matrix whose first column is a.
+So products and traces are convolutions.
 """
 
 import math
@@ -19,15 +19,15 @@ from gpframe.choice.series.variances import JITTER, Precision, Terms
 class Toeplitz(Terms):
     """Rows at these ``places`` of a grid. ``by_lag`` has each term's covariance for every lag of the grid.
 
-    Each place without a row gets a column with a free coefficient, which removes it. So does each row that is
-    ``ignored``. The ``columns`` of regressors have free coefficients too.
+    Each place without a row gets a column with a free coefficient, which removes it. The ``columns`` of regressors
+    have free coefficients too.
     """
 
-    def __init__(self, by_lag: np.ndarray, places: np.ndarray, ignored: np.ndarray, columns: np.ndarray) -> None:
-        self.size, self.places, self.ignored = by_lag.shape[1], places, ignored
+    def __init__(self, by_lag: np.ndarray, places: np.ndarray, columns: np.ndarray) -> None:
+        self.size, self.places = by_lag.shape[1], places
         by_lag = np.vstack([by_lag, np.eye(1, self.size)])
         self.of_differences = -np.diff(np.hstack([by_lag[:, 1:2], by_lag]), 2)
-        gaps = np.setdiff1d(np.arange(self.size), places[~ignored])
+        gaps = np.setdiff1d(np.arange(self.size), places)
         free = np.zeros((self.size, len(gaps)))
         free[gaps, np.arange(len(gaps))] = 1
         self.free = np.diff(np.hstack([free, self.on_grid(columns)]), axis=0)
@@ -103,9 +103,8 @@ class _ToeplitzPrecision(Precision):
         return self.terms.of_differences @ sums
 
     def diagonal(self) -> np.ndarray:
-        """NaN for an ignored row."""
         (a, b), U = self.filters, self.U
         main = np.cumsum(a * a - b * b) - (U * U).sum(1)
         beside = np.cumsum(a[:-1] * a[1:] - b[:-1] * b[1:]) - (U[:-1] * U[1:]).sum(1)
         found = np.pad(main, (0, 1)) + np.pad(main, (1, 0)) - 2 * np.pad(beside, 1)
-        return np.where(self.terms.ignored, np.nan, found[self.terms.places])
+        return found[self.terms.places]

@@ -1,0 +1,36 @@
+"""Keep the seasons that a series shows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpframe.choice.kernels import nats
+from gpframe.choice.series.learning import Estimate, Learner
+
+# A season is kept without a fit of its rival if leaving it out costs this many nats a row.
+_BEYOND_DOUBT = 1.0
+
+
+def with_supported_seasons(learner: Learner, estimate: Estimate, needed: float) -> tuple[Learner, Estimate]:
+    """Without each season that gains less than ``needed`` nats of evidence."""
+    for period in learner.series.kernel.settings.periods[::-1]:
+        series, mode = learner.series, estimate.mode
+        periods, name = series.kernel.settings.periods, series.kernel.season_name(period)
+        own = [index for index, shape in enumerate(series.kernel.shapes) if shape.season == periods.index(period)]
+        variances = np.exp(mode.x)
+        variances[own] = 0
+        if np.ptp(series.times.values[learner.rows]) < 2 * period <= np.ptp(series.times.values):
+            reason = f"There is a {name}, since the latest rows are too few to rule it out"
+        elif mode.value - mode.prior.log_density(mode.x) - mode.log_likelihood(variances) > _BEYOND_DOUBT * len(mode.y):
+            reason = f"The rows show a strong {name}, whose pattern may drift"
+        else:
+            simpler = Learner(series.with_periods(tuple(other for other in periods if other != period)), learner.tick)
+            start = replace(estimate, x=np.delete(estimate.x, own), prior=estimate.prior.without(own))
+            rival = simpler.climb(estimate.structure, start)
+            if (gain := mode.evidence - rival.mode.evidence) < needed:
+                learner, estimate, reason = simpler, rival, f"A {name} was tried, but the rows do not show one"
+            else:
+                support = f"raises the evidence by {nats(gain)}" if gain > 0 else "is weak, but cannot be ruled out"
+                reason = f"A {name} {support}. Its pattern may drift"
+        estimate = estimate.because(**{name: reason})
+    return learner, estimate
