@@ -55,10 +55,11 @@ def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fi
         return as_table(request, data)
     final = trial is series and quick is request
     as_series, table = own.run(), as_table(quick, trial.data)
-    # Both predict each row from the others. The likelier of the two is kept unless the other is clearly better.
+    # Both predict each row from the others. A near tie goes to the series, since only it can forecast,
+    # unless it is unlikely.
     gains = _left_out(as_series, trial.data) - _left_out(table, trial.data)
     doubt = max(CLEAR, math.sqrt(len(gains)) * gains.std())
-    if gains.sum() > (doubt if Claim.UNLIKELY in claim else -doubt):
+    if gains.sum() > (doubt if Claim.UNLIKELY in claim else -doubt if Claim.LIKELY in claim else -CLEAR):
         return as_series if final else SeriesFit(request, series, needed).run()
     reason = "A time-series model was tried, but predicts left-out rows no better"
     return _because(table if final else as_table(request, data), reason)

@@ -35,35 +35,44 @@ _MOST_SEASONS = 3
 
 def clear_periods(places: np.ndarray, y: np.ndarray) -> list[float]:
     """In steps, for rows at these places of a grid."""
-    order = places.argsort()
-    grid = np.arange(places.max() + 1)
+    order, grid = places.argsort(), np.arange(places.max() + 1)
     changes = np.diff(np.interp(grid, places[order], y[order]))  # A trend's power would leak into every frequency.
-    n, changes = len(changes), changes - changes.mean()
+    changes, found = changes - changes.mean(), list[float]()
+    while len(found) < _MOST_SEASONS and (best := _clearest(changes, found)):
+        period, strongest = best
+        # A week whose seventh harmonic is the strongest holds a daily season too.
+        found += [period, period / _DAYS] if strongest == _DAYS and period > 2 * _DAYS else [period]
+        if period.is_integer():
+            phases = grid[1:] % int(period)
+            changes = changes - (np.bincount(phases, changes) / np.bincount(phases))[phases]
+        else:
+            angles = np.outer(grid[1:], 2 * np.pi / period * _harmonics(period))
+            waves = np.hstack([np.cos(angles), np.sin(angles)])
+            changes = changes - waves @ np.linalg.lstsq(waves, changes)[0]
+    return sorted(set(found))
+
+
+def _harmonics(period: float) -> np.ndarray:
+    return _HARMONICS[: math.floor(period / 2)]
+
+
+def _clearest(changes: np.ndarray, known: list[float]) -> tuple[float, int] | None:
+    """The period whose harmonics stand out most, if they do so clearly, and the strongest of them."""
+    n = len(changes)
     power = np.abs(fft.rfft(changes, _OVERSAMPLING * n)) ** 2
     background = ndimage.median_filter(power[::_OVERSAMPLING], min(_BAND, n // 2 + 1), mode="mirror") / math.log(2)
-    background = background.repeat(_OVERSAMPLING)[: len(power)] + 1e-12 * power.max() + np.finfo(float).tiny
-    costs, found = dict.fromkeys([2.0, YEAR / 7, YEAR], 0.0), list[float]()
-    for peak in find_periods(grid[1:], changes):
+    floor = power.max() / _STRONGEST + np.finfo(float).tiny
+    gains = power / (background.repeat(_OVERSAMPLING)[: len(power)] + floor) - _HARMONIC_COST
+    options = [(period, 0.0) for period in (2.0, YEAR / 7, YEAR, *(own * k for own in known for k in _MULTIPLES))]
+    for peak in find_periods(np.arange(n), changes):
         for multiple in _MULTIPLES:
             period, cost = peak * multiple, _MULTIPLE_COST * (multiple > 1)
-            for option, own in [(period, cost + _ODD_COST), (period // 1, cost), (period // 1 + 1, cost)]:
-                costs[option] = min(own, costs.get(option, own))
-
-    def harmonics(period: float) -> np.ndarray:
-        return np.rint(_HARMONICS[period >= 2 * _HARMONICS] * (_OVERSAMPLING * n / period)).astype(int)
-
-    while len(found) < _MOST_SEASONS:
-        gains = power / (background + power.max() / _STRONGEST) - _HARMONIC_COST
-        options = {
-            period: gains[harmonics(period)].cumsum().max() - cost
-            for period, cost in costs.items()
-            if 2 <= period <= (n + 1) / _FEWEST_PERIODS
-        }
-        if not options or options[best := max(options, key=options.__getitem__)] < math.log(n) + _CLEAR:
-            break
-        # A week whose seventh harmonic is the strongest holds a daily season too.
-        found += [best, best / _DAYS] if gains[harmonics(best)].argmax() + 1 == _DAYS and best > 2 * _DAYS else [best]
-        costs |= {best * multiple: costs[best] for multiple in _MULTIPLES}
-        for index in harmonics(best):  # Their peaks, and the side lobes beside those, are now explained.
-            power[max(index - 2 * _OVERSAMPLING, 0) : index + 2 * _OVERSAMPLING] = 0
-    return sorted(set(found))
+            options += [(period, cost + _ODD_COST), (period // 1, cost), (period // 1 + 1, cost)]
+    best, record = None, math.log(n) + _CLEAR
+    for period, cost in options:
+        # Next to a known period lies only what its drift has left.
+        if 2 <= period <= (n + 1) / _FEWEST_PERIODS and all(n * abs(1 / period - 1 / own) > 2 for own in known):
+            each = gains[np.rint(_harmonics(period) * (_OVERSAMPLING * n / period)).astype(int)]
+            if (gain := each.cumsum().max() - cost) > record:
+                best, record = (float(period), int(each.argmax()) + 1), gain
+    return best

@@ -44,6 +44,7 @@ class Claim(enum.Flag):
 
     CERTAIN = enum.auto()
     LIKELY = enum.auto()
+    POSSIBLE = enum.auto()
     UNLIKELY = enum.auto()
     #: They are a series only if a season has clear support.
     NEEDS_SEASON = enum.auto()
@@ -83,7 +84,7 @@ def default(data: Data, likelihood: Likelihood) -> tuple[Series, Claim] | None:
         if len(data) > MOST_COMPARED_ROWS and filled < _FILLED_IF_LONG:
             return None
         if kind == "duration" or (len(data) <= MOST_COMPARED_ROWS and filled < _FILLED):
-            claim = Claim.LIKELY if single and (kind == "date" or periods) else Claim.UNLIKELY
+            claim = (Claim.LIKELY if single else Claim.POSSIBLE) if kind == "date" or periods else Claim.UNLIKELY
     alone = len(kinds) == 1
     kernel = TimeSeries(periods, columns=None if alone else _key(layout, source), label=None if alone else "")
     times.completed(kernel)
