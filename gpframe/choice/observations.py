@@ -204,12 +204,11 @@ def _reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
         names = ["the prediction" if i is None else str(data.layout.columns[i].name or f"column {i}") for i in columns]
         found["noise"] = (
             f"The noise's size varies with {', '.join(dict.fromkeys(names))}, about {noise.ratio:.2g}-fold, "
-            f"which fits the residuals better by {nats(noise.shape.gains[0])}. The noise_var below is its average"
+            f"which fits the residuals better by {nats(noise.shape.gains[0])}"
         )
     if not noise.noise.is_normal:
         found["tails"] = (
             "The noise has heavy or uneven tails, so outliers count for less in the fit and widen the far "
-            f"quantiles. That fits the residuals better by {nats(noise.shape.gains[1])}. It also sets noise_var, "
-            "which is then held fixed"
+            f"quantiles. That fits the residuals better by {nats(noise.shape.gains[1])}"
         )
     return found

@@ -13,7 +13,7 @@ from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, named_
 from gpframe.choice.forms import Form, Forms
 from gpframe.choice.kernels import Kernels, with_own_priors
 from gpframe.choice.observations import Observations, flexible, is_censored, needs_weights
-from gpframe.choice.residuals import NoiseFit
+from gpframe.choice.residuals import NoiseFit, Shape
 from gpframe.data.dataset import Data
 from gpframe.data.streams import Stream
 from gpframe.errors import InputError
@@ -48,6 +48,9 @@ _NOISE_ROWS = 3000
 _DENSER = 2
 # A quick score sees mostly the shortest distances, so it overturns the sample's choice only by this many nats more.
 _DOUBT = 10.0
+# Many rows are weighted and fitted again if the noise's size varies by this factor. Below it, that gains under a
+# quarter of the function's error, which is itself small beside the noise.
+_UNEVEN = 3.0
 # With fewer rows than this beyond the mean's coefficients, no choice could have clear support.
 _FEWEST_ROWS = 5
 
@@ -191,27 +194,37 @@ class _Procedure:
         return self._with_noise(whole, logs, reasons, seen_rows)
 
     def _with_noise(self, whole: Structure, logs: Logs, reasons: Mapping[str, str], seen_rows: int | None) -> Fitted:
-        """Fit all the rows, learn the noise from that fit, and fit again if the noise is not plain."""
+        """Fit all the rows, and learn the noise from that fit. If the rows should be weighted, fit them again."""
         request, chooser = self.request, self.observations
         if not chooser:
             return self._finished(whole, logs, reasons, seen_rows)
-        cheap = request.method is None or not request.method.seeks_modes or whole.data.stream
-        first = self._finished(whole, logs, reasons, seen_rows, request if cheap else replace(request, method=MAP()))
-        model, member, rows = first.model, first.ensemble.members[0], self.order[:_NOISE_ROWS].sort().values
-        held_out = member.posteriors[0].held_out(rows)
-        noise = chooser.fit_noise(replace(whole, data=whole.data.take(rows)), held_out, model.noise_var(member.x))
-        logs = named_logs(model, first.result.x)
-        reasons = chooser.explained(reasons, whole, noise)
+        # A stream is read only once more, so its rows are never weighted.
+        final = bool(request.method is None or not request.method.seeks_modes or whole.data.stream)
+        found = self._finished(whole, logs, reasons, seen_rows, request if final else replace(request, method=MAP()))
+        noise, logs = self._noise_of(found, whole, chooser), named_logs(found.model, found.result.x)
+        matters = noise.has_outliers or noise.ratio > _UNEVEN or is_censored(whole)
+        if matters and not whole.data.stream:
+            held_out = found.ensemble.members[0].posteriors[0].rough_leave_one_out()
+            del found
+            whole, moved = chooser.weighted(whole, noise, held_out)
+            found = self._finished(whole, {**logs, **moved}, reasons)
+            noise = self._noise_of(found, whole, chooser, noise.shape)
+        elif not final:
+            found = self._finished(whole, logs, reasons)
+        found = replace(found, reasons=_sentences(chooser.explained(reasons, whole, noise)))
         if not needs_weights(whole, noise):
-            return replace(first, reasons=_sentences(reasons)) if cheap else self._finished(whole, logs, reasons)
-        if whole.data.stream:  # Its rows are read only once more, so the noise's shape serves the predictions alone.
-            likelihood = chooser.weighted(whole, noise, None)[0].likelihood.resolved(model.data.layout)
-            ensemble = replace(first.ensemble, model=replace(model.fresh(), likelihood=likelihood))
-            return replace(first, ensemble=ensemble, reasons=_sentences(reasons))
-        held_out = held_out if len(rows) == len(whole.data) else member.posteriors[0].rough_leave_one_out()
-        del first, model, member
-        whole, moved = chooser.weighted(whole, noise, held_out)
-        return self._finished(whole, {**logs, **moved}, reasons)
+            return found
+        # The last residuals describe new rows best, so they set the noise of predictions.
+        shape = replace(noise.noise, level=noise.noise_var / found.model.noise_var(found.result.x))
+        likelihood = chooser.given.decided(flexible(whole).transform, shape).resolved(whole.data.layout)
+        data = replace(found.model.data, observed=whole.data.observed, log_jacobian=whole.data.log_jacobian)
+        model = replace(found.model.fresh(), likelihood=likelihood, data=data)
+        return replace(found, ensemble=replace(found.ensemble, model=model))
+
+    def _noise_of(self, fit: Fitted, whole: Structure, chooser: Observations, start: Shape | None = None) -> NoiseFit:
+        member, rows = fit.ensemble.members[0], self.order[:_NOISE_ROWS].sort().values
+        held_out, noise_var = member.posteriors[0].held_out(rows), fit.model.noise_var(member.x)
+        return chooser.fit_noise(replace(whole, data=whole.data.take(rows)), held_out, noise_var, start)
 
     def _continued(self, earlier: Fitted, whole: Structure) -> Fitted | None:
         """A warm start keeps the earlier kernel and transform, if the new rows allow that."""

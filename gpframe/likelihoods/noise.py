@@ -36,6 +36,7 @@ class Noise:
         variances: Their variances.
         reach: The least and the greatest draw that the rows showed, if there are several normals.
         margin: A factor on a new observation's variance, since the above fit the training rows a little too well.
+        level: A factor on every row's scale, where the residuals call for other noise than the solver's best.
     """
 
     curves: tuple[NoiseCurve, ...] = ()
@@ -44,13 +45,14 @@ class Noise:
     variances: tuple[float, ...] = (1.0,)
     reach: tuple[float, float] | None = None
     margin: float = 1.0
+    level: float = 1.0
 
     @property
     def is_normal(self) -> bool:
         return len(self.weights) == 1
 
     def scale(self, X: Tensor, mean: Tensor) -> Tensor:
-        return sum((curve(X, mean) for curve in self.curves), torch.zeros_like(mean)).exp()
+        return sum((curve(X, mean) for curve in self.curves), torch.zeros_like(mean)).exp() * self.level
 
     def normals(self, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, means and variances for noise of this variance, along a new first axis."""
