@@ -104,7 +104,7 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     peers = [plain] if args.no_ngboost else [plain, ngboost, ngboost_stopped]
-    announce(["gpframe"] + ["ngboost"] * (not args.no_ngboost))
+    announce(["torch"] + ["ngboost"] * (not args.no_ngboost))
     cross_validate(default, *table("ethanol", 60))  # Imports are not timed.
     names = [f"CRPS / {peer.__name__}" for peer in peers] + ["time / plain"]
     row("table", "rows", "CRPS", "coverage", "worst fifth", "plain's coverage", *names)

@@ -54,8 +54,8 @@ def inside(model, X, y):
 def test_plain_data_seldom_get_an_extra(rng):
     X = rng.uniform(0, 10, (80, 2))
     truth = stats.multivariate_normal(cov=gp.Matern(2.5, length_scale=3.0).compute(X) + 0.04 * np.eye(80), seed=rng)
-    models = [gp.GPRegressor().fit(X, y) for y in truth.rvs(10)]
-    assert sum(type(model.likelihood_) is gp.Gaussian and not model.kernel_.parts for model in models) >= 9
+    models = [gp.GPRegressor().fit(X, y) for y in truth.rvs(40)]
+    assert sum(type(model.likelihood_) is gp.Gaussian and not model.kernel_.parts for model in models) >= 36
     assert "no clear support for a transform of y or noise that varies or heavy tails" in models[0].summary()
 
 

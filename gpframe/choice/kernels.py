@@ -95,24 +95,27 @@ class Kernels:
         return best.because(columns=reason if best.structure.form.unskewed else "")
 
     def with_best_smoothness(self, own: Candidate) -> Candidate:
-        """One step at a time, while that gains: rougher first, and smoother if the first such step fails."""
-        best, order = own, [*_STRETCH]
-        for step, margin in [(-1, _ROUGHER), (1, _SMOOTHER)]:
-            while 0 <= (index := order.index((form := best.structure.form).nu) + step) < len(order):
-                lengths = best.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[form.nu]
-                before, (best, _) = (
-                    best,
-                    self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths}),
-                )
-                if best is before:
-                    break
-            if best is not own:
-                break
+        """One step at a time, while that gains: rougher first, and smoother if the first such step clearly loses."""
+        best, loss = self._walked(own, -1, _ROUGHER)
+        # The evidence is about concave in 1/ν, so a step to smoother gains at most about twice what that one lost.
+        if best is own and 2 * loss > _SMOOTHER + self.doubt:
+            best, _ = self._walked(own, 1, _SMOOTHER)
         if best is own and "smoothness" in own.reasons:
             return own
         name, gain = _NAMES.get(best.structure.form.nu, "very smooth (RBF)"), best.evidence - own.evidence
         why = "no other smoothness fits clearly better" if best is own else f"that fits better by {nats(gain)}"
         return best.because(smoothness=f"The function is taken to be {name}, since {why}")
+
+    def _walked(self, best: Candidate, step: int, margin: float) -> tuple[Candidate, float]:
+        """The last smoothness that gained, and the nats that the one after it lost."""
+        order = [*_STRETCH]
+        while 0 <= (index := order.index((form := best.structure.form).nu) + step) < len(order):
+            lengths = best.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[form.nu]
+            rival, gain = self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths})
+            if rival is best:
+                return best, -gain
+            best = rival
+        return best, math.inf
 
     def with_trend(self, own: Candidate) -> Candidate:
         if own.model.mean.size > 1:  # The user's mean function has one already.
