@@ -290,3 +290,17 @@ def test_the_manuals_plugins_pass_the_kit_fit_predict_and_reload_in_a_new_proces
         before = np.load(tmp_path / f"{name}.npz")
         np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), before["predicted"])
         assert np.median(np.abs(before["predicted"][0] - before["truth"])) < 0.05
+
+
+def test_a_plugin_may_take_a_newer_built_ins_name_and_files_tell_them_apart(tmp_path, monkeypatch):
+    class Trend(gp.RBF):
+        pass
+
+    X = np.linspace(0, 5, 20)[:, None]
+    built_in = gp.GPRegressor("RBF + Trend").fit(X, X[:, 0] ** 2)
+    built_in.save(tmp_path / "built-in.gpf")
+    monkeypatch.setattr(registry, "_entries", {key: dict(offers) for key, offers in registry._entries.items()})
+    gp.register(Trend)
+    gp.GPRegressor("Trend").fit(X, np.sin(X[:, 0])).save(tmp_path / "plugin.gpf")
+    assert type(gp.load(tmp_path / "plugin.gpf").kernel_) is Trend
+    assert type(gp.load(tmp_path / "built-in.gpf").kernel_.b) is type(gp.get_kernel("gpframe.Trend")) is gp.Trend

@@ -32,7 +32,6 @@ from gpframe.likelihoods.transforms import Transform
 from gpframe.model.gaps import with_gap_noise
 from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
-from gpframe.plugins.expressions import as_kernel
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import ROUNDING_MARGIN, Solver, Uncertainty
@@ -231,9 +230,7 @@ class _Procedure:
         if (before := earlier.model).data.layout != whole.data.layout:
             return None
         if self.request.chooses_kernel:
-            whole = replace(
-                whole, kernel=as_kernel(repr(before.kernel)), noise_free=before.rounding_margin < ROUNDING_MARGIN
-            )
+            whole = replace(whole, kernel=before.kernel, noise_free=before.rounding_margin < ROUNDING_MARGIN)
         if self.observations and self.observations.given.settings.transform == "auto":
             transform = before.likelihood.transform if isinstance(before.likelihood, Flexible) else None
             if transform and not transform.allows(whole.data.y.new_tensor(self.observations.ends)).all():

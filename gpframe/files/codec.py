@@ -1,10 +1,11 @@
 """Arguments and labels as JSON, and back. Only the kinds listed here and registered classes are built."""
 
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,15 +82,32 @@ def encode(value: Any) -> Any:
     raise ModelFileError(f"a {type(value).__name__} cannot be stored without pickle")
 
 
+def unreserved_in(values: Iterable[Any]) -> list[str]:
+    """The built-ins among these values whose names a plugin could take, as ``reading`` wants them."""
+    parts = [node for value in values for node in (value.walk() if isinstance(value, Component) else [value])]
+    return sorted({name for name, cls in registry.unreserved.items() if cls in map(type, parts)})
+
+
+def reading(unreserved: Iterable[str]) -> contextlib.AbstractContextManager:
+    """While it lasts, these built-ins keep their names."""
+    classes = [registry.unreserved[name] for name in unreserved]
+    return registry.knowing(classes) if classes else contextlib.nullcontext()
+
+
 def _require_own_name(cls: type) -> None:
     """Refuse a class whose name would load as another class."""
     kind, name = kind_of(cls), name_of(cls)
+    if cls in registry.unreserved.values():  # The file lists it as a built-in.
+        return
     try:
         known = registry.find(kind, name)
     except (NotRegisteredError, PluginError):
         return  # It can still be registered before the file is loaded.
     # The classes themselves may differ, since a notebook defines a new one each time that its cell is run.
-    if (known.__module__, known.__name__) != (cls.__module__, cls.__name__):
+    if known not in registry.unreserved.values() and (known.__module__, known.__name__) != (
+        cls.__module__,
+        cls.__name__,
+    ):
         raise ModelFileError(f"its {kind} is called {name}, which is another {kind}'s name. Rename the class")
 
 

@@ -33,7 +33,7 @@ def _by_registry_name(value: Any) -> Any:
 
 def _from_format_2(header: Header) -> Header:
     """Until format 3, nothing was chosen from the data. The estimator's defaults are stored, so a refit is the same."""
-    return header | {"noise": None, "reasons": ["tuple", []], "rounding_margin": 1000.0}
+    return header | {"noise": None, "reasons": ["tuple", []], "rounding_margin": 1000.0, "built_in": ["list", []]}
 
 
 #: The first step leads from format 1 to format 2, the next from 2 to 3, and so on.

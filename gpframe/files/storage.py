@@ -47,6 +47,7 @@ def write(
 ) -> None:
     try:
         header = {"estimator": kind, "arguments": arguments, "attributes": attributes, **_facts(fit)}
+        header["built_in"] = codec.unreserved_in([*header.values(), *arguments.values()])
         container.write(path, {key: codec.encode(value) for key, value in header.items()}, _tensors(fit))
     except ModelFileError as error:
         raise ModelFileError(f"Cannot save to {os.fspath(path)!r}: {error}") from None
@@ -56,7 +57,8 @@ def read(path: str | os.PathLike, device: Any) -> Stored:
     place = devices.as_device(device)
     try:
         encoded, tensors = container.read(path)
-        header = {key: codec.decode(value) for key, value in encoded.items()}
+        with codec.reading(codec.decode(encoded["built_in"])):
+            header = {key: codec.decode(value) for key, value in encoded.items()}
         fit = _restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
         return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
     except GPFrameError as error:

@@ -27,6 +27,13 @@ from gpframe.solvers.sparse import Sparse
 
 #: The kernels that ``+`` and ``*`` build.
 OPERATORS = (Scale, SumKernel, ProductKernel)
+#: The built-ins whose names no plugin may take. Any other gives way to a plugin of its name, so that adding a built-in
+#: never breaks a program or a model file that has such a plugin.
+RESERVED = (
+    *(RBF, Matern, Cauchy, RationalQuadratic, Laplace, MiniARD, Periodic, Linear, RBFLinear, Constant, *OPERATORS),
+    *(Gaussian, StudentT, Poisson, Logistic, ZeroMean, ConstantMean, LinearMean),
+    *(Auto, Exact, Features, Sparse, Neighbors),
+)
 
 
 @hookimpl

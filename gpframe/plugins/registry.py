@@ -75,6 +75,13 @@ class Registry:
             (kind, _folded(name)): offers[BUILT_IN].cls
             for (kind, listed), offers in self._entries.items()
             for name in (listed, offers[BUILT_IN].cls.__name__)
+            if offers[BUILT_IN].cls in builtin.RESERVED
+        }
+        #: The built-ins that give way to a plugin of the same name, by their classes' names.
+        self.unreserved = {
+            cls.__name__: cls
+            for offers in self._entries.values()
+            if (cls := offers[BUILT_IN].cls) not in builtin.RESERVED
         }
 
     def add(self, cls: Any, provider: str, by_hand: bool = False) -> None:
@@ -92,7 +99,7 @@ class Registry:
 
     @contextlib.contextmanager
     def knowing(self, classes: Iterable[type]) -> Iterator[None]:
-        """For a while, let each of these classes own its name, unless a built-in does."""
+        """For a while, let each of these classes own its name, unless it is reserved."""
         with self._lock:
             self._discover()
             before = self._entries
@@ -120,6 +127,7 @@ class Registry:
         found = [entry for entry in offered if _folded(name_of(entry.cls)) == short]
         found = found or [entry for entry in offered if _folded(entry.cls.__name__) == short]
         found = [entry for entry in found if entry.by_hand] or found
+        found = [entry for entry in found if entry.provider != BUILT_IN] or found
         if len(found) > 1:
             choices = " or ".join(repr(f"{entry.provider}.{name_of(entry.cls)}") for entry in found)
             raise PluginError(
