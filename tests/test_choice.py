@@ -85,6 +85,15 @@ def test_varying_noise_has_the_true_size():
     np.testing.assert_allclose(std, [0.17, 0.38, 0.66], rtol=0.3)
 
 
+@pytest.mark.parametrize("effect", [0.0, 5.0])
+def test_a_row_left_out_does_not_give_away_its_own_residual(effect, rng):
+    X = rng.integers(0, 3, (1200, 1)).astype(float)
+    y = effect * X[:, 0] + rng.normal(size=1200)
+    model = gp.GPRegressor().fit(X[:200], y[:200])
+    assert type(model.likelihood_) is gp.Gaussian
+    assert 0.92 < inside(model, X[200:], y[200:]).mean() < 0.98
+
+
 def test_the_smoothness_follows_the_function(rng):
     X = rng.uniform(0, 10, (200, 2))
     K = np.exp(-np.linalg.norm(X[:, None] - X, axis=-1) / 5)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import special
 
 from gpframe.fitting import newton
 from gpframe.likelihoods.noise import PREDICTION, Noise, NoiseCurve, normal_terms
@@ -23,6 +24,8 @@ _COSINES = np.arange(1, 13)
 _AMPLITUDES = np.geomspace(0.02, 20, 7)
 # A curve is stored at this many knots, which resolve the quickest cosine.
 _KNOTS = 41
+# The predictions' ranks are blurred over this many of their standard errors, which is far more than one row moves them.
+_BLUR = 2.0
 # More curves than this would say more about the sample than about the noise.
 _MOST_CURVES = 5
 # The bulk, the shoulders and the outliers need a normal each.
@@ -77,7 +80,9 @@ class Residuals:
         for ordered in np.sort(self.inputs):
             knots = np.unique(ordered[np.linspace(0, n - 1, _KNOTS).round().astype(int)])
             found.append((knots, (ordered.searchsorted(knots) + ordered.searchsorted(knots, "right")) / (2 * n)))
-        return found
+        # Leaving a row out moves its prediction against its own residual, and ranks would magnify that tiny shift.
+        knots, blur = found[-1][0], _BLUR * math.sqrt(np.median(self.variance)) + 1e-300
+        return [*found[:-1], (knots, special.ndtr((knots[:, None] - self.mean) / blur).mean(1))]
 
     @functools.cached_property
     def cosines(self) -> np.ndarray:
