@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
 
 from gpframe.fitting import newton
 from gpframe.likelihoods.noise import PREDICTION, Noise, NoiseCurve, normal_terms
@@ -24,8 +23,6 @@ _COSINES = np.arange(1, 13)
 _AMPLITUDES = np.geomspace(0.02, 20, 7)
 # A curve is stored at this many knots, which resolve the quickest cosine.
 _KNOTS = 41
-# The predictions' ranks are blurred over this many of their standard errors, which is far more than one row moves them.
-_BLUR = 2.0
 # More curves than this would say more about the sample than about the noise.
 _MOST_CURVES = 5
 # The bulk, the shoulders and the outliers need a normal each.
@@ -66,8 +63,13 @@ class Residuals:
 
     @functools.cached_property
     def inputs(self) -> np.ndarray:
-        """One input in each row: the columns of X, and then the prediction."""
-        return np.vstack([self.X.T, self.mean])
+        """One input in each row: the columns of X, and then the prediction.
+
+        Leaving a row out moves its prediction against its own residual. Among rows with equal inputs, ranks would
+        magnify that tiny shift and give the residual away. A draw from the prediction's own error hides it.
+        """
+        errors = np.random.default_rng(0).standard_normal(len(self.mean)) * np.sqrt(self.variance)
+        return np.vstack([self.X.T, self.mean + errors])
 
     @property
     def curve_cost(self) -> float:
@@ -80,9 +82,7 @@ class Residuals:
         for ordered in np.sort(self.inputs):
             knots = np.unique(ordered[np.linspace(0, n - 1, _KNOTS).round().astype(int)])
             found.append((knots, (ordered.searchsorted(knots) + ordered.searchsorted(knots, "right")) / (2 * n)))
-        # Leaving a row out moves its prediction against its own residual, and ranks would magnify that tiny shift.
-        knots, blur = found[-1][0], _BLUR * math.sqrt(np.median(self.variance)) + 1e-300
-        return [*found[:-1], (knots, special.ndtr((knots[:, None] - self.mean) / blur).mean(1))]
+        return found
 
     @functools.cached_property
     def cosines(self) -> np.ndarray:
