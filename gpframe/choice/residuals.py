@@ -63,8 +63,13 @@ class Residuals:
 
     @functools.cached_property
     def inputs(self) -> np.ndarray:
-        """One input in each row: the columns of X, and then the prediction."""
-        return np.vstack([self.X.T, self.mean])
+        """One input in each row: the columns of X, and then the prediction.
+
+        Leaving a row out moves its prediction against its own residual. Among rows with equal inputs, ranks would
+        magnify that tiny shift and give the residual away. A draw from the prediction's own error hides it.
+        """
+        errors = np.random.default_rng(0).standard_normal(len(self.mean)) * np.sqrt(self.variance)
+        return np.vstack([self.X.T, self.mean + errors])
 
     @property
     def curve_cost(self) -> float:
