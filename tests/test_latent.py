@@ -107,23 +107,31 @@ def test_the_averaged_logistic_slope_matches_quadrature(f, variance):
     assert float(Logistic().expansion(*points).slope) == pytest.approx(expected, abs=1e-4)
 
 
+# A Matérn 5/2 has a state-space form on one column, and one that is a little smoother has none.
+PAST_EXACT = pytest.mark.parametrize(
+    ("kernel", "solver"), [(gp.Matern(), "state_space"), (gp.Matern(2.6), "neighbors")]
+)
+
+
+@PAST_EXACT
 @pytest.mark.parametrize("name", ["poisson", "student_t"])
-def test_fine_detail_survives_past_the_exact_solver(name, rng):
+def test_fine_detail_survives_past_the_exact_solver(name, kernel, solver, rng):
     x = np.arange(2001.0)[:, None]
     f = 3 + np.sin(2 * np.pi * x[:, 0] / 7) + np.sin(2 * np.pi * x[:, 0] / 365) / 2
     y = rng.poisson(np.exp(f)) if name == "poisson" else f + 0.1 * rng.standard_t(4, 2001)
-    large, exact = (gp.GPRegressor(likelihood=name).fit(x[:rows], y[:rows]) for rows in (2001, 730))
-    assert (large.solver_, exact.solver_) == ("neighbors", "exact")
+    large, exact = (gp.GPRegressor(kernel, likelihood=name).fit(x[:rows], y[:rows]) for rows in (2001, 730))
+    assert (large.solver_, exact.solver_) == (solver, "exact")
     assert rmse(large.predict(x[:730], latent=True), f[:730]) < 1.05 * rmse(
         exact.predict(x[:730], latent=True), f[:730]
     )
 
 
-def test_classes_with_fine_detail_survive_too(rng):
+@PAST_EXACT
+def test_classes_with_fine_detail_survive_too(kernel, solver, rng):
     x = np.arange(4500.0)[:, None]
     truth = special.expit(5 * np.sin(x[:, 0] / 3))
-    model = gp.GPClassifier().fit(x, rng.uniform(size=4500) < truth)
-    assert model.solver_ == "neighbors"
+    model = gp.GPClassifier(kernel).fit(x, rng.uniform(size=4500) < truth)
+    assert model.solver_ == solver
     assert np.abs(model.predict_proba(x[::10])[:, 1] - truth[::10]).mean() < 0.15  # A constant's error is 0.41.
 
 
