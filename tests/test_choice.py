@@ -86,8 +86,7 @@ def test_varying_noise_has_the_true_size():
 
 
 @pytest.mark.parametrize("effect", [0.0, 5.0])
-def test_a_row_left_out_does_not_give_away_its_own_residual(effect):
-    rng = np.random.default_rng(1)
+def test_a_row_left_out_does_not_give_away_its_own_residual(effect, rng):
     X = rng.integers(0, 3, (1200, 1)).astype(float)
     y = effect * X[:, 0] + rng.normal(size=1200)
     model = gp.GPRegressor().fit(X[:200], y[:200])
