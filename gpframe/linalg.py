@@ -205,3 +205,12 @@ class _Seed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.weights, None
+
+
+def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """Linear between the knots, which must increase, and constant beyond them."""
+    if len(knots) == 1:
+        return values.expand(x.shape)
+    right = torch.searchsorted(knots, x.detach().contiguous()).clamp(1, len(knots) - 1)
+    share = (x - knots[right - 1]) / (knots[right] - knots[right - 1])
+    return torch.lerp(values[right - 1], values[right], share.clamp(0, 1))

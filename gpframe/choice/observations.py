@@ -192,7 +192,7 @@ def _score(candidate: Candidate, noise: NoiseFit) -> float:
 def _reasons(structure: Structure, noise: NoiseFit) -> dict[str, str]:
     """What was chosen about the bounds and the noise, and why."""
     data, transform, found = structure.data, flexible(structure).transform, {}
-    if (sides := flexible(structure).sides(data.given_y)) is not None and transform:
+    if (sides := flexible(structure).sides(data.given_y)) is not None and sides.any() and transform:
         piles = [
             f"{float((sides == side).double().mean()):.0%} of the rows are at {bound:g}, the {word} value"
             for side, bound, word in [(-1, transform.low, "least"), (1, transform.high, "greatest")]

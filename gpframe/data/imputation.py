@@ -49,15 +49,6 @@ def check_filled(check: Callable[[Tensor], None], X: Tensor) -> None:
         ) from error
 
 
-def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    """Linear between the knots, which must increase, and constant beyond them."""
-    if len(knots) == 1:
-        return values.expand(x.shape)
-    right = torch.searchsorted(knots, x.detach().contiguous()).clamp(1, len(knots) - 1)
-    share = (x - knots[right - 1]) / (knots[right] - knots[right - 1])
-    return torch.lerp(values[right - 1], values[right], share.clamp(0, 1))
-
-
 class _Number:
     """The normal score of a column of numbers, and the way back."""
 
@@ -71,14 +62,14 @@ class _Number:
         # Equal values share the middle of their ranks.
         below, up_to = (torch.searchsorted(ordered, self._values, right=right) for right in (False, True))
         scores = torch.special.ndtri((below + up_to).double() / (2 * len(ordered)))
-        spread, centre = torch.std_mean(_interpolate(ordered, self._values, scores), correction=0)
+        spread, centre = torch.std_mean(linalg.interpolate(ordered, self._values, scores), correction=0)
         self._scores = (scores - centre) / spread if len(scores) > 1 else torch.zeros_like(scores)
 
     def scores(self, cells: Tensor) -> Tensor:
-        return _interpolate(cells, self._values, self._scores)
+        return linalg.interpolate(cells, self._values, self._scores)
 
     def values(self, scores: Tensor) -> Tensor:
-        return _interpolate(torch.special.ndtr(scores), self._levels, self._quantiles)
+        return linalg.interpolate(torch.special.ndtr(scores), self._levels, self._quantiles)
 
 
 class _Category:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpframe import linalg
+
 #: In place of a column of X: the noise varies with the predicted value.
 PREDICTION = -1
 
@@ -19,10 +21,8 @@ class NoiseCurve:
     values: tuple[float, ...]
 
     def __call__(self, X: Tensor, mean: Tensor) -> Tensor:
-        knots, values = X.new_tensor(self.knots), X.new_tensor(self.values)
-        at = (mean if self.column == PREDICTION else X[:, self.column]).clamp(self.knots[0], self.knots[-1])
-        after = torch.searchsorted(knots, at.detach().contiguous()).clamp(1, len(knots) - 1)
-        return torch.lerp(values[after - 1], values[after], (at - knots[after - 1]) / (knots[after] - knots[after - 1]))
+        at = mean if self.column == PREDICTION else X[:, self.column]
+        return linalg.interpolate(at, X.new_tensor(self.knots), X.new_tensor(self.values))
 
 
 @dataclass(frozen=True)
