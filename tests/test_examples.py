@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 from support import ROOT, run_python
@@ -15,4 +16,5 @@ def test_each_example_runs_and_reports(path, tmp_path):
 
 def test_the_readme_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL).group(1)
+    shutil.copytree(ROOT / "examples" / "data", tmp_path / "examples" / "data")
     assert re.search(r"mean +std +lower +upper", run_python(code, cwd=tmp_path))
