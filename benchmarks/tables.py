@@ -1,6 +1,7 @@
 """The default model against a plain Matérn 5/2 and NGBoost, by three-fold cross-validation on R's tables."""
 
 import argparse
+import contextlib
 import time
 import warnings
 
@@ -73,7 +74,8 @@ def ngboost(X, y, X_test, **options):
 
     both = pd.get_dummies(pd.concat([X, X_test])).to_numpy(float)
     start = time.process_time()
-    model = NGBRegressor(verbose=False, random_state=0, **options).fit(both[: len(X)], y)
+    with contextlib.redirect_stdout(None):
+        model = NGBRegressor(verbose=False, random_state=0, **options).fit(both[: len(X)], y)
     best = model.best_val_loss_itr
     found = model.pred_dist(both[len(X) :], None if best is None else best + 1).params
     return time.process_time() - start, stats.norm.ppf(LEVELS, found["loc"][:, None], found["scale"][:, None])
