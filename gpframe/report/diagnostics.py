@@ -84,6 +84,8 @@ def _empty_parts(fit: Fitted) -> list[str]:
         return ["The kernel finds no pattern: beyond the mean, the fit is all noise. Try other columns or kernels"]
     if "" in {node.label for node in model.kernel.walk()} and fit.reasons:  # Each term was kept on its evidence.
         return []
+    if any(len(node.summands()) > 1 and not node.parts for node in model.kernel.walk()):  # Its terms come as one.
+        return []
     return [f"The component {label!r} has collapsed to nearly nothing. Consider dropping it" for label in empty]
 
 
