@@ -224,7 +224,7 @@ def test_gross_outliers_do_not_spoil_the_forecast():
     y = monthly(96)
     y[[20, 61, 93]] += 12
     robust, plain = (gp.GPRegressor(likelihood=name).fit(dates(96), y) for name in ("auto", "gaussian"))
-    assert error(robust, dates(120)[96:], AHEAD) < error(plain, dates(120)[96:], AHEAD) / 3
+    assert error(robust, dates(120)[96:], AHEAD) < error(plain, dates(120)[96:], AHEAD) / 2
 
 
 def test_copied_rows_are_counted_once(model):

@@ -27,8 +27,12 @@ _HARMONICS = np.arange(1, 25)
 _HARMONIC_COST = 2.0
 # A period that is not a whole number of steps, nor a year of weeks or days, costs this many nats more.
 _ODD_COST = 4.0
+# Two periods are the same if they part by less than this share of a cycle over the whole series.
+_SAME = 0.03
 # Beyond the log of the number of frequencies that were searched, a season must gain this many nats.
-_CLEAR = 2.0
+_CLEAR = 3.0
+# A further season must gain this many times as much. Removing the first leaves holes that lower the background.
+_FURTHER = 3.0
 # A day, a week and a year are as many seasons as any calendar has.
 _MOST_SEASONS = 3
 
@@ -38,8 +42,12 @@ def clear_periods(places: np.ndarray, y: np.ndarray) -> list[float]:
     order, grid = places.argsort(), np.arange(places.max() + 1)
     changes = np.diff(np.interp(grid, places[order], y[order]))  # A trend's power would leak into every frequency.
     changes, found = changes - changes.mean(), list[float]()
-    while len(found) < _MOST_SEASONS and (best := _clearest(changes, found)):
+    for _ in range(_MOST_SEASONS):
+        if not (best := _clearest(changes, found)):
+            break
         period, strongest = best
+        # An earlier season may turn out to be a low harmonic of this one.
+        found = [own for own in found if not any(abs(period / own - k) < _SAME for k in range(2, _DAYS))]
         # A week whose seventh harmonic is the strongest holds a daily season too.
         found += [period, period / _DAYS] if strongest == _DAYS and period > 2 * _DAYS else [period]
         if period.is_integer():
@@ -67,8 +75,10 @@ def _clearest(changes: np.ndarray, known: list[float]) -> tuple[float, int] | No
     for peak in find_periods(np.arange(n), changes):
         for multiple in _MULTIPLES:
             period, cost = peak * multiple, _MULTIPLE_COST * (multiple > 1)
-            options += [(period, cost + _ODD_COST), (period // 1, cost), (period // 1 + 1, cost)]
-    best, record = None, math.log(n) + _CLEAR
+            options += [(period // 1, cost), (period // 1 + 1, cost)]
+            if n * abs(1 / period - 1 / max(round(period), 1)) > _SAME:
+                options.append((period, cost + _ODD_COST))
+    best, record = None, (math.log(n) + _CLEAR) * (_FURTHER if known else 1)
     for period, cost in options:
         # Next to a known period lies only what its drift has left.
         if 2 <= period <= (n + 1) / _FEWEST_PERIODS and all(n * abs(1 / period - 1 / own) > 2 for own in known):
