@@ -31,6 +31,8 @@ _MOST_NORMALS = 3
 _CURVE_COST = 3.0
 # A further normal has three parameters. On normal noise it gains this many nats about once in a hundred fits.
 _NORMAL_COST = 5.0
+# Both costs rise by at most this factor, so that a strong effect is found even where there is little noise.
+_MOST_CAUTION = 3.0
 # The priors of a further normal's log odds, log width and mean, all against the first: rare, wide and near it. A mean
 # that is held near zero makes gross errors on one side count as errors, and not as part of the average of y.
 _NORMAL_CENTRE, _NORMAL_WIDTH = np.array([-2.0, 1.0, 0.0]), 1.5
@@ -71,9 +73,16 @@ class Residuals:
         errors = np.random.default_rng(0).standard_normal(len(self.mean)) * np.sqrt(self.variance)
         return np.vstack([self.X.T, self.mean + errors])
 
-    @property
-    def curve_cost(self) -> float:
-        return _CURVE_COST + math.log(len(self.inputs))
+    @functools.cached_property
+    def costs(self) -> tuple[float, float]:
+        """The nats that a curve and a further normal must gain.
+
+        Where the function's own error is much of a residual, its misfit passes for noise, and weights that follow from
+        that flatter the very rows that they were learnt from. So the costs rise as the noise's share falls.
+        """
+        share = self.noise_var / (self.noise_var + float(np.median(self.variance)))
+        caution = 1 / max(share**2, 1 / _MOST_CAUTION)
+        return caution * (_CURVE_COST + math.log(len(self.inputs))), caution * _NORMAL_COST
 
     @functools.cached_property
     def knots(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -170,10 +179,10 @@ class _Density:
             weights, means, variances = shape.mixture()
             if weights @ (variances + means**2) * np.mean(self.std**2) > _MOST_OVERSTATED * np.mean(rows.values**2):
                 return -math.inf
-        cost = len(shape.amplitudes) * rows.curve_cost
+        cost = len(shape.amplitudes) * rows.costs[0]
         if shape.amplitudes:
             cost += 0.5 * (np.linalg.slogdet(self.information[own, own])[1] - np.log(self.precision[own]).sum())
-        return self.value - cost - len(shape.normals) // 3 * _NORMAL_COST
+        return self.value - cost - len(shape.normals) // 3 * rows.costs[1]
 
     def slope(self, rough: bool) -> Slope:
         """The information is the sum of the rows' outer products of slopes, as in Berndt, Hall, Hall and Hausman."""
@@ -296,7 +305,7 @@ def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Sh
             quiet, noisy = np.quantile(fit.std, [0.025, 0.975])
             return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet)
         score, kind, better = max(trials, key=lambda trial: trial[0])
-        gains = np.add(fit.shape.gains, (score - fit.score + (rows.curve_cost, _NORMAL_COST)[kind]) * np.eye(2)[kind])
+        gains = np.add(fit.shape.gains, (score - fit.score + rows.costs[kind]) * np.eye(2)[kind])
         fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))
 
 
