@@ -30,7 +30,7 @@ NODES = (0.0, 0.5, 1.0)
 # The earlier origins lie this many horizons before the competition's own.
 BACK = {"yearly": (0, 0.5, 1), "quarterly": (0, 0.75), "monthly": (0,)}
 # The weight on the squared distance from empirical Bayes, against the relative loss.
-PENALTY = 1e-3
+PENALTY = 2e-3
 # No prior is narrower than this, since other series are less alike than M3's.
 LEAST_WIDTH = 1.0
 # The loss is CRPS, with this much more weight on the ends of the 95% interval than on each other quantile.
@@ -57,7 +57,8 @@ def empirical_bayes(cases: list[Case], rng: np.random.Generator, rounds: int = 8
     """The EM algorithm, on the square roots of the series."""
     kernel = fitted(cases[0], 0.5, priors.with_bend(priors.GENERAL)).series.kernel
     names = [*(shape.variance for shape in kernel.shapes), "noise_var"]
-    table = dict.fromkeys(names, (-3.0, 0, 0, 0, 0, 2.0))
+    # The bend is switched off, since these series are too short to show one. It takes its prior from the line.
+    table = dict.fromkeys(names, (-3.0, 0, 0, 0, 0, 2.0)) | {"bend_var": (-30.0, 0, 0, 0, 0, 1.0)}
     for _ in range(rounds):
         features, means, variances = [], [], []
         for case in cases:
@@ -69,7 +70,6 @@ def empirical_bayes(cases: list[Case], rng: np.random.Generator, rounds: int = 8
         # The ridge settles statistics that say the same, as two of them do for years.
         W = np.linalg.solve(F.T @ F + np.diag([0.0, 1, 1, 1, 1]), F.T @ means)
         table = as_table(names, W.T, np.sqrt(np.mean((means - F @ W) ** 2 + variances, 0)).clip(LEAST_WIDTH))
-        table = priors.with_bend(table)
     return table
 
 
@@ -136,14 +136,10 @@ def for_forecasts(pool: Pool, table: priors.Table) -> priors.Table:
     first = float(pool.loss(starts[0], starts[1].exp(), starts[2]))
     optimiser = torch.optim.LBFGS(values, max_iter=30, line_search_fn="strong_wolfe")
 
-    # The bend's prior follows the line's.
-    source = [[*table].index(name.replace("bend", "line")) for name in table]
-    shift = torch.tensor([[priors.BEND * (name == "bend_var"), 0, 0, 0, 0] for name in table])
-
     def objective() -> Tensor:
         optimiser.zero_grad()
         moved = sum(k * (now - start).square().sum() for k, now, start in zip((1, 4, 1), values, starts, strict=True))
-        loss = pool.loss(W[source] + shift, log_widths[source].exp().clamp_min(LEAST_WIDTH), power)
+        loss = pool.loss(W, log_widths.exp().clamp_min(LEAST_WIDTH), power)
         total = 100 * (loss / first + PENALTY * moved)
         total.backward()
         return total

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,10 +54,10 @@ class Series:
     def take(self, rows: np.ndarray) -> "Series":
         return replace(self, times=replace(self.times, values=self.times.values[rows]), data=self.data.take(rows))
 
-    def with_periods(self, periods: tuple[float, ...]) -> "Series":
-        kept = self.kernel.settings.model_dump(exclude={"periods", "harmonics"})
-        kernel = TimeSeries(periods, columns=self.kernel.columns, label=self.kernel.label, **kept)
-        self.times.completed(kernel)
+    def changed(self, **settings: Any) -> "Series":
+        """With some other settings of the kernel."""
+        settings = self.kernel.settings.model_dump() | settings
+        kernel = TimeSeries(columns=self.kernel.columns, label=self.kernel.label, **settings)
         return replace(self, kernel=kernel.resolved(self.data.layout))
 
 

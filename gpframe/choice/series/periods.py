@@ -78,7 +78,8 @@ def _clearest(changes: np.ndarray, known: list[float]) -> tuple[float, int] | No
             options += [(period, cost + _ODD_COST), (period // 1, cost), (period // 1 + 1, cost)]
     best, record = None, (math.log(n) + _CLEAR) * (_FURTHER if known else 1)
     for period, cost in options:
-        period = round(period) if n * abs(period - round(period)) < _SAME * period**2 and period < YEAR / _DAYS else period
+        if period not in (YEAR / _DAYS, YEAR) and n * abs(period - round(period)) < _SAME * period**2:
+            period = round(period)
         # Next to a known period lies only what its drift has left.
         if 2 <= period <= (n + 1) / _FEWEST_PERIODS and all(n * abs(1 / period - 1 / own) > 2 for own in known):
             each = gains[np.rint(_harmonics(period) * (_OVERSAMPLING * n / period)).astype(int)]

@@ -1,14 +1,26 @@
-"""Keep the seasons that a series shows."""
+"""Keep the seasons that a series shows, and choose how quickly they drift."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from gpframe.choice.kernels import nats
+from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.series.learning import Estimate, Learner
+from gpframe.choice.series.times import FINE_SETTINGS
+from gpframe.kernels.timeseries import TimeSeries
 
 # A season is kept without a fit of its rival if leaving it out costs this many nats a row.
 _BEYOND_DOUBT = 1.0
+
+
+def with_best_pace(learner: Learner, estimate: Estimate) -> tuple[Learner, Estimate]:
+    """Fine steps start with seasons that drift quickly. They get the usual, slower ones if those are clearly better."""
+    series = learner.series
+    if not ((periods := series.kernel.settings.periods) and series.times.is_fine(periods)):
+        return learner, estimate
+    slower = Learner(series.changed(**TimeSeries().settings.model_dump(include={*FINE_SETTINGS})), learner.tick)
+    rival = slower.climb(estimate.structure, estimate)
+    return (slower, rival) if rival.mode.evidence > estimate.mode.evidence + CLEAR else (learner, estimate)
 
 
 def with_supported_seasons(learner: Learner, estimate: Estimate, needed: float) -> tuple[Learner, Estimate]:
@@ -24,7 +36,7 @@ def with_supported_seasons(learner: Learner, estimate: Estimate, needed: float) 
         elif mode.value - mode.prior.log_density(mode.x) - mode.log_likelihood(variances) > _BEYOND_DOUBT * len(mode.y):
             reason = f"The rows show a strong {name}, whose pattern may drift"
         else:
-            simpler = Learner(series.with_periods(tuple(other for other in periods if other != period)), learner.tick)
+            simpler = Learner(series.changed(periods=[other for other in periods if other != period]), learner.tick)
             start = replace(estimate, x=np.delete(estimate.x, own), prior=estimate.prior.without(own))
             rival = simpler.climb(estimate.structure, start)
             if (gain := mode.evidence - rival.mode.evidence) < needed:

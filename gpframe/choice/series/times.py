@@ -14,9 +14,9 @@ from gpframe.kernels.walks import origin_before
 _WEEK = 7.0
 # Seasons of this many steps are those of days in a week, and of hours or half hours in a day.
 _FINE_SEASONS = (7, 24, 48)
-# Fine steps show how one day differs from the next, so their smooth season drifts quickly, and they have no business
-# cycle. These did best on windows of daily and hourly series of births, rides, page views, demand and temperature.
-_FINE_SETTINGS = {"drift": (1.5, 20.0), "cycle": (1.5, 30.0), "damping": (0.2, 2.0)}
+#: Fine steps show how one day differs from the next, so their smooth season drifts quickly, and they have no business
+#: cycle. These did best on windows of daily and hourly series of births, rides, page views, demand and temperature.
+FINE_SETTINGS = {"drift": (1.5, 20.0), "cycle": (1.5, 30.0), "damping": (0.2, 2.0)}
 # A time may miss its place on a grid by this share of a step. Months as decimal years of two digits miss by 0.06.
 _JITTER = 0.1
 # Times are evenly spaced if this share of their gaps are whole numbers of steps.
@@ -108,7 +108,7 @@ class Times:
             "origin": given.origin if given.origin is not None and given.origin < first else origin,
         }
         if given.step is None and self.is_fine(given.periods):
-            found |= {name: value for name, value in _FINE_SETTINGS.items() if name not in given.model_fields_set}
+            found |= {name: value for name, value in FINE_SETTINGS.items() if name not in given.model_fields_set}
         if len(self.values) > DENSE_SOLVER_ROWS and "drifting_harmonics" not in given.model_fields_set:
             found["drifting_harmonics"] = _FEW_DRIFTING
         kernel.settings = given.model_copy(update=found)
