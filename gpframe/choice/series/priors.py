@@ -39,9 +39,11 @@ GENERAL: Table = {name: (constant, 0, 0, 0, 0, width) for name, (constant, width
 _BOUNDS = np.array([[-4.0, -4.0, -1.0, -1.5], [1.5, 3.0, 1.5, 0.0]])
 # A series that repeats exactly has no changes, so its size is at least this share of its variance.
 _LEAST_SIZE = 1e-6
-#: M3's series are too short to show a slow bend, so its prior is the line's, with the log variance moved by this much.
-#: This and the bend's period were chosen on Mauna Loa's carbon dioxide.
-BEND = -1.5
+# M3's series are too short to show a slow bend. In a longer one its prior is the line's, with the log variance moved by
+# this much. This and the bend's period were chosen on Mauna Loa's carbon dioxide.
+_BEND = -1.5
+# In the others it is moved this far, where it has next to no effect, as it had none when the priors were learnt.
+_NO_BEND = -6.0
 # The length of a series is counted in this many time scales, which is a typical length.
 _USUAL_SPAN = 10
 # By the steps in a year, the length of M3's longest series. No series is counted as longer than that.
@@ -62,12 +64,13 @@ def table_for(kernel: TimeSeries, times: Times) -> Table:
     nearest = _nearest(kernel)
     widening = np.clip(np.sqrt(times.span / times.step / _LONGEST[nearest]), 1, _WIDEST)
     learnt = LEARNT[max(LEARNT)] | LEARNT[nearest]  # The table for years has no season.
-    return with_bend(GENERAL | {name: (*row[:-1], row[-1] * widening) for name, row in learnt.items()})
+    table = GENERAL | {name: (*row[:-1], row[-1] * widening) for name, row in learnt.items()}
+    return with_bend(table, _BEND if widening > 1 else _NO_BEND)
 
 
-def with_bend(table: Table) -> Table:
+def with_bend(table: Table, shift: float = _BEND) -> Table:
     constant, *rest = table["line_var"]
-    return table | {"bend_var": (constant + BEND, *rest)}
+    return table | {"bend_var": (constant + shift, *rest)}
 
 
 def statistics(kernel: TimeSeries, times: Times, y: np.ndarray) -> tuple[float, np.ndarray]:
