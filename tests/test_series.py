@@ -322,3 +322,19 @@ def test_the_structure_is_available_by_name_with_what_the_user_fixes():
     assert fitted.hyperparameters_["level_var"] == 0.01
     assert error(fitted, t[96:], AHEAD) < 0.3
     assert "season of 1.2" in fitted.components(t)
+
+
+def test_a_cycle_outside_the_calendar_is_carried_on(rng):
+    t = np.arange(115)
+    y = np.exp(np.sin(2 * np.pi * t / 9.6) + 0.2 * rng.normal(size=115))
+    model = gp.GPRegressor().fit(dates(100, "YS", "1900"), y[:100])
+    assert "cycle of about 9.6" in model.summary()
+    assert np.corrcoef(model.forecast(15)["mean"], y[100:])[0, 1] > 0.8
+
+
+def test_under_a_transform_the_season_grows_and_the_trend_stays_smooth(rng):
+    t = np.arange(120)
+    y = np.exp(0.015 * t + 0.3 * np.sin(t * np.pi / 6) + 0.01 * rng.normal(size=120))
+    parts = gp.GPRegressor().fit(dates(120), y).components(dates(120))
+    assert np.diff(parts["trend"][0][::3]).min() > 0
+    assert parts["yearly season"][0][-24:].std() > 3 * parts["yearly season"][0][:24].std()

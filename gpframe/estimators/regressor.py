@@ -260,7 +260,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """The mean and standard deviation of each summand by label, and of the mean function as ``"mean"``.
 
         Each summand is centred on the training rows, and its level goes to ``"mean"``. The means add up
-        to the latent prediction. After a transform of y they are in y's units, so each depends on the others' sum.
+        to the latent prediction. After a transform of y they are in y's units, and each is the change that it makes
+        to those before it.
         """
         found = components.split(self._fitted, self._read(X))
         return {label: (like(part.mean, X), like(part.std, X)) for label, part in found.items()}

@@ -31,19 +31,23 @@ def split(fit: Fitted, X: Tensor) -> dict[str, Moments]:
 
 
 def _in_units_of_y(fit: Fitted, X: Tensor, parts: dict[str, Moments]) -> dict[str, Moments]:
-    """The parts add up on the transform's scale. Each is stretched by the slope from the mean function to their sum.
+    """The parts add up on the transform's scale. In y's units, each is the change that it makes to those before it.
 
-    The mean function, which comes last, takes what is left of the prediction.
+    So a trend has no ripple, and a season grows with the trend. The mean function, which comes last in ``parts``, is
+    where the sum starts, and takes what is left of the prediction.
     """
     *labels, last = parts
-    level, total = parts[last].mean, sum((parts[label].mean for label in labels), parts[last].mean)
-    # The ends are moved apart a little, so that there is a slope where they meet.
-    step = _APART * parts[labels[0]].std + _APART**2 * total.abs()
-    ends = torch.stack([level.minimum(total) - step, level.maximum(total) + step])
+    levels = torch.stack([parts[label].mean for label in [last, *labels]]).cumsum(0)
+    # Each step's ends are moved apart a little, so that there is a slope where they meet.
+    apart = _APART * sum(part.std for part in parts.values()) + _APART**2 * levels[-1].abs()
+    ends = torch.stack([levels[:-1].minimum(levels[1:]) - apart, levels[:-1].maximum(levels[1:]) + apart])
     device = fit.model.space.device
     rows = fit.model.data.imputer.expected(X.to(device)) if has_gaps(X) else X.to(device)
-    low, high = fit.ensemble.likelihoods[0].at_rows(rows, total.to(device)).curve(ends.to(device)).to(X.device)
-    slope = (high - low) / (ends[1] - ends[0])
-    found = {label: Moments(part.mean * slope, part.variance * slope**2) for label, part in parts.items()}
-    rest = fit.ensemble.moments(X, Uncertainty.NONE, True).mean - sum(found[label].mean for label in labels)
-    return found | {last: Moments(rest, found[last].variance)}
+    low, high = fit.ensemble.likelihoods[0].at_rows(rows, levels[-1].to(device)).curve(ends.to(device)).to(X.device)
+    slopes = (high - low) / (ends[1] - ends[0])
+    found = {
+        label: Moments(parts[label].mean * slope, parts[label].variance * slope**2)
+        for label, slope in zip(labels, slopes, strict=True)
+    }
+    rest = fit.ensemble.moments(X, Uncertainty.NONE, True).mean - sum(part.mean for part in found.values())
+    return found | {last: Moments(rest, parts[last].variance * slopes[0] ** 2)}

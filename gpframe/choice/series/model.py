@@ -15,7 +15,7 @@ from gpframe.choice.series.averaging import members
 from gpframe.choice.series.learning import DENSE_ROWS, Learner, Series
 from gpframe.choice.series.outliers import with_weights
 from gpframe.choice.series.power import with_transform
-from gpframe.choice.series.seasons import with_best_pace, with_supported_seasons
+from gpframe.choice.series.seasons import with_best_cycle, with_best_pace, with_supported_seasons
 from gpframe.choice.series.times import DENSE_SOLVER_ROWS
 from gpframe.fitting.gaps import allowing_for_gaps
 from gpframe.inference.auto import AutoInference
@@ -52,7 +52,8 @@ class SeriesFit:
             request.likelihood.check_targets(data.y)
             self.estimate = self.learner.climb(structure)
         if needed is not None:
-            self.learner, self.estimate = with_best_pace(*with_supported_seasons(self.learner, self.estimate, needed))
+            seasonal = with_supported_seasons(self.learner, self.estimate, needed)
+            self.learner, self.estimate = with_best_cycle(*with_best_pace(*seasonal))
 
     def run(self) -> Fitted:
         request, chooser, series = self.request, self.chooser, self.estimate.series

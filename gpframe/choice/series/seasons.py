@@ -1,5 +1,6 @@
-"""Keep the seasons that a series shows, and choose how quickly they drift."""
+"""Keep the seasons that a series shows, choose how quickly they drift, and look for a cycle."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,16 @@ import numpy as np
 from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.series.learning import Estimate, Learner
 from gpframe.choice.series.times import FINE_SETTINGS
+from gpframe.fitting.periodogram import find_periods
 from gpframe.kernels.timeseries import TimeSeries
+from gpframe.model.exposure import latent_guess
 
 # A season is kept without a fit of its rival if leaving it out costs this many nats a row.
 _BEYOND_DOUBT = 1.0
+# A cycle shows only if it has this many steps and repeats this often. It is looked for from this many rows up.
+_CYCLE_STEPS, _CYCLES, _CYCLE_ROWS = 4, 4, 48
+# It keeps its phase for this many periods, between the business cycle's half a period and a season's many.
+_CYCLE_MEMORY = 2.0
 
 
 def with_best_pace(learner: Learner, estimate: Estimate) -> tuple[Learner, Estimate]:
@@ -21,6 +28,25 @@ def with_best_pace(learner: Learner, estimate: Estimate) -> tuple[Learner, Estim
     slower = Learner(series.changed(**TimeSeries().settings.model_dump(include={*FINE_SETTINGS})), learner.tick)
     rival = slower.climb(estimate.structure, estimate)
     return (slower, rival) if rival.mode.evidence > estimate.mode.evidence + CLEAR else (learner, estimate)
+
+
+def with_best_cycle(learner: Learner, estimate: Estimate) -> tuple[Learner, Estimate]:
+    """Without a season, a series may still swing with a period of its own, as sunspots and animal numbers do."""
+    series, rows = learner.series, learner.rows
+    settings, times = series.kernel.settings, series.times.values[rows]
+    if settings.periods or len(rows) < _CYCLE_ROWS:
+        return learner, estimate
+    peaks = find_periods(times, latent_guess(estimate.structure.likelihood, estimate.structure.data)[rows], 1)
+    if not (peaks and _CYCLE_STEPS * series.times.step <= peaks[0] <= np.ptp(times) / _CYCLES):
+        return learner, estimate
+    period = peaks[0] / settings.time_scale
+    other = Learner(series.changed(cycle=(_CYCLE_MEMORY * period, period)), learner.tick)
+    rival = other.climb(estimate.structure, estimate)
+    # The period was picked from about as many as there are rows, which costs the log of that number.
+    if (gain := rival.mode.evidence - estimate.mode.evidence) < CLEAR + math.log(len(rows)):
+        return learner, estimate
+    steps = peaks[0] / series.times.step
+    return other, rival.because(cycle=f"The trend has a cycle of about {steps:.3g} steps, which gains {nats(gain)}")
 
 
 def with_supported_seasons(learner: Learner, estimate: Estimate, needed: float) -> tuple[Learner, Estimate]:
