@@ -338,3 +338,8 @@ def test_under_a_transform_the_season_grows_and_the_trend_stays_smooth(rng):
     parts = gp.GPRegressor().fit(dates(120), y).components(dates(120))
     assert np.diff(parts["trend"][0][::3]).min() > 0
     assert parts["yearly season"][0][-24:].std() > 3 * parts["yearly season"][0][:24].std()
+
+
+def test_a_few_rising_months_go_on_rising():
+    forecast = gp.GPRegressor().fit(dates(6), [10.1, 11.0, 11.8, 13.1, 14.0, 14.9]).forecast(3)
+    np.testing.assert_allclose(forecast["mean"], [16, 17, 18], atol=1)

@@ -59,7 +59,8 @@ def _nearest(kernel: TimeSeries) -> int:
 
 def table_for(kernel: TimeSeries, times: Times) -> Table:
     """The learnt priors that suit the series best. They are wider for one that is longer than M3's."""
-    if times.is_fine(kernel.settings.periods):
+    # Where a cycle of its own makes most of a series' changes, they say nothing about its trend.
+    if times.is_fine(kernel.settings.periods) or kernel.settings.cycle != TimeSeries().settings.cycle:
         return with_bend(GENERAL)
     nearest = _nearest(kernel)
     widening = np.clip(np.sqrt(times.span / times.step / _LONGEST[nearest]), 1, _WIDEST)
@@ -83,10 +84,12 @@ def statistics(kernel: TimeSeries, times: Times, y: np.ndarray) -> tuple[float, 
     means = np.bincount(group, y) / np.bincount(group)
     # Noise that differs between rows of one time is part of every change.
     within = 2 * np.sum((y - means[group]) ** 2) / len(y)
-    lag = min(kernel.settings.periods or [kernel.settings.time_scale])
-    lag = lag if lag < times.span / 2 else times.step
+    wanted = min(kernel.settings.periods or [kernel.settings.time_scale])
+    lag = wanted if wanted < times.span / 2 else times.step
     later = distinct >= distinct[0] + lag - times.step / 2
     changes = (means - np.interp(distinct - lag, distinct, means))[later]
+    if not kernel.settings.periods and len(changes):  # A series too short for that lag would drift further over it.
+        changes = changes + changes.mean() * (wanted / lag - 1)
     size = max(_mean_square(changes) + within, _LEAST_SIZE * y.var()) or 1.0
     found = [
         (_mean_square(np.diff(changes)) + 2 * within) / size,
