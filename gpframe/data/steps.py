@@ -154,21 +154,29 @@ def _is_multiple(gaps: np.ndarray, size: float) -> np.ndarray:
     return np.abs(gaps / size - np.maximum(np.rint(gaps / size), 1)) <= _JITTER
 
 
-def _even(times: np.ndarray, simpler: Callable[[float], list[float]], possible: Callable[[float], float]) -> Even:
+def measured_step(gaps: np.ndarray) -> tuple[float, np.ndarray] | None:
     """The median gap or, if many rows are missing, the lower quartile, provided that the gaps are its multiples.
+
+    Also which gaps it was measured on.
+    """
+    for guess in np.quantile(gaps, [0.5, 0.25], method="lower"):
+        rough = gaps[_is_multiple(gaps, guess) & (gaps < 1.5 * guess)].mean()
+        if np.mean(whole := _is_multiple(gaps, rough)) >= _MOST:
+            used = whole & ((counts := np.rint(gaps / rough)) <= _SHORT_GAP)
+            return float(gaps[used].sum() / counts[used].sum()), used
+    return None
+
+
+def _even(times: np.ndarray, simpler: Callable[[float], list[float]], possible: Callable[[float], float]) -> Even:
+    """Even steps of the measured size, or else of the median gap.
 
     Args:
         simpler: Round values near a size. The first that the times cannot tell from the measured size is taken.
         possible: The nearest size that the times' resolution allows.
     """
-    gaps = np.diff(times)
-    median, quartile = np.quantile(gaps, [0.5, 0.25], method="lower")
-    for guess in (median, quartile):
-        rough = gaps[_is_multiple(gaps, guess) & (gaps < 1.5 * guess)].mean()
-        if np.mean(whole := _is_multiple(gaps, rough)) < _MOST:
-            continue
-        used = whole & ((counts := np.rint(gaps / rough)) <= _SHORT_GAP)
-        measured = float(gaps[used].sum() / counts[used].sum())
+    if found := measured_step(gaps := np.diff(times)):
+        measured, used = found
+        counts = np.rint(gaps / measured)
         # The jitter of consecutive gaps cancels, so only the two ends of each run of them add to the error.
         runs = np.count_nonzero(np.diff(used.astype(int), prepend=0) > 0)
         error = 2 * np.abs(gaps - counts * measured)[used].max() * np.sqrt(runs) / counts[used].sum()
@@ -176,7 +184,7 @@ def _even(times: np.ndarray, simpler: Callable[[float], list[float]], possible: 
         offsets = times[-_LATEST:] - times[-1]
         shift = np.quantile(offsets - np.rint(offsets / size).astype(np.int64) * size, 0.5, method="nearest")
         return Even((times[-1] + shift).item(), size, True)
-    return Even(times[-1].item(), possible(median.item()), False)
+    return Even(times[-1].item(), possible(np.quantile(gaps, 0.5, method="lower").item()), False)
 
 
 def _days_of_the_month(example: int) -> Iterator[Callable[[np.ndarray], np.ndarray]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gpframe import devices
 from gpframe.choice import procedure
+from gpframe.choice.request import Request
 from gpframe.data.dataset import Data
 from gpframe.data.imputation import check_filled, has_gaps
 from gpframe.devices import without_autocast
@@ -98,7 +99,7 @@ class GPEstimator(Estimator):
         to_run = method.after(earlier.result) if method and earlier else method
         with progress_bar(self.progress) as tick:
             asked = build, kernel, chooses_kernel, likelihood, self._solver(), to_run, int(seed[0]), tick, earlier
-            fit = procedure.fit(procedure.Request(*asked), data)
+            fit = procedure.fit(Request(*asked), data)
             doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
         fit = replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
         for concern in [] if quiet else diagnostics.concerns(fit):

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpframe.choice.kernels import CLEAR
+from gpframe.choice.request import Request
 from gpframe.choice.series import reading
 from gpframe.choice.series.learning import DENSE_ROWS, Series
 from gpframe.choice.series.model import SeriesFit
@@ -22,16 +22,13 @@ from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.auto import Auto
 from gpframe.solvers.exact import Exact
 
-if TYPE_CHECKING:
-    from gpframe.choice.procedure import Request
-
 # A calendar's season is dropped only if the evidence is against it by this many nats, since most series have one.
 _CALENDAR_ODDS = 1.0
 # If a long series is compared with a table on its latest rows, those span this many of its longest season.
 _TRIAL_PERIODS = 3
 
 
-def fit(request: "Request", data: Data, as_table: Callable[["Request", Data], Fitted]) -> Fitted:
+def fit(request: Request, data: Data, as_table: Callable[[Request, Data], Fitted]) -> Fitted:
     """As a time series if the rows are one or the kernel says so, and otherwise by ``as_table``."""
     if not request.chooses_kernel:
         if not any(isinstance(node, TimeSeries) for node in request.kernel.walk()):
@@ -69,7 +66,7 @@ def _because(fitted: Fitted, reason: str) -> Fitted:
     return replace(fitted, reasons=(*fitted.reasons, reason)) if reason else fitted
 
 
-def _solver_takes(request: "Request", series: Series) -> bool:
+def _solver_takes(request: Request, series: Series) -> bool:
     if not isinstance(request.solver, Auto | Exact):
         try:
             request.build(series.whole_kernel(), series.data, solver=request.solver, likelihood=request.likelihood)
@@ -78,7 +75,7 @@ def _solver_takes(request: "Request", series: Series) -> bool:
     return True
 
 
-def _trial(request: "Request", series: Series) -> tuple[Series, "Request"]:
+def _trial(request: Request, series: Series) -> tuple[Series, Request]:
     """The rows and the request on which the two models are compared. They are the user's own where that is quick."""
     longest = max(series.kernel.settings.periods, default=0) / series.times.step
     if len(series.data) > max(MOST_COMPARED_ROWS, count := max(DENSE_ROWS, math.ceil(_TRIAL_PERIODS * longest))):

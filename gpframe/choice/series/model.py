@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpframe.choice.candidates import Candidate, Fitter, Logs, Structure, start_from
 from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.observations import Observations, flexible, needs_weights
+from gpframe.choice.request import Request
 from gpframe.choice.series import reading
 from gpframe.choice.series.averaging import members
 from gpframe.choice.series.learning import DENSE_ROWS, Learner, Series
@@ -36,14 +36,11 @@ from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.state_space.solver import StateSpace
 
-if TYPE_CHECKING:
-    from gpframe.choice.procedure import Request
-
 
 class SeriesFit:
     """A season must gain ``needed`` nats. Without that, the seasons are as the user named them."""
 
-    def __init__(self, request: "Request", series: Series, needed: float | None = None) -> None:
+    def __init__(self, request: Request, series: Series, needed: float | None = None) -> None:
         self.request, self.chooser, data = request, _chooser(request, series), series.data
         structure, self.learner = Structure(request.kernel, request.likelihood, data), Learner(series, request.tick)
         if self.chooser:
@@ -162,7 +159,7 @@ class SeriesFit:
         return np.vstack([x, logs[:, model.space.free]])
 
 
-def _chooser(request: "Request", series: Series) -> Observations | None:
+def _chooser(request: Request, series: Series) -> Observations | None:
     """What a flexible likelihood leaves open. Where swings grow with the level, the transform alone says so."""
     if not isinstance(given := request.likelihood, Flexible):
         return None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gpframe.data.months import MONTH, YEAR, in_even_months
+from gpframe.data.steps import measured_step
 from gpframe.kernels.timeseries import CALENDAR, TimeSeries
 from gpframe.kernels.walks import origin_before
 
@@ -115,17 +116,13 @@ class Times:
 
 
 def _step(gaps: np.ndarray) -> tuple[float, bool]:
-    """The median gap or, if many rows are missing, the lower quartile, provided that the gaps are its multiples."""
+    """The usual gap, and whether the gaps are its multiples."""
     if not len(gaps):
         return 1.0, False
-    ordered = np.sort(gaps)
-    for guess in (ordered[len(gaps) // 2], ordered[len(gaps) // 4]):
-        rough = gaps[np.abs(gaps / guess - 1) < 3 * _JITTER].mean()
-        counts = np.maximum(np.rint(gaps / rough), 1)
-        if (whole := np.abs(gaps / rough - counts) <= 2 * _JITTER).mean() >= _MOST:
-            return float(gaps[whole].sum() / counts[whole].sum()), True
+    if found := measured_step(gaps):
+        return found[0], True
     # Where the rows come in bursts, the median would be the gap within a burst.
-    return float(max(ordered[len(gaps) // 2], gaps.mean() / 2)), False
+    return float(max(np.median(gaps), gaps.mean() / 2)), False
 
 
 def _month_start(days: np.ndarray) -> float | None:
