@@ -144,6 +144,13 @@ def test_format_2_files_keep_opening(name):
     np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("name", ["table", "censored", "counts", "series", "state_space", "neighbors"])
+def test_format_3_files_keep_opening(name):
+    expected, model = json.loads((STORED / "format-3.json").read_text()), gp.load(STORED / f"format-3-{name}.gpf")
+    rows = pd.DataFrame(expected["rows"]).assign(when=pd.to_datetime(expected["rows"]["when"]))[model.feature_names_in_]
+    np.testing.assert_allclose([*model.predict(rows, True), *model.predict_interval(rows)], expected[name], rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["features", "classifier"])
 def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
     rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])
