@@ -13,7 +13,7 @@ from gpframe.choice.series.learning import DENSE_ROWS, Series
 from gpframe.choice.series.model import SeriesFit
 from gpframe.choice.series.reading import MOST_COMPARED_ROWS, Claim
 from gpframe.data.dataset import Data
-from gpframe.errors import InputError
+from gpframe.errors import FactorizationError, InputError
 from gpframe.inference.auto import AutoInference
 from gpframe.inference.map import MAP
 from gpframe.kernels.timeseries import TimeSeries
@@ -36,6 +36,8 @@ def fit(request: Request, data: Data, as_table: Callable[[Request, Data], Fitted
         kernel, named = reading.named(request.kernel, data, request.likelihood)
         request = replace(request, kernel=kernel)
         return SeriesFit(request, named).run() if named and request.method else as_table(request, data)
+    if isinstance(request.solver, Exact):  # Too many rows for it are refused before any trial fit.
+        request.build(request.kernel, data, solver=request.solver, likelihood=request.likelihood)
     if not (found := reading.default(data, request.likelihood)):
         return as_table(request, data)
     series, claim = found
@@ -47,7 +49,10 @@ def fit(request: Request, data: Data, as_table: Callable[[Request, Data], Fitted
         return SeriesFit(request, series, needed).run()
 
     trial, quick = _trial(request, series)
-    own = SeriesFit(quick, trial, needed)
+    try:
+        own = SeriesFit(quick, trial, needed)
+    except FactorizationError:  # A curve without noise, whose rounding errors looked like a season.
+        return as_table(request, data)
     if Claim.NEEDS_SEASON in claim and not own.estimate.series.kernel.settings.periods:
         return as_table(request, data)
     final = trial is series and quick is request

@@ -165,7 +165,12 @@ class Mode:
     def find(cls, terms: Terms, y: np.ndarray, prior: Prior, start: np.ndarray | None = None) -> "Mode":
         box, units = (prior.centre - _REACH, prior.centre + _REACH), np.full(len(prior.centre), _STEP_UNIT)
         x = prior.centre if start is None else start
-        end = newton.maximize(lambda x, _: _Point(terms, y, prior, x), x, box, _TOLERANCE, units=units)
+        try:
+            end = newton.maximize(lambda x, _: _Point(terms, y, prior, x), x, box, _TOLERANCE, units=units)
+        except FactorizationError:  # On rows without noise, another model's mode can be past this one's rounding.
+            if start is None:
+                raise
+            return cls.find(terms, y, prior)
         point = end.point or _Point(terms, y, prior, end.x)
         return cls(terms, y, prior, end.x, end.value, end.converged, point.slope(False).information, point.precision)  # type: ignore[arg-type]
 
