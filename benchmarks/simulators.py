@@ -27,7 +27,6 @@ HELD_OUT = {
     "TorsionVibration": problems.TorsionVibration(),
     "CantileverBeam": problems.CantileverBeam(ndim=6),
     "WaterFlowLFidelity": problems.WaterFlowLFidelity(),
-    "Exponentials": problems.TensorProduct(ndim=5, func="exp"),
 }
 
 

@@ -155,9 +155,9 @@ class Kernels:
             "second.signal_var": variance,
         }
         # Among a few neighbours, a trend would pass for the long range. So that goes, and the new term takes its place.
-        best, gain = self._rival(own, replace(before, nu=2.5, second=0.5, trend=False), margin, moved)
+        best, gain = self._rival(own, replace(before, nu=1.5, second=0.5, trend=False), margin, moved)
         why = f"fits better by {nats(gain)}" if gain > CLEAR else "suits both the nearest rows and a sparse sample"
-        reason = f"The function is smooth up close and rough over a long range, which {why}"
+        reason = f"The function is smoother up close than over a long range, which {why}"
         return own if best is own else best.because(second=reason, smoothness="", trend="")
 
     def on_denser_rows(self, own: Candidate) -> Candidate:

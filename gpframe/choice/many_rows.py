@@ -26,13 +26,16 @@ from gpframe.solvers.base import Uncertainty
 
 # The noise of a large table is learnt from this many rows, which show outliers as rare as one in a thousand.
 _NOISE_ROWS = 3000
-# The kernels are compared again on a table with this many times the sample's rows, which may show finer detail.
-_DENSER = 2
-# A quick score sees mostly the shortest distances, so it overturns the sample's choice only by this many nats more.
-_DOUBT = 10.0
+#: The kernels are compared again on a table with this many times the sample's rows, which may show finer detail.
+DENSER = 2
+#: Such a table's residuals are those of short distances, and the sample's those of long ones. So a verdict of either
+#: that is to hold for both needs this many nats more.
+DOUBT = 10.0
 # Many rows are weighted and fitted again if the noise's size varies by this factor. Below it, that gains under a
 # quarter of the function's error, which is itself small beside the noise.
 _UNEVEN = 3.0
+# They are weighted only if the noise is at least this share of the error in predicting a typical row.
+_VISIBLE = 1 / 3
 
 
 def on_all_rows(builder: Builder, whole: Structure, pilot: Candidate, kernels: Kernels | None) -> Fitted:
@@ -50,12 +53,12 @@ def on_all_rows(builder: Builder, whole: Structure, pilot: Candidate, kernels: K
         predicted = latent_moments(pilot.point.posteriors()[0], whole.data.X, Uncertainty.VARIANCE)
         likelihood = flexible(pilot.structure).bind(whole.data.y.new_tensor(pilot.logs["noise_var"]))
         whole = replace(whole, data=likelihood.normalized(whole.data, predicted))
-    if kernels and len(whole.data) > _DENSER * seen_rows and not (whole.data.stream or request.solver.low_rank):
+    if kernels and len(whole.data) > DENSER * seen_rows and not (whole.data.stream or request.solver.low_rank):
         model = builder.build(whole, request.solver)
         if (finder := ModeFinder(model, builder.exact.climber(model))).is_pilot:
             logs, seen_rows = named_logs(model, finder.find(start_from(model, logs), seen_rows).x), len(whole.data)
         fitter = Fitter(lambda structure: builder.build(structure, request.solver), request.tick, pilot)
-        kernels = replace(kernels, fitter=Permitted.of(fitter, request.solver, model.problem), doubt=_DOUBT)
+        kernels = replace(kernels, fitter=Permitted.of(fitter, request.solver, model.problem), doubt=DOUBT)
         first = fitter.climb(whole, pilot, logs)
         if first and (best := kernels.on_denser_rows(first)).model is not first.model:
             whole, logs, reasons = best.structure, best.logs, best.reasons
@@ -74,7 +77,10 @@ def with_noise(
     final = bool(request.method is None or not request.method.seeks_modes or whole.data.stream)
     found = builder.finished(whole, logs, reasons, seen_rows, request if final else replace(request, method=MAP()))
     noise, logs = _noise_of(builder, found, whole, chooser), named_logs(found.model, found.result.x)
-    matters = noise.has_outliers or noise.ratio > _UNEVEN or is_censored(whole)
+    # Where noise is the lesser part of the error, what looks like outliers is the function's own uneven roughness.
+    # Weighting it down would shrink the kernel's variance, and with it the intervals far from any row.
+    uneven = (noise.has_outliers or noise.ratio > _UNEVEN) and noise.share > _VISIBLE
+    matters = uneven or is_censored(whole)
     if matters and not whole.data.stream:
         held_out = found.ensemble.members[0].posteriors[0].rough_leave_one_out()
         del found

@@ -32,10 +32,11 @@ def flexible(structure: Structure) -> Flexible:
 
 @dataclass(frozen=True)
 class Observations:
-    """What the user's likelihood leaves open, for a y between ``ends``."""
+    """What the user's likelihood leaves open, for a y between ``ends``. A transform must gain ``doubt`` nats more."""
 
     given: Flexible
     ends: tuple[float, float]
+    doubt: float = 0.0
 
     def transformed(self, structure: Structure, transform: Transform | None) -> Structure:
         likelihood = self.given.decided(transform, Noise())
@@ -86,7 +87,7 @@ class Observations:
             own, rival = self.settled(fitter, *own), self.settled(fitter, *rival)
         transform, gain = flexible(found.structure).transform, _score(*rival) - _score(*own)
         assert transform is not None
-        if gain > CLEAR + _cost(transform):
+        if gain > CLEAR + _cost(transform) + self.doubt:
             reason = f"The GP models {transform.describe()}, which predicts left-out rows better by {nats(gain)}"
             own = rival[0].because(transform=reason), rival[1]
         return own if misled else self.settled(fitter, *own)

@@ -10,7 +10,7 @@ from gpframe.choice.builder import Builder
 from gpframe.choice.candidates import Candidate, Structure, named_logs
 from gpframe.choice.forms import Forms
 from gpframe.choice.kernels import Kernels
-from gpframe.choice.many_rows import on_all_rows, with_noise
+from gpframe.choice.many_rows import DENSER, DOUBT, on_all_rows, with_noise
 from gpframe.choice.observations import needs_weights
 from gpframe.choice.permitted import Permitted
 from gpframe.choice.request import Request
@@ -98,6 +98,7 @@ def _on_sample(builder: Builder, sample: Structure, kernels: Kernels | None) -> 
     best, chooser = first_steps(builder.exact.search(sample)), builder.observations
     if not chooser:
         return kernels.completed(best) if kernels else best, None
+    chooser = replace(chooser, doubt=DOUBT * (builder.plain.data.rows > DENSER * len(sample.data)))
     best, noise = chooser.best(builder.exact, best, first_steps)
     if not kernels or (completed := kernels.completed(best)).model is best.model:
         return completed if kernels else best, noise

@@ -73,6 +73,11 @@ class Residuals:
         errors = np.random.default_rng(0).standard_normal(len(self.mean)) * np.sqrt(self.variance)
         return np.vstack([self.X.T, self.mean + errors])
 
+    @property
+    def share(self) -> float:
+        """The noise's share of a typical residual's variance."""
+        return self.noise_var / (self.noise_var + float(np.median(self.variance)))
+
     @functools.cached_property
     def costs(self) -> tuple[float, float]:
         """The nats that a curve and a further normal must gain.
@@ -80,8 +85,7 @@ class Residuals:
         Where the function's own error is much of a residual, its misfit passes for noise, and weights that follow from
         that flatter the very rows that they were learnt from. So the costs rise as the noise's share falls.
         """
-        share = self.noise_var / (self.noise_var + float(np.median(self.variance)))
-        caution = 1 / max(share**2, 1 / _MOST_CAUTION)
+        caution = 1 / max(self.share**2, 1 / _MOST_CAUTION)
         return caution * (_CURVE_COST + math.log(len(self.inputs))), caution * _NORMAL_COST
 
     @functools.cached_property
@@ -282,6 +286,8 @@ class NoiseFit:
     score: float
     #: The noise's standard deviation in the noisiest twentieth of the rows, over that in the quietest.
     ratio: float
+    #: Its share of a typical residual's variance, by the GP's own account.
+    share: float
 
     @property
     def has_outliers(self) -> bool:
@@ -303,7 +309,7 @@ def fit_noise(rows: Residuals, varying: bool | str, heavy: bool | str, start: Sh
                 trials.append((trial.score, kind, trial))
         if not trials:
             quiet, noisy = np.quantile(fit.std, [0.025, 0.975])
-            return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet)
+            return NoiseFit(fit.shape, *_as_noise(rows, fit), fit.score, noisy / quiet, rows.share)
         score, kind, better = max(trials, key=lambda trial: trial[0])
         gains = np.add(fit.shape.gains, (score - fit.score + rows.costs[kind]) * np.eye(2)[kind])
         fit, better.shape = better, replace(better.shape, gains=(gains[0], gains[1]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpframe.solvers.base import Plan, Problem, Solver
 from gpframe.solvers.exact import Exact
+from gpframe.solvers.metrics import local_terms
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse, pivots
 from gpframe.solvers.state_space import costs
@@ -30,6 +31,8 @@ _TOLERABLE = 0.02
 _NEGLIGIBLE = 0.001
 # A label or a count says less than a measurement, so a prediction uses more of them. Still more add only time.
 _LATENT_NEIGHBOURS = 250
+# The terms of a sum can trade variance with each other, so it takes more conditionals to settle them.
+_CONDITIONALS_OF_A_SUM = 12_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +61,10 @@ class Auto(Solver):
             if problem.rows <= CONDITIONED_ROWS:
                 return Exact(tuning_rows=EXACT_ROWS)
             # In many columns, a few neighbours would teach length scales too short for the many that predict.
-            return Neighbors() if problem.X.shape[1] <= 3 else Neighbors(60, num_conditionals=1500)
+            if problem.X.shape[1] > 3:
+                return Neighbors(60, num_conditionals=1500)
+            several = len(local_terms(problem.bound_kernel())) > 1
+            return Neighbors(num_conditionals=_CONDITIONALS_OF_A_SUM) if several else Neighbors()
         # Half as many points again, since tuning may shorten the length scales.
         return Sparse(min(32 * math.ceil(1.5 * len(found.points) / 32 + 1), 512 if problem.latent else 1024))
 
