@@ -32,8 +32,7 @@ class Builder:
             pinned = [slot.hyper.unit for slot in space.slots if slot.name in {*space.fixed, *space.own_priors}]
             if likelihood.settings.transform == "auto" and {"variance", "noise"} & {*pinned}:
                 # The user's variances are in y's own units.
-                likelihood = likelihood.copy()
-                likelihood.settings = likelihood.settings.model_copy(update={"transform": "none"})
+                likelihood = likelihood.with_settings(transform="none")
             ends = data.stream.y_range if data.stream else (float(data.y.min()), float(data.y.max()))
             self.observations = Observations(likelihood, ends)
 

@@ -11,6 +11,7 @@ from gpframe.choice.forms import Form
 from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum, Tick
+from gpframe.fitting.newton import log_evidence
 from gpframe.fitting.search import ModeFinder
 from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.kernels.base import Kernel
@@ -58,7 +59,7 @@ class Candidate:
     @property
     def evidence(self) -> float:
         """Laplace's approximation to the log marginal likelihood, with the hyperparameters integrated out too."""
-        return self.best.value - 0.5 * np.linalg.slogdet(self.best.information / (2 * math.pi))[1]
+        return log_evidence(self.best.value, self.best.information)
 
     @property
     def point(self) -> Point:

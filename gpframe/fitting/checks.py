@@ -14,6 +14,7 @@ from gpframe.data.dataset import Data
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Climber, Optimum
 from gpframe.fitting.networks import network_weights, with_trained_networks
+from gpframe.fitting.newton import log_evidence
 from gpframe.fitting.search import ModeFinder
 from gpframe.kernels.warp import InputWarp
 from gpframe.model import scales
@@ -165,9 +166,9 @@ def _likelihood(model: Model, mode: Optimum) -> float:
 
 
 def _evidence(model: Model) -> float:
-    """Laplace's approximation to the integral over the hyperparameters, less a constant for each of them."""
+    """Laplace's approximation to the integral over the hyperparameters."""
     mode = _mode(model.on(slice(None)))
-    return mode.value - 0.5 * np.linalg.slogdet(mode.information)[1]
+    return log_evidence(mode.value, mode.information)
 
 
 def _with_space(model: Model, **changes: Any) -> Model:

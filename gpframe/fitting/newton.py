@@ -57,6 +57,11 @@ class Optimum(Generic[P]):
     point: P | None = None
 
 
+def log_evidence(value: float, information: np.ndarray) -> float:
+    """Laplace's approximation to the log of a density's integral, from its log and its curvature at the mode."""
+    return value - 0.5 * np.linalg.slogdet(information / (2 * math.pi))[1]
+
+
 def attempt(evaluate: Callable[[np.ndarray, Need], P], x: np.ndarray, need: Need) -> P | None:
     """The evaluation at x, or None where it fails."""
     try:

@@ -59,11 +59,17 @@ class Flexible(Gaussian):
     def registry_name(cls) -> str:
         return "flexible" if cls is Flexible else cls.__name__
 
+    def with_settings(self, **changes: object) -> Self:
+        """A copy in which these settings are decided."""
+        twin = self.copy()
+        twin.settings = self.settings.model_copy(update=changes)
+        return twin
+
     def decided(self, transform: Transform | None, noise: Noise) -> Self:
         """A copy with every setting decided."""
-        twin = self.copy()
-        choices = {"transform": transform or "none", "varying_noise": bool(noise.curves)}
-        twin.settings = self.settings.model_copy(update=choices | {"heavy_tails": not noise.is_normal})
+        twin = self.with_settings(
+            transform=transform or "none", varying_noise=bool(noise.curves), heavy_tails=not noise.is_normal
+        )
         twin.noise = noise
         return twin
 

@@ -168,6 +168,4 @@ def _chooser(request: Request, series: Series) -> Observations | None:
         space = request.build(request.kernel, series.data, solver=request.solver, likelihood=given).space
         if space.fixed or space.own_priors:  # The user's variances are in y's own units.
             decided["transform"] = "none"
-    given = given.copy()
-    given.settings = given.settings.model_copy(update=decided)
-    return Observations(given, (float(series.data.y.min()), float(series.data.y.max())))
+    return Observations(given.with_settings(**decided), (float(series.data.y.min()), float(series.data.y.max())))

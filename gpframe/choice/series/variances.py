@@ -177,7 +177,7 @@ class Mode:
     @property
     def evidence(self) -> float:
         """Laplace's approximation to the log density of y, with the variances integrated out."""
-        return self.value - 0.5 * np.linalg.slogdet(self.information / (2 * math.pi))[1]
+        return newton.log_evidence(self.value, self.information)
 
     def left_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's residual from its prediction by the other rows, and that residual's variance."""
