@@ -23,7 +23,9 @@ doctest_test_doctest_blocks = ""  # pytest runs the docstrings' examples.
 doctest_global_setup = """
 import os, tempfile, warnings
 import numpy as np
+import torch
 import gpframe as gp
+torch.manual_seed(0)
 home, scratch = os.getcwd(), tempfile.TemporaryDirectory()
 os.chdir(scratch.name)
 rng = np.random.default_rng(0)

@@ -108,6 +108,21 @@ def test_a_failed_factorisation_is_a_divergence_to_stock_samplers():
     assert energy.isnan()
 
 
+def test_stock_nuts_goes_on_after_a_factorisation_fails_inside_a_site():
+    resolved = gp.sample_kernel(gp.RBF(), X).kernel
+
+    def model():
+        logs = pyro.sample("logs", dist.Normal(torch.zeros(2, dtype=torch.float64), 1.0).to_event(1))
+        kernel = gp.SampledKernel(resolved, logs)
+        pyro.sample("y", gp.Marginal(kernel, X, 0.1), obs=torch.as_tensor(Y))
+
+    # A step this long overflows the covariance every time.
+    sampler = NUTS(model, step_size=1e3, adapt_step_size=False, adapt_mass_matrix=False)
+    mcmc = MCMC(sampler, 4, 0, initial_params={"logs": torch.tensor([0, -3.0]).double()}, disable_progbar=True)
+    mcmc.run()
+    assert mcmc.get_samples()["logs"].tolist() == [[0, -3]] * 4
+
+
 @pytest.mark.parametrize("particles", [2, 3])
 def test_vectorised_particles_each_get_their_own_density(particles):
     model = gp.pyro_model(gp.RBF(ard=True), *table(10, 2))

@@ -25,8 +25,14 @@ from gpframe.solvers.base import Need, Posterior, Problem, Solver, Targets
 # Autograd holds at least four float64 matrices for one factorisation.
 _DENSE_BYTES = 32.0
 
-# Pyro's samplers then count these as divergences, and go on.
-register_exception_handler("gpframe", lambda error: isinstance(error, FactorizationError | HyperOverflowError), False)
+
+def _is_divergence(error: BaseException) -> bool:
+    """Pyro's trace wraps a site's error in a ValueError of its own, so the cause counts too."""
+    return any(isinstance(own, FactorizationError | HyperOverflowError) for own in (error, error.__cause__))
+
+
+# Pyro's samplers then reject the step, and go on.
+register_exception_handler("gpframe", _is_divergence, False)
 
 
 @dataclass(frozen=True)
