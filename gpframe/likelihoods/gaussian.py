@@ -37,7 +37,7 @@ class Gaussian(Likelihood):
 
     @classmethod
     def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
-        noise = torch.stack([member.noise_var for member in members])[:, None]
+        noise = torch.stack([member.noise_var.expand_as(latent.mean[0]) for member in members])
         return torch.stack([normal_quantile(Moments(latent.mean, latent.variance + noise), level) for level in levels])
 
     def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:

@@ -16,6 +16,7 @@ from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.grouped import GroupedGaussian
 from gpframe.means import Mean, MeanBasis
 from gpframe.model import defaults, exposure, mean_fit, scales
 from gpframe.model.points import GaussianPoint, LatentPoint, Point
@@ -217,8 +218,14 @@ class Model:
     def kernel_logs(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(self.kernel_part(x)).to(self.space.device)
 
-    def targets(self, x: np.ndarray) -> Targets:
-        return targets_of(self.data, self.noise_var(x))
+    def targets(self, x: np.ndarray, data: Data | None = None) -> Targets:
+        """What the solver is given for the model's rows, or for these others."""
+        data = self.data if data is None else data
+        known, scale = data.known_noise if data.site_var is None else data.known_noise + data.site_var, data.noise_scale
+        if isinstance(self.likelihood, GroupedGaussian):
+            factors = data.y.new_tensor(np.exp(self.space.full(x)[self.likelihood_span][:-1]))
+            scale = factors[self.likelihood.groups_of(data.X)] * (1 if scale is None else scale)
+        return Targets(data.y, known, self.noise_var(x), scale)
 
     @functools.cached_property
     def latest_targets(self) -> dict[tuple[int, int], Targets]:
@@ -233,11 +240,6 @@ class Model:
     def at(self, x: np.ndarray, need: Need = Need.VALUE) -> "Point":
         """Evaluate at these free logs, or raise FactorizationError."""
         return (GaussianPoint if self.likelihood.conjugate else LatentPoint)(self, x, need)
-
-
-def targets_of(data: Data, noise_var: float) -> Targets:
-    known = data.known_noise if data.site_var is None else data.known_noise + data.site_var
-    return Targets(data.y, known, noise_var, data.noise_scale)
 
 
 def _prepared(component: C, data: Data) -> C:

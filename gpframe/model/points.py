@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from gpframe.likelihoods.base import Likelihood
-from gpframe.model import mean_fit
+from gpframe.model import mean_fit, noise_slopes
 from gpframe.model.latent import laplace, variational
 from gpframe.model.latent.ascent import Ascent
-from gpframe.solvers.base import Gradient, Need, Posterior, Targets
+from gpframe.solvers.base import Need, Posterior, Targets
 from gpframe.solvers.factorization import Factorization
 
 if TYPE_CHECKING:
@@ -94,22 +94,23 @@ class GaussianPoint(Point):
         if model.learns_mean and self._need is Need.CURVATURE and isinstance(evaluation, Factorization):
             of_mean = mean_fit.information(evaluation).cpu().numpy()  # Before the gradient overwrites the factor.
         found = evaluation.rough_gradient() if rough else evaluation.gradient()
-        # The solver's derivatives are in the kernel's values and in the noise variance, whose log is the last value.
-        known, chain = np.append(np.arange(len(model.anchor)), size - 1), np.ones(size)
-        gradient, information, chain[-1] = np.zeros(size), None, self._targets.noise_var
-        by_noise = found.noise if (scale := self._targets.scale) is None else found.noise * scale
-        gradient[known] = [*found.kernel.tolist(), by_noise.sum().item()]
+        # The solver's derivatives are in the kernel's values and in the noise variance.
+        gradient, information, kernel = np.zeros(size), None, slice(len(model.anchor))
+        gradient[kernel], noise = found.kernel.tolist(), (model.likelihood, model.data.X, self._targets, found)
+        gradient[model.likelihood_span] = noise_slopes.gradient(*noise)
         if model.learns_mean:
             by_basis = evaluation.basis_gradient(found).double()
             gradient[model.mean_span] = self._mean_gradient(model.data.X, by_basis, torch.zeros_like(model.data.y))
         if found.information is not None and (of_mean is not None or not model.learns_mean):
-            information = np.zeros((size, size))
-            information[known[:, None], known] = found.information.cpu().numpy()
-            stretch = chain if scale is None else np.append(chain[:-1], chain[-1] * _typical_scale(found, scale))
-            information *= stretch * stretch[:, None]
+            given, (common, rest) = found.information.cpu().numpy(), noise_slopes.curvature(*noise)
+            information, own = np.zeros((size, size)), model.likelihood_span
+            information[kernel, kernel] = given[:-1, :-1]
+            information[kernel, own] = given[:-1, -1:] * common
+            information[own, kernel] = information[kernel, own].T
+            information[own, own] = given[-1, -1] * common * common[:, None] + rest
             if model.learns_mean:
                 information[model.mean_span, model.mean_span] = of_mean
-        return Slope(gradient * chain, information, found.rough)
+        return Slope(gradient, information, found.rough)
 
     def alpha(self) -> Tensor | None:
         """K⁻¹ times y less its fitted mean, if the solver can say. It is each row's residual over its noise."""
@@ -117,12 +118,6 @@ class GaussianPoint(Point):
 
     def posteriors(self) -> list[Posterior]:
         return [self.evaluation.posterior()]
-
-
-def _typical_scale(gradient: Gradient, scale: Tensor) -> float:
-    """The solver's curvature is in a variance added to every row. This factor stands for the rows' own in it."""
-    weights = (gradient.y.square() * gradient.precision_diagonal).abs() + 1e-300
-    return float((weights @ scale.square() / weights.sum()).sqrt())
 
 
 class LatentPoint(Point):

@@ -18,7 +18,7 @@ from gpframe.fitting.climb import Tick
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.model.gaps import gap_variances
-from gpframe.model.joint import Model, targets_of
+from gpframe.model.joint import Model
 from gpframe.moments import Moments, mix, normal_quantile
 from gpframe.posterior import fillings
 from gpframe.posterior.fillings import Rows
@@ -261,8 +261,7 @@ class Ensemble:
     def _extended_members(self, model: Model, more: Data, plan: Plan | None = None) -> list[Member] | None:
         members: list[Member] = []
         for member in self.members:
-            targets = model.targets(member.x)
-            added = targets_of(more, targets.noise_var)
+            targets, added = model.targets(member.x), model.targets(member.x, more)
             grown = [posterior.extended(model.problem, targets, more.X, added, plan) for posterior in member.posteriors]
             if any(posterior is None for posterior in grown):
                 return None

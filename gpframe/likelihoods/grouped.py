@@ -1,0 +1,31 @@
+"""Normal noise with a variance of its own for each group of rows."""
+
+from typing import Self
+
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.parameters import hyperparameters
+from gpframe.parameters.hyperparameters import Hyper
+
+
+class GroupedGaussian(Gaussian):
+    """y ~ Normal(f, noise_var · noise_factor[g]), where g = 0, 1, 2, ... is the last column of X.
+
+    The groups are a model's outputs, or its values and its slopes along each column.
+    """
+
+    noise_factor = Hyper(1.0, size="count")
+
+    class Settings(hyperparameters.Settings):
+        count: PositiveInt = Field(default=2, description="The number of groups.")
+
+    @staticmethod
+    def groups_of(X: Tensor) -> Tensor:
+        return X[..., -1].detach().long()
+
+    def at_rows(self, X: Tensor, mean: Tensor) -> Self:
+        twin = self._shallow()
+        twin._values = {**self._values, "noise_var": self.noise_var * self.noise_factor[self.groups_of(X)]}
+        return twin
