@@ -14,7 +14,7 @@ import torch
 from gpframe.fitting import newton
 from gpframe.fitting.periodogram import find_periods
 from gpframe.model import scales
-from gpframe.model.joint import Model, targets_of
+from gpframe.model.joint import Model
 from gpframe.model.points import GaussianPoint
 from gpframe.parameters.naming import Slot
 from gpframe.solvers.base import Need
@@ -75,7 +75,7 @@ class Trials:
         last = self.space.slots[-1]
         self._learns_noise = last in free and last.hyper.unit == "noise" and last.owner.kind == "likelihood"
         amplitudes = scales.amplitude_entries(model.kernel, free)
-        all_learnt = self._learns_noise and not targets_of(model.data, 0.0).known.any()
+        all_learnt = self._learns_noise and not model.targets(self.space.centre).known.any()
         self._variances = [*amplitudes, -1] if amplitudes and all_learnt else []
         self._box = self.space.box()
 
