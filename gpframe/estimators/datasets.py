@@ -1,6 +1,5 @@
 """Training data from arrays, from .npy files, or from this rank's shard."""
 
-import os
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 from sklearn.exceptions import DataConversionWarning
 
 from gpframe.data.dataset import Data
-from gpframe.data.inputs import require_count
 from gpframe.data.layout import Layout
 from gpframe.data.streams import Block, Stream, open_array
 from gpframe.errors import InputError
@@ -26,24 +24,6 @@ class Dataset:
 
     blocks: tuple[Block, ...]
     chunk_size: int | None = None
-
-
-def build_regression_dataset(xdata: Any, ydata: Any, chunk_size: int = 2000) -> Dataset:
-    """Training data for :class:`xGPRegression`, or for :meth:`GPRegressor.fit` in place of X and y.
-
-    Args:
-        xdata: An array, a memory map, a .npy file's path, or a list of such paths.
-        ydata: The same, in step with ``xdata``.
-        chunk_size: The most rows to read from a file at once.
-    """
-    require_count(chunk_size, "chunk_size")
-    many = isinstance(xdata, list | tuple) and len(xdata) > 0 and isinstance(xdata[0], str | os.PathLike)
-    if many and not (isinstance(ydata, list | tuple) and len(ydata) == len(xdata)):
-        raise InputError(f"xdata lists {len(xdata)} files, so ydata must list as many")
-    pairs = zip(xdata, ydata, strict=True) if many else [(xdata, ydata)]
-    blocks = tuple(Block(open_array(X, "xdata"), open_array(y, "ydata")) for X, y in pairs)
-    Stream.of(blocks, torch.device("cpu"), shared=False)  # Checks the lengths now.
-    return Dataset(blocks, chunk_size)
 
 
 def read_data(X: Any, y: Any, y_var: Any, solver: Solver, device: torch.device, shared: bool) -> Data:

@@ -1,0 +1,1 @@
+"""LightGP's calls, as thin fronts on :class:`GPRegressor`."""
