@@ -1,0 +1,1 @@
+"""Joint posteriors of many small sets of rows at once, for every member of an ensemble."""
