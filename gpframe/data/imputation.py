@@ -219,6 +219,8 @@ class Imputer:
         sample, sources, start = X[:: math.ceil(len(X) / _MOST_ROWS)], [], 0
         for index, column in enumerate(layout.columns):
             span, start = slice(start, start + len(column.categories) + 1), start + column.width
+            if column.kind == "sequence":  # It is never missing, and its key says nothing about the other columns.
+                continue
             present = X[~X[:, span.start].isnan(), span]
             if not len(present):
                 name = index if column.name is None else column.name

@@ -24,7 +24,8 @@ def as_matrix(table: Any, what: str, first: int = 0, *, allow_nan: bool = False,
     if matrix.ndim == 1:
         matrix = matrix[:, None]
     if matrix.ndim != 2:
-        raise InputError(f"{what} must have rows and columns, but its shape is {tuple(matrix.shape)}")
+        hint = ". Padded sequences need a kernel of their own, such as Conv1dRBF" * (matrix.ndim == 3)
+        raise InputError(f"{what} must have rows and columns, but its shape is {tuple(matrix.shape)}{hint}")
     if 0 in matrix.shape:
         lacking = "rows: 0 sample(s)" if len(matrix) == 0 else "columns: 0 feature(s)"
         raise InputError(f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required.")

@@ -1,4 +1,4 @@
-"""The columns of a table, and how dates and categories among them become numbers."""
+"""The columns of a table, and how dates, categories and sequences among them become numbers."""
 
 import datetime
 import functools
@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.data import ragged, sequences
 from gpframe.data.inputs import as_matrix
 from gpframe.errors import InputError, InputTypeError, unknown, warn
 
@@ -42,7 +43,10 @@ _QUARTER = re.compile(r"^(?:(\d{4})[- ]?Q([1-4])|Q([1-4])[- ]?(\d{4}))$", re.I)
 
 @dataclass(frozen=True)
 class Column:
-    """A category takes one indicator for each value, and one more for any value not seen in training."""
+    """A category takes one indicator for each value, and one more for any value not seen in training.
+
+    A sequence takes one number, which is its key.
+    """
 
     name: Hashable = None
     kind: str = "number"
@@ -55,6 +59,10 @@ class Column:
     zone: str | None = field(default=None, compare=False)
     #: If the dates came as periods, their frequency, such as Q-DEC.
     period: str | None = field(default=None, compare=False)
+    #: For sequences that are arrays, their number of channels.
+    channels: int = 0
+    #: The training sequences, which last as long as this column does. A model file holds them as tensors.
+    entries: frozenset[sequences.Entry] = field(default=frozenset(), compare=False, repr=False)
 
     @property
     def width(self) -> int:
@@ -68,14 +76,15 @@ class Layout:
     @classmethod
     def parse(cls, table: Any, what: str = "X", allow_nan: bool = False) -> tuple["Layout", Tensor]:
         """A table's layout, and its rows as numbers. With ``allow_nan``, a missing cell's numbers are all NaN."""
-        table = _as_pandas(table)
+        table = ragged.as_series(table, what) if ragged.holds_sequences(table) else _as_pandas(table)
         if not _is_frame(table) and not _is_coded_column(table):
             matrix = as_matrix(table, what, allow_nan=allow_nan)
             return cls((Column(),) * matrix.shape[1]), matrix
         frame = _as_frame(table, what)
         names = list(frame.columns) if _is_frame(table) else [None] * frame.shape[1]
         layout = cls(tuple(describe_column(name, frame.iloc[:, i], what) for i, name in enumerate(names)))
-        return layout, layout.read(frame, what, "the model", allow_nan=allow_nan)
+        matrix = layout.read(frame, what, "the model", allow_nan=allow_nan)
+        return layout.including(matrix), matrix
 
     @functools.cached_property
     def sources(self) -> list[int]:
@@ -94,6 +103,40 @@ class Layout:
     @functools.cached_property
     def plain(self) -> bool:
         return all(column.kind == "number" for column in self.columns)
+
+    @functools.cached_property
+    def sequence_columns(self) -> list[int]:
+        return [index for index, column in enumerate(self.columns) if column.kind == "sequence"]
+
+    @functools.cached_property
+    def keys(self) -> list[int]:
+        """The place of each column of sequences among the numbers."""
+        return [self.sources.index(index) for index in self.sequence_columns]
+
+    def including(self, X: Tensor) -> "Layout":
+        """The same layout, which also owns the sequences of these rows."""
+        found = (sequences.entries_at(X[:, place]) for place in self.keys)
+        return self._with_entries(dict(zip(self.sequence_columns, found, strict=True)))
+
+    def _with_entries(self, added: Mapping[int, Collection[sequences.Entry]]) -> "Layout":
+        columns = (replace(c, entries=c.entries.union(added.get(i, ()))) for i, c in enumerate(self.columns))
+        return replace(self, columns=tuple(columns)) if added else self
+
+    def stored(self) -> dict[str, Tensor]:
+        """The sequences that it owns, as the tensors of a model file."""
+        packs = {index: sequences.packed(self.columns[index].entries) for index in self.sequence_columns}
+        return {f"sequences/{index}/{name}": tensor for index, pack in packs.items() for name, tensor in pack.items()}
+
+    def restored(self, tensors: Mapping[str, Tensor]) -> "Layout":
+        """With the sequences that :meth:`stored` put among these tensors."""
+        names = {index: [f"sequences/{index}/{name}" for name in ("values", "ends")] for index in self.sequence_columns}
+        return self._with_entries({i: sequences.unpacked(*(tensors[name] for name in own)) for i, own in names.items()})
+
+    def centre(self, X: Tensor) -> Tensor:
+        """The average row, shaped (1, count). Sequences have no average, so it has the first row's."""
+        centre = X.detach().mean(0, keepdim=True)
+        centre[:, self.keys] = X.detach()[:1, self.keys]
+        return centre
 
     @functools.cached_property
     def flags(self) -> dict[int, float]:
@@ -135,7 +178,8 @@ class Layout:
         """Rows with these columns, matched by name where both sides have names. A tensor is taken as encoded."""
         if self.flags:
             return self.with_flags(self.unflagged.read(table, what, owner, known_only, allow_nan))
-        table = _as_pandas(table)
+        one_column = self.keys and self.count == 1 and ragged.is_one_column(table)
+        table = ragged.as_series(table, what) if one_column else _as_pandas(table)
         if self.names is not None and _is_frame(table) and tuple(table.columns) != self.names:
             if missing := [name for name in self.names if name not in table.columns]:
                 raise InputError(f"{what} lacks the columns {missing}; it has {list(table.columns)}")
@@ -143,11 +187,15 @@ class Layout:
         if self.plain or isinstance(table, Tensor):
             matrix = as_matrix(table, what, allow_nan=allow_nan)
             self._require_width(matrix.shape[1], self.count, table, what, owner)
-            return matrix if self.plain else self._with_whole_cells_missing(matrix)
+            return matrix if self.plain else self.owning(self._with_whole_cells_missing(matrix))
         frame = _as_frame(table, what)
         self._require_width(frame.shape[1], len(self.columns), table, what, owner)
         pieces = [_encode(c, frame.iloc[:, i], what, known_only, allow_nan) for i, c in enumerate(self.columns)]
-        return torch.cat(pieces, 1)
+        return self.owning(torch.cat(pieces, 1))
+
+    def owning(self, X: Tensor) -> Tensor:
+        """The same rows, whose sequences now last as long as this very tensor does."""
+        return ragged.owning(X, sequences.entries_at(X[:, self.keys])) if self.keys else X
 
     def _with_whole_cells_missing(self, X: Tensor) -> Tensor:
         """A category is missing if any of its indicators is."""
@@ -163,6 +211,24 @@ class Layout:
                 f"{what} has {found} features, but {owner} is expecting {expected} features as input: "
                 f"the number of columns must match{hint}"
             )
+
+
+def with_sequences(table: Any, chosen: Callable[[list[Hashable]], Collection[int]], what: str) -> Any:
+    """The table with some columns read as sequences. ``chosen`` picks them by the columns' names."""
+    table = ragged.as_series(table, what) if ragged.is_one_column(table) else _as_pandas(table)
+    if isinstance(table, Tensor) or not (isinstance(table, list | tuple | np.ndarray) or hasattr(table, "dtypes")):
+        return table
+    frame = _as_frame(table, what).copy(deep=False)
+    names = list(frame.columns) if _is_frame(table) else [None] * frame.shape[1]
+    for index in chosen(names):
+        cells = frame.iloc[:, index].astype(object)
+        if any(isinstance(cell, str) or ragged.is_ragged_cell(cell) for cell in cells):
+            frame.isetitem(index, ragged.read(cells, _column_of(names[index], what)))
+    return frame.iloc[:, 0] if frame.shape[1] == 1 and not _is_frame(table) else frame
+
+
+def _column_of(name: Hashable, what: str) -> str:
+    return what if name is None else f"Column {name!r} of {what}"
 
 
 def _is_frame(table: Any) -> bool:
@@ -227,6 +293,8 @@ def describe_column(name: Hashable, series: Any, what: str) -> Column:
     import pandas as pd
 
     given, series = series.infer_objects(), _with_usual_dtype(series)
+    if series.dtype == object and any(map(ragged.is_ragged_cell, series.dropna().iloc[:1])):
+        return Column(name, "sequence", channels=ragged.read(series.iloc[:1], _column_of(name, what))[0].channels)
     if series.dtype.kind == "m":
         return Column(name, "duration")
     present = series.dropna()
@@ -328,6 +396,9 @@ def _encode(column: Column, series: Any, what: str, known_only: bool, allow_nan:
     import pandas as pd
 
     series = _with_usual_dtype(series)
+    if column.kind == "sequence":
+        entries = ragged.read(series, _column_of(column.name, what), column.channels)
+        return ragged.owning(torch.from_numpy(np.array([entry.key for entry in entries])[:, None]), entries)
     bad = missing = series.isna().to_numpy()
     if allow_nan and len(missing) and missing.all():  # Such a column may come with any dtype.
         return torch.full((len(series), column.width), math.nan, dtype=torch.float64)

@@ -11,6 +11,7 @@ from gpframe import devices
 from gpframe.data.inputs import like, to_host
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
+from gpframe.estimators import options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y
 from gpframe.inference.base import Inference
@@ -60,6 +61,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows and their labels, which may be of any one type that can be sorted."""
         classes, codes = _encode(y)
+        X = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings).read_sequences(X)
         data = read_data(X, codes, None, self._solver(), devices.as_device(self.device), False)
         if len(classes) < 2:
             raise InputError(f"y has only one class, {classes.tolist()[0]!r}; a classifier needs at least two")

@@ -40,12 +40,13 @@ class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     def fit(self, X: Any, y: Any = None) -> Self:
         """Draw the frequencies for X's columns."""
         require_count(self.num_rffs, "num_rffs", 2)
-        layout, rows = Layout.parse(X)
+        kernel = as_kernel(self.kernel, self.kernel_settings)
+        layout, rows = Layout.parse(X := kernel.read_sequences(X))
         require_table(X)
-        kernel = as_kernel(self.kernel, self.kernel_settings).resolved(layout)
+        kernel = kernel.resolved(layout)
         kernel.check(rows)
         seed = int(options.read_generator(self.random_state).integers(2**31))
-        self._origin, self._layout = rows.detach().mean(0, keepdim=True), layout
+        self._origin, self._layout = layout.centre(rows), layout
         self._basis = Fourier(kernel.bind(rows.new_tensor(kernel.get_params())), self._origin, self.num_rffs, seed)
         self._n_features_out = self._basis.size
         self._record_columns(layout)
@@ -55,5 +56,6 @@ class RandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         """The features, one row for each of X's."""
         check_is_fitted(self)
         rows = self._layout.read(X, "X", type(self).__name__).to(self._origin.device)
+        self._basis.kernel.check(rows)
         chunks = linalg.spans(len(rows), linalg.chunk_rows(self._basis.size, rows.device))
         return like(torch.cat([self._basis(rows[chunk]) for chunk in chunks]), X)

@@ -75,10 +75,9 @@ def encode(value: Any) -> Any:
         case Distribution():
             return _encode_prior(value)
     if _RECORDS.get(type(value).__name__) is type(value):
-        return [
-            type(value).__name__,
-            encode({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}),
-        ]
+        # A column's sequences are stored as tensors.
+        fields = [f for f in dataclasses.fields(value) if not (isinstance(value, Column) and f.name == "entries")]
+        return [type(value).__name__, encode({f.name: getattr(value, f.name) for f in fields})]
     raise ModelFileError(f"a {type(value).__name__} cannot be stored without pickle")
 
 

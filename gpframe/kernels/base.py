@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpframe import linalg
 from gpframe.data.inputs import like
-from gpframe.data.layout import Layout
+from gpframe.data.layout import Column, Layout, with_sequences
 from gpframe.errors import InputError, InputTypeError
 from gpframe.kernels import markov, shortcuts, tangents
 from gpframe.kernels.distances import Pairs
@@ -55,6 +55,7 @@ class Kernel(Component):
     _trusted: ClassVar[frozenset[str]] = frozenset()
     #: Parts of the formula that a base class leaves to its subclasses, and that its own shortcuts allow for.
     _left_open: ClassVar[tuple[str, ...]] = ()
+    _needs_sequences: ClassVar[bool] = False
 
     parts: tuple[Kernel, ...]
     __array_ufunc__ = None  # So that a numpy number times a kernel reaches __rmul__.
@@ -119,7 +120,7 @@ class Kernel(Component):
 
         Arrays give an array. Tensors give a tensor that is differentiable in the inputs.
         """
-        layout, A = Layout.parse(X1, "X1")
+        layout, A = Layout.parse(self.read_sequences(X1, "X1"), "X1")
         B = A if X2 is None else layout.read(X2, "X2", "X1")
         model = self._result_like(X2 if isinstance(X2, Tensor) and not isinstance(X1, Tensor) else X1)
         A, B = (M.to(model.device) if isinstance(model, Tensor) else M for M in (A, B))
@@ -127,7 +128,7 @@ class Kernel(Component):
 
     def compute_diag(self, X: Any) -> Any:
         """The diagonal of ``compute(X)``, without the rest of the matrix."""
-        layout, A = Layout.parse(X)
+        layout, A = Layout.parse(self.read_sequences(X))
         return like(self._ready(layout, A).diag(A).contiguous(), self._result_like(X))
 
     def _result_like(self, X: Any) -> Any:
@@ -157,6 +158,19 @@ class Kernel(Component):
     __rmul__ = __mul__
 
     # What solvers and models use.
+
+    def read_sequences(self, X: Any, what: str = "X") -> Any:
+        """X with the columns that a sequence kernel will see read as sequences. Their text is otherwise categories."""
+        needed = any(node._needs_sequences for node in self.walk())
+        return with_sequences(X, self.sequence_columns, what) if needed else X
+
+    def sequence_columns(self, names: Sequence[Hashable]) -> set[int]:
+        """Which columns of a table with these names a sequence kernel would see."""
+        places = list(range(len(names)))
+        if self.columns is not None:
+            places = Layout(tuple(map(Column, names))).select(self.columns)[1]
+        inner = (part.sequence_columns([names[place] for place in places]) for part in self.parts)
+        return set(places) if self._needs_sequences else {places[index] for found in inner for index in found}
 
     def _as_part(self) -> Any:
         chooses_columns = self._bound is not None and (self._selected is not None or self._coding)
@@ -201,7 +215,8 @@ class Kernel(Component):
 
     def _markov_terms(self, seen: markov.View) -> list[markov.MarkovTerm]:
         name = self.name()
-        if self.has_features() and type(self).spectrum is Kernel.spectrum and not self.parts:
+        is_finite = type(self).features is not Kernel.features and type(self).spectrum is Kernel.spectrum
+        if is_finite and self.has_features() and not self.parts:
             return [(Finite(self.features, seen.select),)]
         if "state_space" not in self._trusted:
             raise markov.missing_form(name)

@@ -73,6 +73,7 @@ class Scale(Composite):
     base = Part()
     scale = Hyper(1.0, "variance")
     multiplies = True
+    takes_sequences = True
 
     def _terms(self, seen: Select) -> list[Term]:
         return [(Finite(self._root, seen), *term) for term in super()._terms(seen)]
@@ -103,6 +104,7 @@ class _Pair(Composite):
     a = Part()
     b = Part()
     sign: ClassVar[str]
+    takes_sequences = True
 
     def name(self) -> str:
         return f"({self.a.name()} {self.sign} {self.b.name()})"

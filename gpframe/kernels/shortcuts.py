@@ -21,7 +21,7 @@ WITH_FALLBACK = (
     "_markov_terms",
 )
 #: Shortcuts that a kernel either has or goes without.
-OPTIONAL = ("spectrum", "features", "state_space", "scale_mixture", "profile_and_slope")
+OPTIONAL = ("spectrum", "features", "state_space", "scale_mixture", "profile_and_slope", "variances", "random_features")
 # Attributes that are made anew for each class, by gpframe and by Python's abc module.
 _PER_CLASS = ("_signature", "_abc_impl")
 

@@ -47,8 +47,16 @@ class Finite:
     select: Select
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """A factor that is the mean of φ(x)φ(x') over random features, which it draws itself from a generator."""
+
+    features: Callable[[Tensor, np.random.Generator, int], Tensor]
+    select: Select
+
+
 #: A product of factors. A kernel is a sum of these.
-Term = tuple[Wave | Finite, ...]
+Term = tuple[Wave | Finite | Sampled, ...]
 
 
 def strata(rng: np.random.Generator, count: int) -> np.ndarray:

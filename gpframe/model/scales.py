@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import Composite
+from gpframe.kernels.sequences import SequenceKernel, roughly
 from gpframe.means import MeanBasis
 from gpframe.parameters.component import Component
 from gpframe.parameters.naming import Slot
@@ -63,7 +64,7 @@ def typical_logs(component: Component, X: Tensor, variance: float, pinned: Mappi
 
     ``pinned`` holds those that the user has decided, by fixing them or by giving them a prior.
     """
-    component = component.copy()
+    component = roughly(component) if isinstance(component, Kernel) else component.copy()
     logs, slots, amplitudes = np.array(component.get_params()), component.slots(), dict[Any, list[Slot]]()
     for node, seen in component.visit(X):
         amplitudes[node] = []
@@ -86,6 +87,8 @@ def typical_logs(component: Component, X: Tensor, variance: float, pinned: Mappi
 
 def _distances(slot: Slot, node: Component, X: Tensor) -> np.ndarray:
     """Lengths at which two random rows are about √2 length scales apart."""
+    if isinstance(node, SequenceKernel):
+        return np.array(node.typical_length(node.sequences(X)))
     spread = spreads(X)
     groups = np.zeros(len(spread), int)
     if slot.hyper.per_column and slot.shape:

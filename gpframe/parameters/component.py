@@ -18,6 +18,8 @@ from gpframe.parameters.declaration import Declared
 
 #: Far more parts than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200
+# These built-in means and kernels ignore their columns or only test them for equality, so sequences do them no harm.
+_TAKE_ANYTHING = ("constant", "zero", "Constant", "White")
 DECLARE_WEIGHTS = (
     "A fit would neither learn nor save them. Declare each weight matrix as "
     "gp.Hyper(initial_values, constraint=constraints.real) on a subclass of gp.InputWarp, and write the network in "
@@ -35,6 +37,8 @@ class Component(Declared):
     kind: ClassVar[str]
     #: Set it to True to be given each category column as one column of codes 0, 1, 2, ..., and not as indicators.
     category_codes: ClassVar[bool] = False
+    #: Set it to True in a wrapper that hands its columns to its parts untouched, so that they may hold sequences.
+    takes_sequences: ClassVar[bool] = False
     parts: tuple[Self, ...] = ()
 
     def __init_subclass__(cls) -> None:
@@ -230,6 +234,7 @@ class Component(Declared):
         twin.input_layout = layout
         if self.columns is not None:
             layout, twin._selected = layout.select(self.columns)
+        self._require_usable(layout)
         twin.categories = tuple(column.categories for column in layout.columns)
         twin._coding = Coding(layout) if self.category_codes and any(twin.categories) else None
         twin.layout = layout = twin._coding.layout if twin._coding else layout
@@ -240,6 +245,19 @@ class Component(Declared):
         layout = twin._layout_of_parts()
         twin.parts = tuple(part.resolved(layout) for part in self.parts)
         return twin
+
+    def _require_usable(self, layout: Layout) -> None:
+        """A formula for numbers would take the keys of sequences for measurements."""
+        if not layout.keys or self.takes_sequences or self.kind == "likelihood" or self.name() in _TAKE_ANYTHING:
+            return
+        names = [index if column.name is None else column.name for index, column in enumerate(layout.columns)]
+        others = [name for index, name in enumerate(names) if index not in layout.sequence_columns]
+        where = f"column {names[layout.sequence_columns[0]]!r}" if layout.names or others else "X"
+        advice = f"Give it only the other columns, with columns={others}. " if others else ""
+        raise InputTypeError(
+            f"The {self.kind} {self.name()} takes numbers, but {where} holds strings or arrays. {advice}"
+            "Sequences need a kernel of their own, such as Conv1dRBF from the plugin gpframe-sequences"
+        )
 
     def _require_declared(self) -> None:
         """Refuse an attribute with values to learn that no fit would ever see."""

@@ -36,9 +36,10 @@ class SampledKernel:
     def read(cls, kernel: "SampledKernel | Kernel | str", X: Any) -> tuple["SampledKernel", Tensor]:
         """Any kernel that a script may pass, and X as the numbers that it sees."""
         if isinstance(kernel, SampledKernel):
-            return kernel, kernel.kernel.input_layout.read(X, "X", "the kernel").to(kernel.logs.device)
-        layout, matrix = Layout.parse(X)
-        kernel = as_kernel(kernel).resolved(layout)
+            layout = kernel.kernel.input_layout
+            return kernel, layout.owning(layout.read(X, "X", "the kernel").to(kernel.logs.device))
+        layout, matrix = Layout.parse((kernel := as_kernel(kernel)).read_sequences(X))
+        kernel = kernel.resolved(layout)
         return cls(kernel, given_params(kernel, matrix.device)), matrix
 
     def __getitem__(self, name: str) -> Tensor:
@@ -87,8 +88,8 @@ def sample_kernel(
         priors: As for :class:`GPRegressor`. Here they may depend on other sites, and be batched by a plate.
         fixed: Names of hyperparameters to keep as given, whether as numbers or as tensors.
     """
-    layout, matrix = Layout.parse(X)
-    kernel = scales.standardized(as_kernel(kernel).resolved(layout), matrix.detach())
+    layout, matrix = Layout.parse((kernel := as_kernel(kernel)).read_sequences(X))
+    kernel = scales.standardized(kernel.resolved(layout), matrix.detach())
     slots = kernel.slots()
     chosen = read_priors(priors, slots, matrix.device, batched=True)
     fixed = read_fixed(fixed, slots, chosen)

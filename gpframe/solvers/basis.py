@@ -19,6 +19,7 @@ from torch import Tensor
 from gpframe import devices, linalg
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.sequences import roughly
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import (
@@ -67,7 +68,7 @@ def check_memory(problem: Problem, size: int, option: str) -> None:
 
 def signal_variance(problem: Problem) -> float:
     """The size of the numbers that are rounded: the kernel's average variance, or y's if that is larger."""
-    return max(float(problem.bound_kernel().diag(problem.X).mean()), problem.mean.variance)
+    return max(float(roughly(problem.bound_kernel()).diag(problem.X).mean()), problem.mean.variance)
 
 
 def sufficient_dtype(problem: Problem, size: int, noise_var: float) -> torch.dtype:

@@ -12,7 +12,10 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.inputs import require_count
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.sequences import exact_cost, sequence_parts
+from gpframe.kernels.spectra import Wave
 from gpframe.moments import Moments
+from gpframe.solvers.approximated import Approximated
 from gpframe.solvers.base import Plan, Posterior, Problem, Solver, Targets, Uncertainty
 from gpframe.solvers.basis import (
     TUNING_TOLERANCE,
@@ -41,6 +44,10 @@ _LIMITING_SHARE = 0.25
 # More features then afford shorter length scales, by this power of their number. It is that of a grid in four
 # dimensions, and lowers the error by up to 2% on the benchmarks.
 _LENGTH_POWER = -1 / 4
+# Trial fits give a sequence kernel this many features, which is enough to find the right mode.
+_TRIAL_FEATURES = 512
+# An exact matrix of this many pairs of windows takes a second or two, and a fit needs a dozen.
+_EXACT_PAIRS = 3e8
 # The guard's exact GP has a row for every two features, so that it is the cheaper, but stays within these limits.
 _ANCHORS = (256, 2048)
 
@@ -75,9 +82,14 @@ class Features(Solver):
     def dtype(self, problem: Problem, noise_var: float) -> torch.dtype:
         return sufficient_dtype(problem, self.num_rffs, noise_var)
 
-    def _for_tuning(self, problem: Problem) -> tuple["Features", int]:
+    def for_trials(self, problem: Problem) -> Solver | None:
+        return Approximated(num_rffs=min(self.num_rffs, _TRIAL_FEATURES)) if sequence_parts(problem.kernel) else None
+
+    def _for_tuning(self, problem: Problem) -> tuple["Features | Approximated", int]:
         """The solver to tune with, and on how many rows."""
         n, m = problem.rows, self.num_rffs
+        if sequence_parts(problem.kernel) and (rows := min(self.tuning_rows or n, n)) <= m:
+            return Approximated(num_rffs=m), rows  # With fewer rows than features, the rows' matrix is the smaller.
         if n * m * min(n, m) <= _TUNING_WORK:
             return self, self.tuning_rows or n
         # A linear term keeps its columns, so only the random features are halved.
@@ -104,8 +116,16 @@ class Features(Solver):
         return tuner.evaluate(*self._for_tuning(tuner.problem), start)
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
-        origin = state["origin"] if state else problem.X.mean(0, keepdim=True)
+        origin = state["origin"] if state else problem.kernel.input_layout.centre(problem.X)
         return FeaturesPlan(problem, self, origin, int((state or {}).get("fitted_rows", problem.rows)))
+
+
+def suits_sequences(problem: Problem, exact_rows: int) -> bool:
+    """Whether the kernel has sequence parts and features, and the rows are too many or too long for an exact fit."""
+    kernel = problem.kernel
+    if not (sequence_parts(kernel) and all(node.has_features() for node in kernel.walk())):
+        return False
+    return problem.rows > exact_rows or exact_cost(kernel, problem.X) > _EXACT_PAIRS
 
 
 class FeaturesPlan(BasisPlan):
@@ -114,7 +134,8 @@ class FeaturesPlan(BasisPlan):
     def __init__(self, problem: Problem, options: Features, origin: Tensor, fitted_rows: int) -> None:
         super().__init__(problem, options.num_rffs)
         self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
-        self.random = any(feature_counts(problem.bound_kernel(), origin, options.num_rffs))
+        # New windows of a sequence have features of their own, but a far query's waves look like those of the data.
+        self.guarded = any(isinstance(factor, Wave) for term in problem.bound_kernel().terms() for factor in term)
 
     def basis(self, kernel: Kernel) -> Basis:
         problem = self.problem
@@ -126,7 +147,7 @@ class FeaturesPlan(BasisPlan):
         return _CappedVariance(L, rank) if rank is not None and rank < len(L) else WeightVariance(L)
 
     def finish(self, posterior: BasisPosterior) -> Posterior:
-        return Guarded(posterior, self.options.num_rffs, self.fitted_rows) if self.random else posterior
+        return Guarded(posterior, self.options.num_rffs, self.fitted_rows) if self.guarded else posterior
 
     def state(self) -> dict[str, Tensor]:
         return {"origin": self.origin, "fitted_rows": self.origin.new_tensor([self.fitted_rows])}
@@ -207,8 +228,9 @@ class Guarded(Posterior):
             mean = replace(problem.mean, flat=False, variance=1e4 * problem.mean.variance)
             few = replace(problem, X=problem.X[rows], mean=mean if problem.mean.flat else problem.mean, stream=None)
             seen = Targets(targets.y[rows], targets.noise[rows])
-            guard = Exact().prepare(few).at(self.inner.params, seen).posterior()
-            prior = float(problem.kernel.bind(self.inner.params).diag(few.X).mean())
+            solver = Approximated(num_rffs=self.num_rffs) if sequence_parts(problem.kernel) else Exact()
+            guard = (plan := solver.prepare(few)).at(self.inner.params, seen).posterior()
+            prior = float(plan.problem.kernel.bind(self.inner.params).diag(few.X).mean())
             return guard, prior, _log_odds(guard.leave_one_out().variance, prior).quantile(0.99).clamp_max(3)
 
     def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:

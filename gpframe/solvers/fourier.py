@@ -1,5 +1,6 @@
-"""Random Fourier features of any kernel that is a sum of products of stationary and finite factors."""
+"""Random Fourier features of any kernel that is a sum of products of stationary, finite and sampled factors."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
-from gpframe.kernels.spectra import Finite, Term, Wave
+from gpframe.kernels.spectra import Finite, Sampled, Term, Wave
 from gpframe.solvers.basis import Basis
 from gpframe.solvers.contributions import WHOLE, Contribution
 
@@ -19,7 +20,7 @@ def feature_counts(kernel: Kernel, row: Tensor, budget: int) -> list[int]:
     """How many random features each of a bound kernel's terms gets, after the exact ones are paid for."""
     terms = kernel.terms()
     widths = [math.prod(f.features(f.select(row)).shape[1] for f in term if isinstance(f, Finite)) for term in terms]
-    random = [any(isinstance(factor, Wave) for factor in term) for term in terms]
+    random = [not all(isinstance(factor, Finite) for factor in term) for term in terms]
     exact = sum(width for width, drawn in zip(widths, random, strict=True) if not drawn)
     least = exact + 2 * sum(random) * max((w for w, drawn in zip(widths, random, strict=True) if drawn), default=0)
     if any(random) and budget < least:
@@ -38,7 +39,7 @@ class Fourier(Basis):
     """The same seed gives the same draws at any hyperparameters, so the features are smooth in them."""
 
     def __init__(self, kernel: Kernel, origin: Tensor, budget: int, seed: int) -> None:
-        self._arguments = kernel, origin, budget, seed
+        self.kernel, self._arguments = kernel, (kernel, origin, budget, seed)
         terms = [(i, term) for i, summand in enumerate(kernel.summands()) for term in summand.terms()]
         counts = feature_counts(kernel, origin, budget)
         self.maps = [
@@ -61,6 +62,8 @@ class Fourier(Basis):
 def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
     pairs = math.ceil(count / 2)
     waves = [(f.select, f.draw(rng, pairs, f.select(origin).shape[1])) for f in term if isinstance(f, Wave)]
+    sampled = [factor for factor in term if isinstance(factor, Sampled)]
+    generators = [rng] if len(sampled) == 1 and not waves else rng.spawn(len(sampled))
     amplitude = origin.new_ones(pairs) / max(pairs, 1)
     if count % 2:
         amplitude[-1] *= 2  # The last frequency has a cosine and no sine.
@@ -70,13 +73,19 @@ def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generato
 
     def features(X: Tensor) -> Tensor:
         blocks = [f.features(f.select(X)) for f in term if isinstance(f, Finite)]
+        # Independent features multiply column by column, since the mean of a product is then the product of the means.
+        random = [
+            f.features(f.select(X), copy.deepcopy(own), count) for f, own in zip(sampled, generators, strict=True)
+        ]
         if waves:
             # The frequencies of a product add. An eighth of a turn makes a lone cosine unbiased.
             phase = X.new_full((), math.pi / 4)
             for select, spectrum in waves:
                 seen = select(X) - select(origin) if spectrum.shift_invariant or not spectrum.warp else select(X)
                 phase = torch.addmm(phase, spectrum.warp(seen) if spectrum.warp else seen, spectrum.frequencies.mT)
-            blocks.append(_Circle.apply(phase, count) * amplitude)
+            blocks.append(math.prod(random, start=_Circle.apply(phase, count) * amplitude))
+        elif random:
+            blocks.append(math.prod(random[1:], start=random[0] / math.sqrt(count)))
         Phi = blocks[0]
         for block in blocks[1:]:
             Phi = (Phi[:, :, None] * block[:, None, :]).flatten(1)

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from gpframe.data.layout import Layout
+from gpframe.data.sequences import entries_at
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.sequences import sequence_parts
 from gpframe.testing.assertions import require
 
 # Enough rows for most faults to show, and few enough to keep every check quick.
@@ -32,6 +36,16 @@ class Case:
     @property
     def params(self) -> Tensor:
         return self.X.new_tensor(self.kernel.get_params())
+
+    @property
+    def table(self) -> Any:
+        """The rows as a user would give them."""
+        if not (keys := self.kernel.input_layout.keys):
+            return self.X
+        table = pd.DataFrame(self.X.numpy())
+        for place in keys:
+            table[place] = pd.Series([entry.value for entry in entries_at(self.X[:, place])], dtype=object)
+        return table
 
     @property
     def where(self) -> str:
@@ -70,10 +84,29 @@ def rows(kernel: Kernel, count: int, spread: float) -> Tensor:
     """Rows that a resolved kernel accepts, or a ValueError."""
     d = kernel.input_layout.count
     draws = torch.from_numpy(spread * np.random.default_rng(d).normal(size=(count, d)))
-    if not accepts(kernel, X := example_rows(kernel, draws)):
-        X = example_rows(kernel, draws.abs() + 0.1 * spread)  # As for a log that lies behind a projection.
+    if not accepts(kernel, X := _with_keys(kernel, example_rows(kernel, draws))):
+        # As for a log that lies behind a projection.
+        X = _with_keys(kernel, example_rows(kernel, draws.abs() + 0.1 * spread))
     X[1] = X[0]
     kernel.check(X)
+    return X
+
+
+def _layout(kernel: Kernel, d: int) -> Layout:
+    """Of d columns. Those that a sequence kernel sees hold its examples."""
+    if not (parts := sequence_parts(kernel)):
+        return Layout.parse(np.zeros((1, d)))[0]
+    table = pd.DataFrame(np.zeros((ROWS, d)))
+    for place in kernel.sequence_columns([None] * d):
+        table[place] = pd.Series(list(parts[0].example_sequences(np.random.default_rng(place), ROWS)), dtype=object)
+    return Layout.parse(kernel.read_sequences(table))[0]
+
+
+def _with_keys(kernel: Kernel, X: Tensor) -> Tensor:
+    """With the example sequences in their columns, again and again if the rows are many."""
+    for place in kernel.input_layout.keys:
+        keys = sorted(entry.key for entry in kernel.input_layout.columns[place].entries)
+        X[:, place] = X.new_tensor(np.resize(keys, len(X)))
     return X
 
 
@@ -99,7 +132,7 @@ def cases(kernel: Kernel, widths: tuple[int, ...], spreads: tuple[float, ...]) -
         if found and d not in widths:
             break
         try:
-            resolved = kernel.resolved(Layout.parse(np.zeros((1, d)))[0])
+            resolved = kernel.resolved(_layout(kernel, d))
             for spread in spreads:
                 case = Case(resolved, rows(resolved, ROWS, spread))
                 if sizes:

@@ -9,7 +9,7 @@ from torch import Tensor
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.radial import Radial
-from gpframe.kernels.spectra import Wave
+from gpframe.kernels.spectra import Sampled, Wave
 from gpframe.kernels.warp import InputWarp
 from gpframe.solvers.fourier import Fourier, feature_counts
 from gpframe.testing.assertions import close, require
@@ -131,6 +131,8 @@ def _ingredients(kernel: Kernel, X: Tensor) -> Tensor:
         if isinstance(factor, Wave):
             drawn = factor.draw(np.random.default_rng(0), 16, seen.shape[1])
             found += [drawn.frequencies, drawn.variance, drawn.warp(seen) if drawn.warp else seen]
+        elif isinstance(factor, Sampled):
+            found.append(factor.features(seen, np.random.default_rng(0), 16))
         else:
             found.append(factor.features(seen))
     return torch.cat([torch.as_tensor(values).flatten() for values in found]).asinh()  # asinh tames the tails.
