@@ -61,10 +61,10 @@ def test_tuning_keeps_to_its_bounds():
 
 
 def test_the_other_values_are_tuned_again_once_the_ratio_meets_its_bound():
-    model = gp.xGPRegression(64)
-    values, _, score = model.tune_hyperparams(DATASET, [[-1, 1], [-5, 1]])
-    assert values[0] == pytest.approx(-1)
-    assert all(score < model.exact_nmll(values + np.array([0, step]), DATASET) for step in (-0.05, 0.05))
+    model, dataset = gp.xGPRegression(64), gp.build_regression_dataset(X, Y + 2, normalize_y=False)
+    values, _, score = model.tune_hyperparams(dataset, [[-1, 1], [-5, 1]])
+    assert [values[0], score] == pytest.approx([-1, model.exact_nmll(values, dataset)])
+    assert all(score < model.exact_nmll(values + np.array([0, step]), dataset) for step in (-0.05, 0.05))
 
 
 @pytest.mark.parametrize("options", [{}, {"intercept": False}])
@@ -75,6 +75,7 @@ def test_ys_units_change_nothing_but_the_predictions(options):
         model = gp.xGPRegression(64, kernel_settings=options)
         values, _, score = model.tune_hyperparams(dataset, starting_hyperparams=[-1, -1])
         mean, variance = model.predict(XQ, None, True)
+        assert score == pytest.approx(model.exact_nmll(values, dataset))
         found.append([*values, score, *(mean - shift) / factor, *variance / factor**2])
     np.testing.assert_allclose(*found, atol=1e-5)
 

@@ -22,9 +22,25 @@ def best_factor(fit: Fitted) -> float:
     return max(posterior.misfit(), _LEAST_FACTOR)
 
 
-def profile_likelihood(fit: Fitted) -> float:
-    factor, freedom = best_factor(fit), fit.model.data.rows - fit.model.mean.size
-    return fit.log_marginal_likelihood + 0.5 * freedom * (factor - 1 - math.log(factor))
+def profile_likelihood(fit: Fitted, intercept: tuple[float, float] | None = None) -> float:
+    """The mean must be zero, or else a constant, for which ``intercept`` is the mean and variance of a normal prior."""
+    model, value = fit.model, fit.log_marginal_likelihood
+    squares = best_factor(fit) * (model.data.rows - model.mean.size)
+    if intercept:
+        # The fit's prior is flat. The normal one multiplies the evidence by its average over the fit's posterior.
+        posterior: Any = fit.ensemble.members[0].posteriors[0]
+        regression = getattr(posterior, "inner", posterior).regression
+        spread = intercept[1] + regression.transform[0, 0].item() ** 2
+        distance = (regression.coefficients.item() - intercept[0]) ** 2 / spread
+        value, squares = value - 0.5 * (distance + math.log(spread / model.mean.variance)), squares + distance
+    factor = max(squares / model.data.rows, _LEAST_FACTOR)
+    return value + 0.5 * model.data.rows * (factor - 1 - math.log(factor))
+
+
+def is_recentred(fit: Fitted) -> bool:
+    """Whether a linear term's origin was moved, which changes what the intercept stands for."""
+    pairs = zip(fit.model.kernel.walk(), fit.model.problem.kernel.walk(), strict=True)
+    return any(given.settings != used.settings for given, used in pairs)
 
 
 def profile_gradient(fit: Fitted) -> tuple[np.ndarray, float]:

@@ -45,7 +45,7 @@ def length_entries(kernel: Kernel) -> list[int]:
     return [index for slot in slots_of(kernel, "length") for index in range(slot.start, slot.span.stop)]
 
 
-def amplitude(kernel: Kernel) -> float:
+def signal_var_of(kernel: Kernel) -> float:
     """The first variance is the signal's, and with it every variance that merely multiplies it."""
     first = kernel.summands()[0]
     logs = first.get_params()
@@ -111,7 +111,7 @@ class Hyperparams:
     def scaled(self, signal_var: float) -> Kernel:
         """A copy of the kernel with this amplitude."""
         kernel, logs = self.kernel.copy(), np.array(self.kernel.get_params())
-        logs[amplitude_entries(kernel, kernel.slots())] += math.log(signal_var / amplitude(kernel))
+        logs[amplitude_entries(kernel, kernel.slots())] += math.log(signal_var / signal_var_of(kernel))
         kernel.set_params(logs)
         return kernel
 
@@ -135,5 +135,5 @@ class Hyperparams:
 
     def adopt(self, tuned: Kernel, noise_var: float) -> None:
         """Take the values that a fit with :meth:`tuning_options` found."""
-        self.log_ratio = 0.5 * math.log(noise_var / amplitude(tuned))
+        self.log_ratio = 0.5 * math.log(noise_var / signal_var_of(tuned))
         self.kernel = (tuned.parts[0] if self._ties_variances else tuned).copy()

@@ -1,5 +1,6 @@
 """xGPR's regressor, as a thin front on :class:`GPRegressor`."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, Self
@@ -15,9 +16,10 @@ from gpframe.estimators.datasets import Dataset
 from gpframe.estimators.regressor import GPRegressor
 from gpframe.estimators.xgpr.base import FeatureModel, checked_keywords, diagnostics, require_choice
 from gpframe.estimators.xgpr.datasets import Arrays
-from gpframe.estimators.xgpr.hyperparams import length_entries
+from gpframe.estimators.xgpr.hyperparams import length_entries, signal_var_of
 from gpframe.kernels.linear import Constant
 from gpframe.posterior import amplitude
+from gpframe.solvers.features import Features
 
 # The amplitude is first estimated on about this many rows, which takes a small share of a large fit's time.
 _PILOT_ROWS = 4000
@@ -91,7 +93,15 @@ class xGPRegression(FeatureModel):
         rows = _subsampled(self._read(dataset, classes=False), subsample)
         self._tune(rows, self.kernel.read_bounds(bounds))
         self._tuned_on = rows
-        return self.get_hyperparams(), 1, -amplitude.profile_likelihood(self._scored(rows)._fitted)
+        return self.get_hyperparams(), 1, self._score_of_fit(rows)
+
+    def _score_of_fit(self, rows: Arrays) -> float:
+        """:meth:`exact_nmll`, where possible without another pass over the rows."""
+        fit = self.model_._fitted
+        if amplitude.is_recentred(fit):
+            return -amplitude.profile_likelihood(self._scored(rows)._fitted)
+        intercept = (rows.get_ymean(), signal_var_of(self.model_.kernel_)) if self.kernel.has_intercept else None
+        return -amplitude.profile_likelihood(fit, intercept) - len(rows.y) * math.log(rows.get_ystd())
 
     def _tune(self, rows: Arrays, limits: np.ndarray | None) -> None:
         level, options = self._level_of(rows), self.kernel.tuning_options(float(rows.y.var()) or 1.0, limits)
@@ -108,10 +118,11 @@ class xGPRegression(FeatureModel):
         """The model that xGPR scores: y is normalised, and the intercept has the signal's variance."""
         y = rows.normalized_y()
         signal_var = float(np.mean(y**2)) or 1.0
-        kernel = self.kernel.scaled(signal_var)
-        kernel = kernel + Constant(signal_var) if self.kernel.has_intercept else kernel
+        kernel, options = self.kernel.scaled(signal_var), self._options()
+        if self.kernel.has_intercept:  # With one more feature for it, the random ones are those of a fit.
+            kernel, options["solver"] = kernel + Constant(signal_var), Features(self.num_rffs + 1)
         noise_var = signal_var * self.kernel.noise_ratio
-        model = GPRegressor(kernel, inference=None, mean="zero", noise_var=noise_var, **self._options())
+        model = GPRegressor(kernel, inference=None, mean="zero", noise_var=noise_var, **options)
         return model.fit(Dataset((Block(rows.x_in_memory(), y),)) if in_memory else rows.with_y(y))
 
     def exact_nmll(self, hyperparams: Any, dataset: Any) -> float:
