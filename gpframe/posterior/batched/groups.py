@@ -136,7 +136,10 @@ class Prediction:
                 lambda response, rows, *latent: response.series(rows, Moments(*latent)),
                 *(self._query.X, self._latent.mean, self._latent.variance),
             )
-            within = covariance_from_series(within, series)
+            series = series.expand(-1, *self._members.mean.shape)
+            within = within.expand(*series.shape[1:], -1)
+            each = torch.vmap(covariance_from_series, (0, 1))(within.flatten(0, -3), series.flatten(1, -2))
+            within = each.reshape(within.shape)
         if self.noise is True:
             within = within * self.group.outputs[0].response.margin
         found = within.mean(-3) + gaps.mT @ gaps / gaps.shape[-2]

@@ -27,6 +27,7 @@ _DENSE_ROWS = 500
 _ROUNDING = 1e-14
 # Where that much jitter is too little, it grows by this factor, at most until it is the prior variance itself.
 _JITTER_GROWTH = 10.0
+_FEWER = "Ask for fewer at once, as optimize_acqf does with the option init_batch_limit"
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,8 @@ class Process(ABC):
     def covariance(self, a: Query, b: Query) -> Tensor:
         # A few temporaries for each member, and the differences in each column.
         pairs = max(a.X.shape[:-2].numel(), b.X.shape[:-2].numel()) * a.X.shape[-2] * b.X.shape[-2]
-        size, job = (
-            8.0 * pairs * (6 * len(self.scale) + 2 * a.X.shape[-1]),
-            f"Predicting {a.X.shape[-2]:,} rows jointly",
-        )
-        devices.require_memory(size, a.X.device, job, "Ask for fewer at once")
+        size = 8.0 * pairs * (6 * len(self.scale) + 2 * a.X.shape[-1])
+        devices.require_memory(size, a.X.device, f"Predicting {a.X.shape[-2]:,} rows jointly", _FEWER)
         found = self.base(a.X, b.X)
         for A, B in zip(a.removed, b.removed, strict=True):
             found = found - inner(A, B)
@@ -126,10 +124,9 @@ class _Exact(Process):
         return self.prior(X1, X2)
 
     def at(self, X: Tensor) -> Query:
-        rows, way_out = X.flatten(0, -2), "Ask for fewer at once, as with optimize_acqf's option init_batch_limit"
-        devices.require_memory(
-            24.0 * len(rows) * self.U[..., 0].numel(), X.device, f"A batch of {len(rows):,} rows", way_out
-        )
+        rows = X.flatten(0, -2)
+        size = 24.0 * len(rows) * len(self.L) * len(self.X)
+        devices.require_memory(size, X.device, f"A batch of {len(rows):,} rows", _FEWER)
         chunks = rows.split(linalg.chunk_rows(len(self.X) * max(len(self.L), X.shape[-1]), X.device, 32))
         cross = self.prior(rows, self.X) if len(chunks) == 1 else torch.cat([self.prior(c, self.X) for c in chunks], 1)
         basis = torch.stack([mean.basis(rows) for mean in self.means])
