@@ -55,6 +55,12 @@ def test_the_values_are_the_logs_of_a_noise_ratio_and_of_inverse_lengths():
     assert [*values["length_scale"], values["noise_var"] / values["signal_var"]] == pytest.approx([2, 4, 0.01])
 
 
+def test_rbf_linear_keeps_its_curve_when_the_columns_are_in_large_units():
+    model = gp.xGPRegression(256, kernel_choice="RBFLinear")
+    model.tune_hyperparams(gp.build_regression_dataset(1e3 * X, Y))
+    assert rmse(model.predict(1e3 * XQ), YQ) < 0.15  # A plane gives 0.32.
+
+
 def test_tuning_keeps_to_its_bounds():
     values = gp.xGPRegression(64).tune_hyperparams(DATASET, bounds=np.array([[1, 2], [0, 1]]))[0]
     assert values == pytest.approx([1, 0], abs=1e-3)

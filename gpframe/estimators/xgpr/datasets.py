@@ -189,8 +189,10 @@ def _assembled(pieces: Sequence[tuple[Any, ...]], chunk_size: int, scale: tuple[
     require_count(chunk_size, "chunk_size")
     blocks, first = [], 0
     for x, y, lengths in pieces:
+        if not _shape(x):
+            raise InputTypeError(f"xdata must be an array, a .npy file's path or a list of paths; got {x!r:.80}")
         blocks.append(Block(unpadded(x, lengths, first), y))
-        first += len(x) if _shape(x) else 0
+        first += len(x)
     Stream.of(blocks, _HOST, shared=False)  # Checks the lengths now.
     if len(blocks) > 1 and not isinstance(blocks[0].X, np.memmap):  # Only files are streamed.
         blocks = [Block(np.concatenate([b.X for b in blocks]), np.concatenate([b.y for b in blocks]))]

@@ -25,6 +25,8 @@ _SHARED_SETTINGS = {"matern_nu", "averaging", "conv_width", "init_rffs", "split_
 _LARGEST_LOG = 150
 # The ranges of λ and of σ that xGPR searches for most of its kernels.
 _USUAL_RATIOS, _USUAL_SIGMAS = (1e-3, 10.0), (1e-6, 100.0)
+# The width of the prior on the log of an amplitude that two terms share. It is wide, since it suits only one of them.
+_TIED_WIDTH = 4.0
 
 
 def named_kernel(choice: str, settings: Mapping[str, Any] | None) -> Kernel:
@@ -122,11 +124,13 @@ class Hyperparams:
 
     def tuning_options(self, signal_var: float, limits: np.ndarray | None) -> dict[str, Any]:
         """An estimator's ``kernel``, ``fixed`` and ``priors``, to learn these values with each σ within its limits."""
-        kernel, fixed = self.kernel if self.log_ratio is None else self.scaled(signal_var), []
-        if self._ties_variances:
-            kernel = Scale(self.scaled(1.0))
-            fixed = [slot.name for slot in slots_of(kernel, "variance")[1:]]
+        kernel, fixed = self.kernel if self.log_ratio is None else self.scaled(signal_var), list[str]()
         priors, place = {}, 1
+        if self._ties_variances:
+            kernel = Scale(self.scaled(1.0), signal_var)
+            shared, *fixed = (slot.name for slot in slots_of(kernel, "variance"))
+            # The default prior would follow the linear term, and in large units that leaves the other no variance.
+            priors[f"log_{shared}"] = dist.Normal(math.log(signal_var), _TIED_WIDTH)
         for slot in slots_of(kernel, "length") if limits is not None else ():
             assert limits is not None
             high, low = torch.from_numpy(-limits[place : place + slot.size]).reshape(*slot.shape, 2).unbind(-1)
