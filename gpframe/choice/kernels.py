@@ -24,6 +24,10 @@ _UNSKEWED = 1.0
 _POOLED = 1.0, 1.2
 # No noise shows if it is under this share of y's variance, and under the error in predicting the function at a row.
 _QUIET = 0.02
+# A Matérn kernel imitates a smoother function by long length scales and a variance over this many times y's own.
+_IMITATING = 5.0
+# A climb to the noise-free mode starts with this much less noise, in logs, since its prior is so much wider.
+_QUIETER = 3.0
 # The widths of the noise-free priors, in logs. The noise's stays centred high, since a small nugget that the data allow
 # covers for a kernel that is a little too smooth.
 _NOISE_FREE_WIDTHS = {"noise_var": 8.0, "signal_var": 6.0}
@@ -62,25 +66,30 @@ class Kernels:
         return rival if rival and gain > margin + self.doubt else own, gain
 
     def without_noise(self, own: Candidate) -> Candidate:
-        """Where no noise shows, try a smooth deterministic function, such as a simulator's.
-
-        Its mode lies far from the ordinary ones, so it gets a search of its own.
-        """
+        """Where no noise shows, try a smooth deterministic function, such as a simulator's."""
         structure, data = own.structure, own.structure.data
         if structure.noise_free or not structure.likelihood.conjugate or data.known_noise.any():
             return own
         if own.noise_var > _QUIET * float(data.y.var()) or own.noise_var > float(own.held_out.variance.median()):
             return own
-        try:
-            rival = self.fitter.search(
-                replace(self._structure(own, replace(structure.form, nu=math.inf)), noise_free=True)
-            )
-        except FactorizationError:
-            return own
-        if not (gain := rival.evidence - own.evidence) > CLEAR:
+        rival = self._noise_free(own)
+        if rival is None or not (gain := rival.evidence - own.evidence) > CLEAR:
             return own
         reason = f"The data look like a smooth function (RBF) with almost no noise, which fits better by {nats(gain)}"
         return rival.because(**own.reasons, smoothness=reason)
+
+    def _noise_free(self, own: Candidate) -> Candidate | None:
+        """By a climb from ``own``, unless that only imitates a smoother function. Then the mode is far from it."""
+        logs, form = own.logs, own.structure.form
+        structure = replace(self._structure(own, replace(form, nu=math.inf)), noise_free=True)
+        if logs["signal_var"] < math.log(_IMITATING * own.model.signal_variance):
+            lengths = logs["length_scale"] + _STRETCH[math.inf] - _STRETCH[form.nu]
+            moved = {"length_scale": lengths, "noise_var": logs["noise_var"] - _QUIETER}
+            return self.fitter.climb(structure, own, moved, own.best.value)
+        try:
+            return self.fitter.search(structure)
+        except FactorizationError:
+            return None
 
     def with_best_columns(self, own: Candidate) -> Candidate:
         """With skewed columns on a log scale or not, whichever fits better."""
