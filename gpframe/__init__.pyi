@@ -24,6 +24,7 @@ from .estimators.xgpr.classification import xGPDiscriminant as xGPDiscriminant
 from .estimators.xgpr.datasets import DatasetBaseclass as DatasetBaseclass
 from .estimators.xgpr.datasets import build_classification_dataset as build_classification_dataset
 from .estimators.xgpr.datasets import build_regression_dataset as build_regression_dataset
+from .estimators.xgpr.features import FastConv1d as FastConv1d
 from .estimators.xgpr.features import KernelFGen as KernelFGen
 from .estimators.xgpr.regression import xGPRegression as xGPRegression
 from .fitting.periodogram import find_periods as find_periods

@@ -10,6 +10,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from gpframe.data.dataset import Data
 from gpframe.data.layout import Layout
+from gpframe.data.ragged import holds_sequences
 from gpframe.data.streams import Block, Stream, open_array
 from gpframe.errors import InputError
 from gpframe.solvers.base import Solver
@@ -64,8 +65,8 @@ def _with_first_ranks_columns(stream: Stream) -> Stream:
 
 
 def require_table(X: Any) -> None:
-    """A flat array could be one row or one column. A pandas Series is a column."""
-    if dimensions(X) == 1 and not hasattr(X, "to_frame"):
+    """A flat array could be one row or one column. A pandas Series is a column, and so are sequences."""
+    if not (holds_sequences(X) or hasattr(X, "to_frame")) and dimensions(X) == 1:
         raise InputError(
             "X must have rows and columns, as in scikit-learn, but it is flat. "
             "Reshape your data with X.reshape(-1, 1) if it is one column"

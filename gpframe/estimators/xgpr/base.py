@@ -13,7 +13,7 @@ from gpframe import devices
 from gpframe.data.inputs import require_count
 from gpframe.errors import InputError, unknown
 from gpframe.estimators.front import Front
-from gpframe.estimators.xgpr.datasets import Arrays, read_dataset, unpadded
+from gpframe.estimators.xgpr.datasets import Arrays, read_dataset, unpadded, zero_row
 from gpframe.estimators.xgpr.hyperparams import Hyperparams, named_kernel
 from gpframe.files import storage
 from gpframe.solvers.features import Features
@@ -140,7 +140,7 @@ class FeatureModel(Front):
                 raise InputError(f"xdim must be (rows, columns) or (rows, positions, channels); got {xdim!r:.80}")
             for size in xdim[1:]:
                 require_count(size, "xdim")
-            self.kernel.resolve(unpadded(np.zeros((1, *xdim[1:])), xdim[1:-1] or None))
+            self.kernel.resolve(zero_row(tuple(xdim[1:])))
         if hyperparams is not None:
             self.kernel.set(self.kernel.read(hyperparams, "hyperparams"))
         elif self.kernel.log_ratio is None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,8 @@ import numpy as np
 import torch
 
 from gpframe import devices, linalg
-from gpframe.data.inputs import as_vector, require_count, to_host
+from gpframe.data import ragged
+from gpframe.data.inputs import as_matrix, as_vector, require_count, to_host
 from gpframe.data.streams import Block, Stream, open_array
 from gpframe.errors import InputError, InputTypeError
 from gpframe.estimators.classifier import MAX_CLASSES
@@ -108,9 +108,12 @@ class Arrays(Dataset, DatasetBaseclass):
     def normalized_y(self) -> np.ndarray:
         return (self.y - self.get_ymean()) / self.get_ystd()
 
-    def with_y(self, y: np.ndarray) -> Dataset:
+    def with_y(self, y: np.ndarray) -> tuple[Any, Any]:
+        """The arguments of :meth:`GPRegressor.fit` for these rows with another y."""
+        if not isinstance(self.blocks[0].X, np.memmap):
+            return self.blocks[0].X, y
         pieces = np.split(y, np.cumsum([len(block.X) for block in self.blocks])[:-1])
-        return Dataset(tuple(map(Block, (block.X for block in self.blocks), pieces)), self.chunk_size)
+        return Dataset(tuple(map(Block, (block.X for block in self.blocks), pieces)), self.chunk_size), None
 
     def thinned(self, step: int) -> "Arrays":
         """One row in every ``step``, with y normalised as before."""
@@ -149,8 +152,7 @@ def unpadded(x: Any, sequence_lengths: Any, first: int = 0) -> Any:
     if sequence_lengths is None:
         if len(shape) == 3:
             raise InputError(f"x has the shape {shape}, so it holds padded sequences and needs sequence_lengths")
-        is_ragged = isinstance(x, list | tuple) and len(shape) == 1 and len(x) and not isinstance(x[0], numbers.Number)
-        return _objects(x) if is_ragged else x
+        return _objects(ragged.read(x, "x")) if ragged.holds_sequences(x) else x
     lengths = np.asarray(to_host(sequence_lengths))
     if len(shape) != 3:
         raise InputError(
@@ -165,7 +167,12 @@ def unpadded(x: Any, sequence_lengths: Any, first: int = 0) -> Any:
             f"sequence_lengths has {lengths[row]} in row {first + row}; it needs a whole number from 1 to {shape[1]}"
         )
     padded = np.asarray(to_host(x))
-    return _objects([np.array(row[: int(length)], dtype=float) for row, length in zip(padded, lengths, strict=True)])
+    return _objects([row[: int(length)] for row, length in zip(padded, lengths, strict=True)])
+
+
+def zero_row(shape: Sequence[int]) -> Any:
+    """One row of a table with this many columns, or one sequence with this many positions and channels."""
+    return unpadded(np.zeros((1, *shape)), shape[:-1] or None)
 
 
 def _lists_files(values: Any) -> bool:
@@ -191,7 +198,10 @@ def _assembled(pieces: Sequence[tuple[Any, ...]], chunk_size: int, scale: tuple[
     for x, y, lengths in pieces:
         if not _shape(x):
             raise InputTypeError(f"xdata must be an array, a .npy file's path or a list of paths; got {x!r:.80}")
-        blocks.append(Block(unpadded(x, lengths, first), y))
+        rows = unpadded(x, lengths, first)
+        if isinstance(rows, list | tuple) and len(_shape(rows)) == 1:
+            as_matrix(rows, "xdata")  # It names the mistake, if the rows differ in length.
+        blocks.append(Block(rows, y))
         first += len(x)
     Stream.of(blocks, _HOST, shared=False)  # Checks the lengths now.
     if len(blocks) > 1 and not isinstance(blocks[0].X, np.memmap):  # Only files are streamed.

@@ -30,9 +30,11 @@ _TIED_WIDTH = 4.0
 
 
 def named_kernel(choice: str, settings: Mapping[str, Any] | None) -> Kernel:
+    words = re.findall(r"\w+", str(choice).lower())
+    named = [entry.cls for entry in registry.entries("kernel") if name_of(entry.cls).lower() in words]
+    if not named and str(choice).startswith(("Conv1d", "Graph")) and "Conv1dRBF" not in registry.names("kernel"):
+        raise InputError(f"The kernel {choice!r:.80} needs the gpframe-sequences plugin, which is not installed")
     if isinstance(settings, Mapping):
-        words = re.findall(r"\w+", str(choice).lower())
-        named = [entry.cls for entry in registry.entries("kernel") if name_of(entry.cls).lower() in words]
         unused = _SHARED_SETTINGS.difference(*(cls.keywords() for cls in named))
         settings = {name: value for name, value in settings.items() if name not in unused}
     return get_kernel(choice, settings)
@@ -83,7 +85,7 @@ class Hyperparams:
 
     def resolve(self, rows: Any) -> None:
         """Check the settings against the columns of these rows, and give ARD vectors their length."""
-        self.kernel = self.kernel.resolved(Layout.parse(rows, allow_nan=True)[0])
+        self.kernel = self.kernel.resolved(Layout.parse(self.kernel.read_sequences(rows), allow_nan=True)[0])
 
     def read(self, values: Any, what: str, *tail: int) -> np.ndarray:
         shape = (1 + len(length_entries(self.kernel)), *tail)

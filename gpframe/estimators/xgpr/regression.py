@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 
-from gpframe.data.streams import Block
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
-from gpframe.estimators.datasets import Dataset
 from gpframe.estimators.regressor import GPRegressor
 from gpframe.estimators.xgpr.base import FeatureModel, checked_keywords, diagnostics, require_choice
 from gpframe.estimators.xgpr.datasets import Arrays
@@ -105,7 +103,7 @@ class xGPRegression(FeatureModel):
 
     def _tune(self, rows: Arrays, limits: np.ndarray | None) -> None:
         level, options = self._level_of(rows), self.kernel.tuning_options(float(rows.y.var()) or 1.0, limits)
-        model = GPRegressor(inference="map", **options, **self._options()).fit(rows.with_y(rows.y - level))
+        model = GPRegressor(inference="map", **options, **self._options()).fit(*rows.with_y(rows.y - level))
         self.kernel.adopt(model.kernel_, model.hyperparameters_["noise_var"])
         self.model_, self._level = model, level
         if limits is not None and not limits[0, 0] <= self.kernel.log_ratio <= limits[0, 1]:
@@ -123,7 +121,7 @@ class xGPRegression(FeatureModel):
             kernel, options["solver"] = kernel + Constant(signal_var), Features(self.num_rffs + 1)
         noise_var = signal_var * self.kernel.noise_ratio
         model = GPRegressor(kernel, inference=None, mean="zero", noise_var=noise_var, **options)
-        return model.fit(Dataset((Block(rows.x_in_memory(), y),)) if in_memory else rows.with_y(y))
+        return model.fit(rows.x_in_memory(), y) if in_memory else model.fit(*rows.with_y(y))
 
     def exact_nmll(self, hyperparams: Any, dataset: Any) -> float:
         """Set these hyperparameters, and give minus the log marginal likelihood at the best amplitude."""
@@ -183,7 +181,7 @@ class xGPRegression(FeatureModel):
         for seen in (pilot, rows, rows):
             kernel, noise_var = self.kernel.scaled(signal_var), signal_var * ratio
             model = GPRegressor(kernel, inference=None, noise_var=noise_var, **self._options())
-            factor = amplitude.best_factor(model.fit(seen.with_y(seen.y - level))._fitted)
+            factor = amplitude.best_factor(model.fit(*seen.with_y(seen.y - level))._fitted)
             if abs(factor - 1) < _CLOSE_ENOUGH and seen is rows:
                 break
             signal_var *= factor
