@@ -219,3 +219,16 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     right = torch.searchsorted(knots, x.detach().contiguous()).clamp(1, len(knots) - 1)
     share = (x - knots[right - 1]) / (knots[right] - knots[right - 1])
     return torch.lerp(values[right - 1], values[right], share.clamp(0, 1))
+
+
+def jittered_root(covariance: Tensor) -> Tensor:
+    """Nearby queries make a covariance singular, so it gets the least jitter that lets it be factorised."""
+    identity, scale = (
+        torch.eye(len(covariance), device=covariance.device),
+        covariance.detach().diagonal().max() + 1e-300,
+    )
+    for power in range(-12, 1, 2):
+        factor, failed = torch.linalg.cholesky_ex(covariance + identity.double() * (scale * 10.0**power))
+        if not failed:
+            return factor
+    return torch.diag(covariance.diagonal().sqrt())  # All that is left of it is rounding.

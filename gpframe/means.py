@@ -11,11 +11,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.errors import FactorizationError, PluginError
+from gpframe.errors import FactorizationError, InputError, PluginError
+from gpframe.parameters import hyperparameters
 from gpframe.parameters.component import Component
+from gpframe.parameters.hyperparameters import Part
 
 # Combinations of columns with less than this share of the largest variance are collinear, and get no coefficient.
 _COLLINEAR = 1e-10
@@ -55,6 +58,11 @@ class Mean(Component, ABC):
 class ConstantMean(Mean):
     """m(x) = β₀."""
 
+    positional = ("c",)
+
+    class Settings(hyperparameters.Settings):
+        c: float = Field(default=0.0, description="Where GPExact starts β₀. Other models integrate it out.")
+
     @classmethod
     def registry_name(cls) -> str:
         return "constant" if cls is ConstantMean else cls.__name__
@@ -79,12 +87,35 @@ class ZeroMean(Mean):
 class LinearMean(Mean):
     """m(x) = β₀ + xᵀβ."""
 
+    positional = ("input_dim",)
+
+    class Settings(hyperparameters.Settings):
+        input_dim: int | None = Field(default=None, ge=1, description="The number of columns, if it is to be checked.")
+
+    def check_inputs(self, X: Tensor) -> None:
+        if self.settings.input_dim not in (None, X.shape[-1]):
+            raise InputError(f"LinearMean has input_dim={self.settings.input_dim}, but X has {X.shape[-1]} columns")
+
     @classmethod
     def registry_name(cls) -> str:
         return "linear" if cls is LinearMean else cls.__name__
 
     def basis(self, X: Tensor) -> Tensor:
         return X
+
+
+class PerOutput(Mean):
+    """The base's columns and constant, with separate coefficients for each output. X's last column is the output."""
+
+    base = Part()
+
+    class Settings(hyperparameters.Settings):
+        count: int = Field(default=2, description="The number of outputs.")
+
+    def basis(self, X: Tensor) -> Tensor:
+        outputs = (X[:, -1:].detach() == torch.arange(self.settings.count, device=X.device)).to(X.dtype)
+        columns = torch.cat([X.new_ones(len(X), int(self.settings.intercept)), self.base.basis(X)], 1)
+        return (outputs[:, :, None] * columns[:, None]).flatten(1)
 
 
 class Regression:

@@ -173,7 +173,7 @@ def test_streamed_files_give_the_answer_of_memory(solver, tmp_path, monkeypatch)
     expected = model.fit(X, y).predict(X[:20], return_std=True)
     streamed = model.fit(tmp_path / "X.npy", tmp_path / "y.npy").predict(X[:20], return_std=True)
     np.testing.assert_allclose(streamed, expected, atol=1e-3)  # Inducing points come from a sample.
-    pieces = gp.build_regression_dataset(*([tmp_path / f"{name}{i}.npy" for i in (1, 2)] for name in "Xy"), 50)
+    pieces = gp.build_regression_dataset(*([tmp_path / f"{name}{i}.npy" for i in (1, 2)] for name in "Xy"), None, 50)
     np.testing.assert_allclose(model.fit(pieces).predict(X[:20], return_std=True), streamed, atol=1e-9)
     X[900, 1] = np.nan
     np.save(tmp_path / "X2", X[77:])

@@ -60,7 +60,7 @@ def fit(args: argparse.Namespace) -> None:
     from gpframe.report.plots import usual_kind
 
     training.check_outputs(args.data, args.plot, args.out)
-    table, target, X = training.read(args)
+    table, (target, *others), X = training.read(args)
     exposure = None if args.exposure is None else table.exposure(args.exposure)
     if args.forecast and not (args.plot and X.shape[1] == 1 and args.forecast > 0):
         raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
@@ -68,7 +68,8 @@ def fit(args: argparse.Namespace) -> None:
     if classes:
         model.fit(X, table.column(target, "category").astype(str))
     else:
-        model.fit(X, table.column(target, "number"), exposure=exposure)
+        y = pd.DataFrame({t: table.output(t) for t in (target, *others)}) if others else table.column(target, "number")
+        model.fit(X, y, exposure=exposure)
     model.csv_style_ = dataclasses.asdict(table.style)
     model.save(args.out)
     print(model.summary())
@@ -77,10 +78,10 @@ def fit(args: argparse.Namespace) -> None:
         ahead = X.max().to_frame().T if args.forecast else None
         if ahead is not None:
             ahead += pd.Timedelta(days=args.forecast) if X.dtypes.iloc[0].kind == "M" else args.forecast
-        figure = model.plot(kind := usual_kind(model), ahead)
-        if kind == "map":
+        figure = model.plot(None, ahead)
+        if not others and usual_kind(model) == "map":
             figure.suptitle(target, x=0.01, horizontalalignment="left", parse_math=False)
-        elif not classes:
+        elif not (others or classes):
             figure.axes[0].set_ylabel(
                 target if exposure is None else f"{target} per unit of {table.style.exposure}", parse_math=False
             )
@@ -91,7 +92,7 @@ def fit(args: argparse.Namespace) -> None:
 def forecast(args: argparse.Namespace) -> None:
     from gpframe.cli import cells, series, training
     from gpframe.data.inputs import require_share
-    from gpframe.report.plots import draw_forecast
+    from gpframe.report.plots import forecast_maker, styled
 
     training.check_outputs(args.data, args.plot)
     require_share(args.level, "--level")
@@ -101,11 +102,15 @@ def forecast(args: argparse.Namespace) -> None:
     if args.backtest:
         print(model.backtest(found.ahead[found.time].nunique(), args.level, time=found.time), file=sys.stderr)
     if args.plot:
-        figure = draw_forecast(model, None, found.ahead, None, found.time, found.exposure, args.level, check=False)
+        figure = styled(forecast_maker(model, None, found.ahead, None, found.time, found.exposure, args.level, False))
         figure.axes[0].set_ylabel(found.target, parse_math=False)
         figure.savefig(args.plot)
         print(f"Saved {args.plot}", file=sys.stderr)
     cells.write(found.labels(table.index), table.reset_index(drop=True))
+
+
+def _training_rows(model: Any) -> Any:
+    return model._several.table if hasattr(model, "output_names_") else model._fitted.model.data
 
 
 def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
@@ -118,7 +123,7 @@ def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
         return table.exposure(args.exposure)
     if (trained := table.trained.exposure) and trained.casefold() in map(str.casefold, table.cells.columns):
         return table.exposure(trained)
-    if model._fitted.model.data.log_exposure is not None:
+    if _training_rows(model).log_exposure is not None:
         note("The predictions are per unit of exposure. For each row's own, name its column with --exposure")
     return None
 
@@ -130,7 +135,9 @@ def predict(args: argparse.Namespace) -> None:
     from gpframe.cli.tables import Style, Table
 
     model = gp.load(args.model, args.device)
-    layout = model._fitted.model.data.layout
+    if not isinstance(model, gp.GPRegressor | gp.GPClassifier):
+        raise InputError(f"{args.model} was saved by {type(model).__name__}. Open it in Python, with gp.load")
+    layout = _training_rows(model).layout
     names = [str(name) for name in layout.names or ()]
     table = Table.read(args, names, Style(**getattr(model, "csv_style_", {})))
     labels, exposure = table.row_labels(), _new_exposure(args, table, model)
@@ -153,6 +160,8 @@ def predict(args: argparse.Namespace) -> None:
         low, high = model.predict_interval(X, args.level, latent=args.latent, exposure=exposure)
         mean, std = model.predict(X, return_std=True, latent=args.latent, exposure=exposure)
         results = {"mean": mean, "std": std, "lower": low, "upper": high}
+        if outputs := getattr(model, "output_names_", None):
+            results = {f"{name}_{key}": each[:, i] for i, name in enumerate(outputs) for key, each in results.items()}
     # The row numbers that pandas writes add nothing to the output, which has the same rows in the same order.
     counting = [str(row) for row in range(len(X))]
     idle = [name for name in labels if name not in names and list(table.cells[name]) == counting]

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_model_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("data", metavar="DATA.csv")
-    add("--target", required=True, metavar="COLUMN", help="the column to predict")
+    add("--target", required=True, action="append", metavar="COLUMN", help="the column to predict. `fit` takes several")
     add("--columns", nargs="+", metavar="COLUMN", help="the inputs (default: all the other columns)")
     add("--categories", nargs="+", default=[], metavar="COLUMN", help="inputs to read as categories")
     add("--exposure", metavar="COLUMN", help="for counts, the time, area or population behind each")

@@ -40,7 +40,9 @@ def read(args: argparse.Namespace) -> Series:
         raise InputError("Classes cannot be forecast. Use gpframe fit and gpframe predict")
     if args.steps is not None:
         require_count(args.steps, "--steps")
-    table, target, X = training.read(args, args.time)
+    if len(args.target) > 1:
+        raise InputError("gpframe forecast takes one --target. Run it for each, or use gpframe fit and gpframe predict")
+    table, (target,), X = training.read(args, args.time)
     if (blank := table.is_blank(target)).all():
         raise InputError(f"{args.data}: column {target!r} is blank in every row, so there is nothing to fit")
     named = args.time and table.find(args.time)

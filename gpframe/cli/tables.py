@@ -112,6 +112,12 @@ class Table:
         self._require(text, self._missing(text, kind, ()), "is missing. Fill it in, or drop the row")
         return self._values(name, text, kind)
 
+    def output(self, name: str) -> pd.Series:
+        """One of several targets, which is blank where it was not measured."""
+        if (values := self.input_column(name, "number")).isna().all():
+            raise InputError(f"{self.args.data}: column {name!r} is blank in every row, so there is nothing to fit")
+        return values
+
     def exposure(self, name: str) -> pd.Series:
         values, self.style.exposure = self.column(name, "number"), self.find(name)
         self._require(

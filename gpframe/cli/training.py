@@ -10,30 +10,37 @@ import gpframe as gp
 from gpframe.cli.cells import note
 from gpframe.cli.tables import Table
 from gpframe.errors import InputError, require_extra
+from gpframe.text import listed
 
 
-def read(args: argparse.Namespace, also: str | None = None) -> tuple[Table, str, pd.DataFrame]:
-    """The table, the target's name and the inputs. ``also`` is an input whether or not --columns lists it."""
-    table = Table.read(args, [args.target, *(args.columns or ())])
+def read(args: argparse.Namespace, also: str | None = None) -> tuple[Table, list[str], pd.DataFrame]:
+    """The table, the targets' names and the inputs. ``also`` is an input whether or not --columns lists it."""
+    table = Table.read(args, [*args.target, *(args.columns or ())])
     table.refuse_totals()
-    target, categories = table.find(args.target), [table.find(name) for name in args.categories]
+    targets, categories = ([table.find(name) for name in names] for names in (args.target, args.categories))
+    if len(set(targets)) < len(targets):
+        raise InputError(f"--target names a column twice: {targets}")
+    if len(targets) > 1 and classifies(args):
+        raise InputError("A classifier has one --target")
     exposure, also = (None if name is None else table.find(name) for name in (args.exposure, also))
     if exposure is not None and classifies(args):
         raise InputError("Classes take no --exposure. For counts, use --likelihood negative_binomial")
-    if exposure == target:
-        raise InputError(f"--exposure and --target must be different columns; both are {target!r}")
-    others = [name for name in table.cells.columns if name not in (target, exposure)]
+    if exposure in targets:
+        raise InputError(f"--exposure and --target must be different columns; both are {exposure!r}")
+    others = [name for name in table.cells.columns if name not in (*targets, exposure)]
     names = [table.find(name) for name in args.columns] if args.columns else others
     names = names if also is None or also in names else [also, *names]
-    if target in names or not names:
-        raise InputError(f"The inputs must be one or more columns besides {target!r}; they are {names}")
+    if {*targets} & {*names} or not names:
+        raise InputError(
+            f"The inputs must be one or more columns besides {listed([*map(repr, targets)])}; they are {names}"
+        )
     # Row numbers are an input only if they are asked for, or if there is no other.
     for name in [] if args.columns else table.row_labels():
         if name in names and name not in (*categories, also) and len(names) > 1:
             names.remove(name)
             note(f"Column {name!r} has no name and seems to label the rows, so it is left out. Name it to use it")
     X = pd.DataFrame({name: table.input_column(name, "category" if name in categories else None) for name in names})
-    return table, target, X
+    return table, targets, X
 
 
 def classifies(args: argparse.Namespace) -> bool:

@@ -174,7 +174,7 @@ class Data:
             kept_as = torch.cat([kept_as, len(self) + torch.arange(len(other), device=kept_as.device)])
         first, second = self._with_fields_of(other), other._with_fields_of(self)
         both: dict[str, Any] = {name: torch.cat([own, getattr(second, name)]) for name, own in first.per_row().items()}
-        return replace(self, kept_as=kept_as, filled_by=None, **both)
+        return replace(self, layout=self.layout.including(other.X), kept_as=kept_as, filled_by=None, **both)
 
     def _with_fields_of(self, other: "Data") -> "Data":
         """Complete rows that join incomplete ones say that they lack nothing. Rows without an exposure have 1."""

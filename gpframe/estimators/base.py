@@ -3,9 +3,9 @@
 import functools
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,11 +18,12 @@ from gpframe.choice.request import Request
 from gpframe.data.dataset import Data
 from gpframe.data.imputation import check_filled, has_gaps
 from gpframe.devices import without_autocast
-from gpframe.errors import warn
+from gpframe.errors import InputError, warn
 from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
 from gpframe.files import storage
 from gpframe.fitting import checks
+from gpframe.fitting.climb import Tick
 from gpframe.inference.base import Inference
 from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
@@ -32,11 +33,26 @@ from gpframe.model import exposure as exposures
 from gpframe.model.joint import Model
 from gpframe.plugins.expressions import resolve
 from gpframe.posterior import dispersion, importance
+from gpframe.posterior.coupled import OutputEnsemble
 from gpframe.posterior.fitted import Fitted
 from gpframe.report import diagnostics, export, plots
 from gpframe.report.progress import progress_bar
 from gpframe.report.summary import Summary, summarize
 from gpframe.solvers.base import Solver
+
+M = TypeVar("M", bound=Callable[..., Any])
+
+
+def for_several_outputs(method: M) -> M:
+    """A model of several outputs answers by the method of the same name in :class:`SeveralOutputs`."""
+
+    @functools.wraps(method)
+    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (several := vars(self).get("_several")) is None:
+            return method(self, *args, **kwargs)
+        return getattr(several, method.__name__)(*args, **kwargs)
+
+    return cast(M, either)
 
 
 class GPEstimator(Estimator):
@@ -69,21 +85,13 @@ class GPEstimator(Estimator):
     def _solver(self) -> Solver:
         return resolve("solver", self.solver)
 
-    def _learn(
-        self,
-        data: Data,
-        likelihood: Likelihood,
-        noise_var: float | None = None,
-        chooses_kernel: bool = False,
-        quiet: bool = False,
-    ) -> Fitted:
+    def _seed(self) -> int:
+        return int(options.read_generator(self.random_state).integers(2**31))
+
+    def _request(
+        self, likelihood: Likelihood, noise_var: float | None, chooses_kernel: bool, seed: int, tick: Tick
+    ) -> Request:
         method = None if self.inference is None else read_method(self.inference)
-        seed = np.array([options.read_generator(self.random_state).integers(2**31)])
-        if data.stream:
-            seed = data.stream.agreed(seed)
-        # A kernel or a mean that the user names sees the user's columns and no others.
-        if method and self.kernel is None and self.kernel_choice is None and self.mean == "constant":
-            data = data.flagged(likelihood.outputs(data.y))
         build = functools.partial(
             Model.build,
             mean=self.mean,
@@ -92,22 +100,46 @@ class GPEstimator(Estimator):
             noise_var=noise_var,
             learn=method is not None,
             dtype=devices.as_dtype(self.dtype),
-            seed=int(seed[0]),
+            seed=seed,
         )
         kernel = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings)
-        earlier = vars(self).get("_fit") if self.warm_start else None
-        to_run = method.after(earlier.result) if method and earlier else method
+        return Request(build, kernel, chooses_kernel, likelihood, self._solver(), method, seed, tick)
+
+    def _fit_rows(self, request: Request, data: Data, earlier: Fitted | None) -> Fitted:
+        method = request.method
+        # A kernel or a mean that the user names sees the user's columns and no others.
+        if method and self.kernel is None and self.kernel_choice is None and self.mean == "constant":
+            data = data.flagged(request.likelihood.outputs(data.y))
+        if earlier and self.warm_start:
+            request = replace(request, method=method and method.after(earlier.result), earlier=earlier)
+        fit = procedure.fit(request, data)
+        doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
+        return replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
+
+    def _learn(
+        self,
+        data: Data,
+        likelihood: Likelihood,
+        noise_var: float | None = None,
+        chooses_kernel: bool = False,
+        quiet: bool = False,
+    ) -> Fitted:
+        seed = int(data.stream.agreed(np.array([self._seed()]))[0]) if data.stream else self._seed()
         with progress_bar(self.progress) as tick:
-            asked = build, kernel, chooses_kernel, likelihood, self._solver(), to_run, int(seed[0]), tick, earlier
-            fit = procedure.fit(Request(*asked), data)
-            doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
-        fit = replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
+            request = self._request(likelihood, noise_var, chooses_kernel, seed, tick)
+            fit = self._fit_rows(request, data, vars(self).get("_fit"))
         for concern in [] if quiet else diagnostics.concerns(fit):
             warn(concern)
-        self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
+        vars(self).pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
 
+    def _forget(self) -> None:
+        """Drop what an earlier fit left, which a fit of another kind would not replace."""
+        for name in ("_fit", "_several", "output_correlation_", "output_names_"):
+            vars(self).pop(name, None)
+
     def _adopt(self, fit: Fitted) -> Self:
+        self._forget()
         self.kernel_, self.mean_, self.likelihood_ = fit.components()
         self.hyperparameters_, self.samples_ = fit.hyperparameters(), fit.samples()
         self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
@@ -116,8 +148,15 @@ class GPEstimator(Estimator):
 
     @property
     def _fitted(self) -> Fitted:
+        if "_several" in vars(self):
+            raise InputError("This needs a model of one output. Take one from model.outputs_")
         if "_fit" not in vars(self):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit(X, y) first")
+        return self._fit
+
+    def _whole_fit(self, job: str) -> Fitted:
+        if isinstance(self._fitted.ensemble, OutputEnsemble):
+            raise InputError(f"This output is fitted together with others, so {job} the whole model")
         return self._fit
 
     def _read(self, X: Any) -> Tensor:
@@ -137,7 +176,7 @@ class GPEstimator(Estimator):
     @torch.inference_mode(False)
     @without_autocast
     def _update(self, X: Any, y: Any, y_var: Any = None, exposure: Any = None) -> Self:
-        fit = self._fitted
+        fit = self._whole_fit("update")
         y_var = fit.model.data.usual_y_var if y_var is None else y_var
         more = Data.read(X, y, y_var, fit.model.space.device, fit.model.data.layout, allow_nan=True)
         if (found := exposures.read_with_y(exposure, len(more), fit.model.likelihood, fit.model.data)) is not None:
@@ -149,24 +188,29 @@ class GPEstimator(Estimator):
             self._fit = replace(self._fit, ensemble=self._fit.ensemble.extended(more, tick))
         return self
 
+    @for_several_outputs
     def log_marginal_likelihood(self) -> float:
         """The log density of y at ``hyperparameters_``, without their prior."""
         return self._fitted.log_marginal_likelihood
 
+    @for_several_outputs
     def summary(self) -> Summary:
         """The model, what was chosen and why, its hyperparameters, and any doubts about the fit, as text."""
         return summarize(type(self).__name__, self._fitted)
 
+    @for_several_outputs
     def importance(self) -> dict[Any, float]:
         """Each column's share in moving the prediction, or each group's for :class:`MiniARD`. They add to 1."""
         return importance.shares(self._fitted, importance.column_groups(self._fitted.model))
 
     @property
+    @for_several_outputs
     def feature_importances_(self) -> np.ndarray:
         """The same shares, one for each column."""
         return np.array(list(importance.shares(self._fitted, importance.single_columns(self._fitted.model)).values()))
 
     @without_autocast
+    @for_several_outputs
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         """The fit as an ``xarray.DataTree``, in ArviZ's groups and with its ``(chain, draw)`` dimensions.
 
@@ -177,6 +221,7 @@ class GPEstimator(Estimator):
         """
         return export.to_tree(self._fitted, pointwise)
 
+    @for_several_outputs
     def plot(
         self,
         kind: str | None = None,
@@ -213,4 +258,5 @@ class GPEstimator(Estimator):
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("gpframe."))
         arguments = {name: getattr(self, name) for name in inspect.signature(ours).parameters}
         style = {"csv_style_": self.csv_style_} if hasattr(self, "csv_style_") else {}
-        storage.write(path, ours.__name__, arguments, self._stored() | style, self._fitted)
+        fit = vars(self)["_several"].fit if "_several" in vars(self) else self._whole_fit("save")
+        storage.write(path, ours.__name__, arguments, self._stored() | style, fit)

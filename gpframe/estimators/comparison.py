@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gpframe.data.outputs import has_several
 from gpframe.errors import InputError, InputTypeError
 from gpframe.estimators.regressor import GPRegressor
 from gpframe.kernels.base import Kernel
@@ -25,6 +26,8 @@ def compare(kernels: Iterable[Kernel | str] | Mapping[str, Kernel | str], X: Any
     if not isinstance(kernels, Mapping | list | tuple):
         raise InputTypeError("compare takes a list or dict of kernels first, and then X and y")
     titled = kernels if isinstance(kernels, Mapping) else {k if isinstance(k, str) else repr(k): k for k in kernels}
+    if has_several(y):
+        raise InputError("compare ranks kernels for one output, and y has several. Pass one column of it")
     if not titled:
         raise InputError("compare needs at least one kernel")
     built = {title: as_kernel(kernel) for title, kernel in titled.items()}  # A misspelling shows before any fit.

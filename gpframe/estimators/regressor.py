@@ -1,7 +1,7 @@
 """The regression estimator."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +14,14 @@ from torch import Tensor
 from gpframe import devices
 from gpframe.data.dataset import Data
 from gpframe.data.inputs import as_variances, as_vector, like, require_count, require_share, to_host
+from gpframe.data.outputs import has_several
+from gpframe.data.streams import open_array
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError, warn
-from gpframe.estimators import forecasts, options
-from gpframe.estimators.base import GPEstimator
+from gpframe.estimators import forecasts, options, output_fits
+from gpframe.estimators.base import GPEstimator, for_several_outputs
 from gpframe.estimators.datasets import read_data
+from gpframe.estimators.outputs import SeveralOutputs
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
@@ -27,6 +30,8 @@ from gpframe.means import Mean
 from gpframe.model import exposure as exposures
 from gpframe.posterior import components, loo
 from gpframe.posterior.backtest import Backtest
+from gpframe.posterior.fitted import Fitted
+from gpframe.posterior.outputs import Outputs
 from gpframe.solvers.base import Solver, Uncertainty
 
 
@@ -68,6 +73,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
         likelihood_: The same for the likelihood.
         solver_: The solver that ran. It compares equal to its name.
         elbo_: The evidence lower bound that SVI reached, or None.
+        output_correlation_: With several outputs, the correlations of their latent functions.
+        output_names_: Their names: y's columns, or else 0, 1, 2, ...
 
     >>> X = np.linspace(0, 6, 30)[:, None]
     >>> GPRegressor().fit(X, np.sin(X[:, 0])).predict([[1.0]]).round(2)
@@ -78,6 +85,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
     likelihood: str | Likelihood | None
     distributed: bool
     _verdicts: forecasts.Verdicts
+    _several: SeveralOutputs
 
     def __init__(
         self,
@@ -108,14 +116,39 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
         Args:
             X: Rows and columns: an array, tensor, list, DataFrame, memory map or .npy file's path.
-            y: One value for each row.
+            y: One value for each row, or a column for each of several outputs, with NaN where one was not measured.
             y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
             exposure: For counts, the time, area or population behind each. The mean count is proportional to it.
         """
+        X = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings).read_sequences(X)
+        if has_several(y := open_array(y, "y")):
+            return self._adopt(output_fits.fit(self, X, y, y_var, exposure))
         likelihood = self._likelihood()
         data = read_data(X, y, y_var, self._solver(), devices.as_device(self.device), self.distributed)
         data = exposures.attached(data, exposure, likelihood)
         return self._adopt(self._learn(data, likelihood, self.noise_var, self._chooses_kernel()))
+
+    def _adopt(self, fit: Fitted | Outputs) -> Self:
+        if isinstance(fit, Fitted):
+            return super()._adopt(fit)
+        several = SeveralOutputs(self, fit)
+        attributes = several.attributes()
+        self._forget()
+        vars(self).update(attributes, _several=several)
+        self._record_columns(fit.table.layout)
+        return self
+
+    @property
+    def outputs_(self) -> dict[Hashable, "GPRegressor"]:
+        """After a fit of several outputs, a regressor for each by name, which predicts it as the whole model does."""
+        if "_several" not in vars(self):
+            raise AttributeError("outputs_ is there only after a fit of several outputs")
+        return self._several.by_name()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
     def _chooses_kernel(self) -> bool:
         """What the user names is kept. Naming a hyperparameter names the plain kernel that has it."""
@@ -127,6 +160,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         default = "auto" if self._chooses_kernel() else "gaussian"
         return options.read_likelihood(default if self.likelihood is None else self.likelihood)
 
+    @for_several_outputs
     def predict(
         self,
         X: Any,
@@ -167,6 +201,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         found = self.predict_quantiles(X, levels, latent=latent, y_var=y_var, exposure=exposure)
         return found[:, 0], found[:, 1]
 
+    @for_several_outputs
     def predict_quantiles(
         self, X: Any, quantiles: Any, *, latent: bool = False, y_var: Any = None, exposure: Any = None
     ) -> Any:
@@ -180,6 +215,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         known, offset = self._known_noise(y_var, rows), self._log_exposure(exposure, rows)
         return like(self._fit.ensemble.quantiles(rows, levels, latent, known, offset).mT, X)
 
+    @for_several_outputs
     def log_predictive_density(self, X: Any, y: Any, *, y_var: Any = None, exposure: Any = None) -> Any:
         """The log density of each y as a new observation, in y's own units. For counts it is a log probability."""
         rows = self._read(X)
@@ -188,6 +224,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         offset = exposures.read_with_y(exposure, len(rows), self._fit.model.likelihood, self._fit.model.data)
         return like(self._fit.ensemble.log_density(rows, observed, self._known_noise(y_var, rows), offset), X)
 
+    @for_several_outputs
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
         """The coefficient of determination, R², of the predicted means."""
         exposures.require_given(exposure, self._fitted.model.data)
@@ -206,6 +243,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
     @torch.inference_mode(False)
     @without_autocast
+    @for_several_outputs
     def forecast(
         self,
         steps: int | None = None,
@@ -233,6 +271,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
     @torch.inference_mode(False)
     @without_autocast
+    @for_several_outputs
     def backtest(
         self,
         steps: int,
@@ -254,8 +293,10 @@ class GPRegressor(RegressorMixin, GPEstimator):
             season: How many steps the naive forecast repeats. The default is the calendar's day, week or year.
             time: The time column, as in :meth:`forecast`.
         """
+        self._whole_fit("it cannot be backtested apart from")
         return forecasts.backtest(self, steps, level, origins, season, time)
 
+    @for_several_outputs
     def components(self, X: Any) -> dict[str, tuple[Any, Any]]:
         """The mean and standard deviation of each summand by label, and of the mean function as ``"mean"``.
 
@@ -266,14 +307,19 @@ class GPRegressor(RegressorMixin, GPEstimator):
         found = components.split(self._fitted, self._read(X))
         return {label: (like(part.mean, X), like(part.std, X)) for label, part in found.items()}
 
+    @for_several_outputs
     def sample(self, X: Any, num_samples: int = 1, random_state: Any = None) -> Any:
         """Joint draws of the latent function, shaped (num_samples, len(X)). The default seed is the model's."""
         require_count(num_samples, "num_samples")
         rng = options.read_generator(self.random_state if random_state is None else random_state)
         return like(self._fitted.ensemble.sample(self._read(X), num_samples, rng), X)
 
+    @torch.inference_mode(False)
+    @without_autocast
     def update(self, X_new: Any, y_new: Any, y_var: Any = None, *, exposure: Any = None) -> Self:
         """Condition on more rows, in place, keeping the hyperparameters. ``y_var`` defaults to training's mean."""
+        if "_several" in vars(self):
+            return self._adopt(output_fits.update(self, X_new, y_new, y_var, exposure))
         return self._update(X_new, y_new, y_var, exposure)
 
     def _extend(self, more: Data) -> Self:
@@ -286,7 +332,14 @@ class GPRegressor(RegressorMixin, GPEstimator):
         rows = data.as_given().joined(more).filled()
         return self._adopt(self._learn(rows, given, self.noise_var, self._chooses_kernel()))
 
+    @for_several_outputs
     def loo(self, level: float = 0.95) -> loo.LeaveOneOut:
         """Predict each training row from all the others, in closed form, and score the predictions."""
         require_share(level, "level")
         return loo.regression(self._fitted, level)
+
+    def to_botorch(self) -> Any:
+        """The fit as it is now, as a ``botorch.models.model.Model`` for Bayesian optimisation."""
+        from gpframe.estimators import botorch
+
+        return botorch.as_model(self)

@@ -17,7 +17,7 @@ from torch import Tensor
 from gpframe.errors import ModelFileError
 from gpframe.files import migrations
 
-FORMAT = 3
+FORMAT = 4
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:

@@ -36,8 +36,13 @@ def _from_format_2(header: Header) -> Header:
     return header | {"noise": None, "reasons": ["tuple", []], "rounding_margin": 1000.0, "built_in": ["list", []]}
 
 
+def _from_format_3(header: Header) -> Header:
+    """Format 4 only added kinds of model: several outputs, observed slopes and sequences."""
+    return header
+
+
 #: The first step leads from format 1 to format 2, the next from 2 to 3, and so on.
-_STEPS: list[Callable[[Header], Header]] = [_from_format_1, _from_format_2]
+_STEPS: list[Callable[[Header], Header]] = [_from_format_1, _from_format_2, _from_format_3]
 
 
 def upgraded(header: Header, version: int) -> Header:

@@ -2,6 +2,8 @@
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
+from gpframe.kernels.coregion import Coregion
+from gpframe.kernels.coupled import Coupled, SameRow
 from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.oscillator import Oscillator
@@ -16,16 +18,18 @@ from gpframe.kernels.white import White
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.likelihoods.gaussian import Gaussian
+from gpframe.likelihoods.grouped import GroupedGaussian
 from gpframe.likelihoods.logistic import Logistic
 from gpframe.likelihoods.negative_binomial import NegativeBinomial
 from gpframe.likelihoods.poisson import Poisson
 from gpframe.likelihoods.student_t import StudentT
-from gpframe.means import ConstantMean, LinearMean, Mean, ZeroMean
+from gpframe.means import ConstantMean, LinearMean, Mean, PerOutput, ZeroMean
 from gpframe.plugins.hookspecs import hookimpl
 from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.features import Features
+from gpframe.solvers.kronecker import Kronecker
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse
 from gpframe.solvers.state_space.solver import StateSpace
@@ -39,6 +43,8 @@ RESERVED = (
     *(Gaussian, StudentT, Poisson, Logistic, ZeroMean, ConstantMean, LinearMean),
     *(Auto, Exact, Features, Sparse, Neighbors),
 )
+#: What a fit builds for its own index columns. Model files name these classes, and users do not.
+IN_FILES_ONLY = (Coupled, SameRow, PerOutput, GroupedGaussian, Kronecker)
 
 
 @hookimpl
@@ -58,6 +64,7 @@ def gpframe_kernels() -> list[type[Kernel]]:
         Unskewed,
         Constant,
         White,
+        Coregion,
         Sphere,
         TimeSeries,
         RandomWalk,

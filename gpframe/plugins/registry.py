@@ -82,7 +82,7 @@ class Registry:
             cls.__name__: cls
             for offers in self._entries.values()
             if (cls := offers[BUILT_IN].cls) not in builtin.RESERVED
-        }
+        } | {cls.__name__: cls for cls in builtin.IN_FILES_ONLY}
 
     def add(self, cls: Any, provider: str, by_hand: bool = False) -> None:
         kind, name = kind_of(cls), name_of(cls)

@@ -236,7 +236,10 @@ class Ensemble:
             index, X = cases[case][0], filled[cases[case][1]]
             found = latent_moments(self.conditioned(self.members[index]).posteriors[0], X, Uncertainty.COVARIANCE)
             rows = np.flatnonzero(owners == case).tolist()
-            f = found.mean + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ _root(found.variance).mT
+            f = (
+                found.mean
+                + X.new_tensor(rng.standard_normal((len(rows), len(X)))) @ linalg.jittered_root(found.variance).mT
+            )
             if curve and self.model.likelihood.transforms_y:
                 inputs, mean, f = (t.to(self.model.space.device) for t in (X, found.mean, f))
                 f = self.likelihoods[index].at_rows(inputs, mean).curve(f).to(X.device)
@@ -271,16 +274,3 @@ class Ensemble:
 
 def _at(log_exposure: Tensor | None, rows: Rows) -> Tensor | None:
     return None if log_exposure is None else log_exposure[rows]
-
-
-def _root(covariance: Tensor) -> Tensor:
-    """Nearby queries make a covariance singular, so it gets the least jitter that lets it be factorised."""
-    identity, scale = (
-        torch.eye(len(covariance), device=covariance.device),
-        covariance.detach().diagonal().max() + 1e-300,
-    )
-    for power in range(-12, 1, 2):
-        factor, failed = torch.linalg.cholesky_ex(covariance + identity.double() * (scale * 10.0**power))
-        if not failed:
-            return factor
-    return torch.diag(covariance.diagonal().sqrt())  # All that is left of it is rounding.

@@ -31,9 +31,9 @@ def concerns(fit: Fitted) -> list[str]:
 
 def notes(fit: Fitted) -> list[str]:
     found, model = concerns(fit) + list(_at_bounds(fit)), fit.model
-    found += _attempted(validation.doubts, fit, "Leave-one-out predictions")
+    found += attempted(validation.doubts, fit, "Leave-one-out predictions")
     if model.likelihood.has_noise:
-        found += _attempted(_empty_parts, fit, "The kernel's components")
+        found += attempted(_empty_parts, fit, "The kernel's components")
         if (jitter := fit.ensemble.members[0].posteriors[0].jitter) > 0.01 * model.noise_var(fit.result.x):
             found.append(f"Jitter of {jitter:.2g} was added to the noise, against rounding")
     if (kept_as := model.data.kept_as) is not None:
@@ -53,7 +53,7 @@ def averaging(fit: Fitted) -> str | None:
     )
 
 
-def _attempted(check: Callable[[Fitted], Iterable[str]], fit: Fitted, subject: str) -> list[str]:
+def attempted(check: Callable[[Fitted], Iterable[str]], fit: Fitted, subject: str) -> list[str]:
     """A summary is needed most when a fit is broken, so a check that fails is one more doubt and not an error."""
     try:
         return list(check(fit))

@@ -1,5 +1,6 @@
 """A fit as xarray data, in the groups and dimensions that ArviZ reads."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpframe.errors import FactorizationError, InputError, require_extra
 from gpframe.posterior import loo
 from gpframe.posterior.ensemble import Ensemble
 from gpframe.posterior.fitted import Fitted
+from gpframe.posterior.outputs import Outputs
 
 # Values for each row and draw cost a factorisation a draw, so by default they are left out beyond this many rows.
 _POINTWISE_ROWS = 500
@@ -44,6 +46,32 @@ def to_tree(fit: Fitted, pointwise: bool | None) -> Any:
         by_row = {"log_likelihood": _log_densities(fit, flat), "posterior_predictive": _replicates(fit, len(flat))}
         for name, values in by_row.items():
             groups[name] = xarray.Dataset({"y": ((*axes, "row"), values.reshape(*draws.shape[:2], -1))}, coordinates)
+    return xarray.DataTree.from_dict(groups)
+
+
+def outputs_tree(fit: Outputs, samples: Mapping[str, np.ndarray] | None, pointwise: bool | None) -> Any:
+    """The draws of each output's hyperparameters and of their correlations, with a dimension for the outputs."""
+    xarray, names = require_extra("xarray", "arviz"), [fit.table.title(output) for output in range(len(fit))]
+    if samples is None:
+        raise InputError("ArviZ needs posterior draws. Fit with inference='laplace', 'svi' or 'nuts'")
+    if pointwise:
+        raise InputError("Pointwise values are exported for one output only. For several, use the model's own loo()")
+    axes, shape = ("chain", "draw"), next(iter(samples.values())).shape[:2]
+    correlation = np.tile(fit.correlation, (*shape, 1, 1))
+    for group in fit.groups:
+        for index in np.ndindex(*group.fit.result.draws.shape[:2]):  # type: ignore[union-attr]
+            correlation[index][np.ix_(group.outputs, group.outputs)] = group.correlation(group.fit.result.draws[index])  # type: ignore[index]
+    variables = {name: ((*axes, "output", f"{name}_dim")[: values.ndim], values) for name, values in samples.items()}
+    variables["output_correlation"] = (*axes, "output", "other_output"), correlation
+    coordinates = {"chain": range(shape[0]), "draw": range(shape[1])}
+    groups = {
+        "posterior": xarray.Dataset(variables, coordinates | {"output": names, "other_output": names}),
+        "observed_data": xarray.Dataset(
+            {"y": (("row", "output"), fit.table.Y.cpu().numpy().copy())}, {"output": names}
+        ),
+    }
+    if flags := [own for output in range(len(fit)) if (own := fit.view(output).result.diverging) is not None]:
+        groups["sample_stats"] = xarray.Dataset({"diverging": (axes, np.any(flags, 0))}, coordinates)
     return xarray.DataTree.from_dict(groups)
 
 

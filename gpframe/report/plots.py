@@ -34,6 +34,8 @@ _STYLE = {
     "text.usetex": False,
 }
 _GRID, _MOST_DOTS, _MOST_PANELS = 800, 3000, 24
+#: Makes a figure with the pyplot that it is given.
+Maker = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,16 @@ def usual_kind(estimator: Any, column: Any = None) -> str:
 
 
 def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure: Any, steps: int | None) -> Any:
+    return styled(maker(estimator, kind, X, y, column, exposure, steps))
+
+
+def maker(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure: Any, steps: int | None) -> Maker:
     if kind is None:
         kind = usual_kind(estimator, column) if steps is None else "forecast"
     if not isinstance(kind, str) or kind not in [*_KINDS, "forecast"]:
         raise unknown("kind of plot", kind, [*_KINDS, "forecast"])
     if kind == "forecast":
-        return draw_forecast(estimator, steps, X, y, column, exposure)
+        return forecast_maker(estimator, steps, X, y, column, exposure)
     if steps is not None:
         raise InputError(f"Only plot('forecast') takes steps, and this is plot({kind!r})")
     fit = estimator._fitted
@@ -77,17 +83,17 @@ def draw(estimator: Any, kind: str | None, X: Any, y: Any, column: Any, exposure
         exposure = exposures.read_with_y(exposure, len(rows), fit.model.likelihood, fit.model.data)
     elif exposure is not None:
         raise InputError("plot was given exposure without the held-out X and y that it belongs to")
-    return _styled(lambda pyplot: _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot, exposure)))
+    return lambda pyplot: _KINDS[kind](_Request(estimator, fit, rows, y, column, pyplot, exposure))
 
 
-def draw_forecast(
+def forecast_maker(
     estimator: Any, steps: int | None, X: Any, y: Any, time: Any, exposure: Any, level: float = 0.95, check: bool = True
-) -> Any:
+) -> Maker:
     chart = forecasts.Chart.of(estimator, steps, X, y, time, exposure, level, check)
-    return _styled(lambda pyplot: chart.draw(pyplot, BLUE, GREY, ORANGE))
+    return lambda pyplot: chart.draw(pyplot, BLUE, GREY, ORANGE)
 
 
-def _styled(make: Callable[[Any], Any]) -> Any:
+def styled(make: Maker) -> Any:
     pyplot = require_extra("matplotlib.pyplot", "plot")
     with pyplot.rc_context(_STYLE), torch.no_grad():
         figure = make(pyplot)

@@ -1,5 +1,7 @@
 """A fitted model, described for a reader."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gpframe.errors import FactorizationError
@@ -26,6 +28,13 @@ class Summary(str):
 
 
 def summarize(title: str, fit: Fitted) -> Summary:
+    columns = len(fit.model.data.layout.columns)
+    heading = f"{title} fitted to {fit.model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}"
+    return Summary("\n\n".join([heading, *blocks(fit)]))
+
+
+def blocks(fit: Fitted, notes: Sequence[str] | None = None) -> list[str]:
+    """The paragraphs after the heading. A part of a larger model comes with its ``notes``, and has no evidence."""
     model, space = fit.model, fit.model.space
     method = "none (hyperparameters as given)"
     if fit.method is not None:
@@ -42,7 +51,9 @@ def summarize(title: str, fit: Fitted) -> Summary:
     ]
     quality = model.solver.quality if model.likelihood.conjugate else "Laplace approximation"
     quality = quality if model.data.site_var is None else "approximation"
-    if len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.on_all_rows(model.problem) is model.solver:
+    if notes is None and (
+        len(model.data) <= _QUICK_EVIDENCE_ROWS or model.solver.on_all_rows(model.problem) is model.solver
+    ):
         try:
             evidence = f"{fit.log_marginal_likelihood:.6g} ({quality})"
         except FactorizationError:  # As when y is constant, and a likelihood has become infinitely sharp.
@@ -54,8 +65,7 @@ def summarize(title: str, fit: Fitted) -> Summary:
         facts.append(["Chains", f"{len(diverging)} of {diverging.shape[1]} draws, with {diverging.sum()} divergences"])
     rows = _hyperparameter_rows(fit)
     columns = len(model.data.layout.columns)
-    blocks = [
-        f"{title} fitted to {model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}",
+    found = [
         table(facts),
         "\n".join(["Chosen from the data:", *(f"* {reason}." for reason in fit.reasons)]) if fit.reasons else "",
         table(rows),
@@ -65,16 +75,16 @@ def summarize(title: str, fit: Fitted) -> Summary:
         and (transform := model.likelihood.transform)
         and transform.family != "identity"
     ):
-        blocks.append(f"The variances are those of the transformed y: {transform.describe()}.")
+        found.append(f"The variances are those of the transformed y: {transform.describe()}.")
     if averaging := diagnostics.averaging(fit):
-        blocks.append(f"{averaging}.")
-    blocks += _mode_blocks(fit)
+        found.append(f"{averaging}.")
+    found += _mode_blocks(fit)
     if len(groups := importance.column_groups(model)) not in (1, columns):
         shares = importance.shares(fit, groups)
-        blocks.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
-    blocks.append(gaps.describe(model.data))
-    blocks.append("\n".join(f"- {note}." for note in diagnostics.notes(fit)))
-    return Summary("\n\n".join(block for block in blocks if block))
+        found.append(table([["Group of columns", "Importance"], *([name, f"{v:.1%}"] for name, v in shares.items())]))
+    found.append(gaps.describe(model.data))
+    found.append("\n".join(f"- {note}." for note in (diagnostics.notes(fit) if notes is None else notes)))
+    return [block for block in found if block]
 
 
 def _solver_text(solver: Solver) -> str:

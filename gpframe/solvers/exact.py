@@ -31,7 +31,7 @@ from gpframe.solvers.base import (
 )
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
-from gpframe.solvers.numerics import random_signs, rounding_floor
+from gpframe.solvers.numerics import left_out_together, random_signs, rounding_floor
 from gpframe.solvers.tiles import Tile, lower_triangle
 from gpframe.solvers.tuning import Fit, Tuner
 
@@ -288,11 +288,20 @@ class ExactPosterior(Posterior):
                 spread = part.variance(self.kernel, X) - whitened.mul(whitened).sum(0)
         return self.with_mean(X, part, cross.mm(self.factors.U), spread)
 
+    def _inverse(self) -> Tensor:
+        way_out = "Use solver='neighbors'"
+        devices.require_memory(_PEAK * self.nbytes(), self.noise.device, "Leaving each row out", way_out)
+        return linalg.invert_(self.factors.L.dense())
+
     def leave_one_out(self) -> Moments:
         U = self.factors.U
-        devices.require_memory(_PEAK * self.nbytes(), U.device, "Leaving each row out", "Use solver='neighbors'")
-        precision = linalg.invert_(self.factors.L.dense()).diagonal() - linalg.outer(U[:, :-1])
+        precision = self._inverse().diagonal() - linalg.outer(U[:, :-1])
         return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
+
+    def leave_sets_out(self, sets: Tensor) -> Moments:
+        """The same, given only the rows outside each row's set. ``sets`` lists each set's rows, padded with -1."""
+        blocks = self._inverse()[sets[:, :, None], sets[:, None]].double()
+        return left_out_together(blocks, sets, self.factors.U, self.factors.y, self.noise)
 
     def held_out(self, rows: Tensor) -> Moments:
         U, n = self.factors.U[rows], len(self.noise)

@@ -1,4 +1,4 @@
-"""The noise floor against rounding, and the random probes of trace estimates, which the built-in solvers share."""
+"""What the built-in solvers share: the noise floor against rounding, random probes, and leaving rows out."""
 
 import math
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.moments import Moments
 from gpframe.solvers.base import ROUNDING_MARGIN, Problem
 
 # A trace estimate uses at least this many probes, since fewer would hardly be quicker.
@@ -32,3 +33,15 @@ def random_signs(problem: Problem, size: int) -> Tensor | None:
         return None
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, size)) / math.sqrt(count)
     return torch.from_numpy(signs).to(problem.X.device, problem.dtype)
+
+
+def left_out_together(inverse: Tensor, sets: Tensor, U: Tensor, y: Tensor, noise: Tensor) -> Moments:
+    """The latent function at each row, given the rows outside its set.
+
+    ``sets`` holds each set's rows, padded with -1, and ``inverse`` holds the block of K⁻¹ among them.
+    """
+    present, own = sets >= 0, U[sets]
+    precision = (inverse - own[..., :-1] @ own[..., :-1].mT) * (present[..., None] & present[:, None])
+    covariance = torch.linalg.inv(precision + torch.diag_embed((~present).to(precision.dtype)))
+    errors, order = (covariance @ (own[..., -1:] * present[..., None]))[..., 0], sets[present].argsort()
+    return Moments(y - errors[present][order], covariance.diagonal(0, 1, 2)[present][order] - noise)

@@ -1,0 +1,104 @@
+"""Which outputs are related, as their separate fits show.
+
+If output s has nothing to do with t, then s whitened by its own fitted covariance points in a random direction. So the
+share R² of it that t's prediction explains is a test, and -(n/2) log(1 - R²) is its likelihood ratio in nats.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from gpframe.data.outputs import Table
+from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.base import Uncertainty
+from gpframe.solvers.factorization import Factorization
+
+# An output is tested on at most this many rows. A relation that they cannot show is too weak to help.
+_ROWS = 400
+# Two outputs are linked if that gains this many nats, which chance does once in twenty. Each further output that one
+# could be linked to raises the bar, so that the chance stays the same.
+_LINKED = 2.0
+
+
+@dataclass(frozen=True)
+class Alone:
+    """An output's separate fit, and the row of the user's table that each of its rows comes from."""
+
+    fit: Fitted
+    rows: Tensor
+
+    @classmethod
+    def of(cls, fit: Fitted, table: Table, output: int) -> "Alone":
+        rows, kept_as = table.rows_of(output), fit.model.data.kept_as
+        return cls(fit, rows if kept_as is None else rows[np.unique(kept_as.cpu(), return_index=True)[1].tolist()])
+
+    def predicted(self, X: Tensor) -> Tensor:
+        """The latent mean at rows of the user's table, at the mode alone."""
+        ensemble, layout = self.fit.ensemble, self.fit.model.data.layout
+        first = type(ensemble)(ensemble.model, ensemble.members[:1])
+        return first.latent(layout.with_flags(X), Uncertainty.NONE).mean
+
+
+def first_rows(rows: Tensor, ranks: Tensor, count: int) -> Tensor:
+    """The places in ``rows`` of the ``count`` that rank first."""
+    return ranks[rows].argsort()[:count].sort().values
+
+
+def ranks_of(table: Table, seed: int) -> Tensor:
+    """A random order of the rows, but with those of the rarest outputs first, so that samples share their rows."""
+    counts = table.measured.sum(0)
+    rarest = counts.where(table.measured, len(table.X) + 1).amin(1)
+    shuffled = torch.as_tensor(np.random.default_rng(seed).permutation(len(table.X)), device=rarest.device)
+    return (rarest * len(table.X) + shuffled).argsort().argsort()
+
+
+def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[list[int]]:
+    """The sets of two or more outputs that are linked, directly or through others."""
+    outputs = [t for t, own in alone.items() if len(own.rows) > own.fit.model.mean.size + 1 and _varies(own.fit)]
+    if len(outputs) < 2:
+        return []
+    places = {t: first_rows(alone[t].rows, ranks, _ROWS) for t in outputs}
+    rows, where = torch.cat([alone[t].rows[places[t]] for t in outputs]).unique(return_inverse=True)
+    predicted = torch.stack([alone[t].predicted(table.X[rows]) for t in outputs], 1)
+    gains, residuals = np.zeros((len(outputs), len(outputs))), torch.zeros_like(predicted)
+    for index, (t, own) in enumerate(zip(outputs, where.split([len(places[t]) for t in outputs]), strict=True)):
+        gains[index], residuals[own, index] = _explained(alone[t].fit, places[t], predicted[own])
+    gains = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals))
+    labels = connected_components(gains > _LINKED + math.log(len(outputs) - 1), directed=False)[1]
+    found = [list(itertools.compress(outputs, labels == label)) for label in range(labels.max() + 1)]
+    return [group for group in found if len(group) > 1]
+
+
+def _varies(fit: Fitted) -> bool:
+    return bool(fit.model.guess.std() > 0)
+
+
+def _explained(fit: Fitted, places: Tensor, others: Tensor) -> tuple[np.ndarray, Tensor]:
+    """The gain from each column of ``others``, and the standardised leave-one-out residuals."""
+    model, x = fit.model.on(places), fit.result.x
+    point = model.at(x)
+    found = point.local.plan.at(model.kernel_logs(x), point.targets[0])
+    assert isinstance(found, Factorization)
+    identity = torch.eye(len(places), dtype=others.dtype, device=others.device)
+    precision = found.solve(identity).double() - found.U[:, :-1] @ found.U[:, :-1].mT
+    others = others - others.mean(0)
+    share = (found.alpha @ others).square() / (found.regression.residual * (others * (precision @ others)).sum(0))
+    gains = _nats(share, len(places) - model.mean.size - 1)
+    return gains, (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
+
+
+def noise_gains(residuals: Tensor) -> np.ndarray:
+    """For each pair of columns, the gain from a correlation in the rows where both are present, and so not zero."""
+    present = (residuals != 0).to(residuals.dtype)
+    squares = residuals.square().mT @ present
+    return _nats((residuals.mT @ residuals).square() / (squares * squares.mT), (present.mT @ present - 2).relu())
+
+
+def _nats(share: Tensor, freedom: Tensor | int) -> np.ndarray:
+    return (-0.5 * freedom * (-share.nan_to_num(0, 0, 0).clamp(0, 1 - 1e-12)).log1p()).numpy(force=True)

@@ -1,0 +1,114 @@
+"""Many outputs that share all their rows. They are fitted together first, at little more than the cost of one.
+
+Only an output that this serves badly gets a fit of its own.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe.choice.kernels import CLEAR
+from gpframe.choice.outputs.coupling import Coupling, Start
+from gpframe.choice.outputs.joint import JointFit, Trial, left_out_scores, observed_view
+from gpframe.choice.outputs.links import first_rows
+from gpframe.choice.request import Request
+from gpframe.data.outputs import Table
+from gpframe.errors import FactorizationError
+from gpframe.fitting.climb import Climber
+from gpframe.likelihoods.flexible import Flexible
+from gpframe.model import scales
+from gpframe.posterior import loo
+from gpframe.posterior.coupled import Group
+from gpframe.posterior.fitted import Fitted
+from gpframe.solvers.auto import EXACT_ROWS, Auto
+from gpframe.solvers.base import ROUNDING_MARGIN
+from gpframe.solvers.exact import Exact
+from gpframe.solvers.factorization import Factorization
+
+#: With fewer outputs than this, a separate fit of each costs little and says more.
+MANY = 5
+# The outputs are smoothed on this many rows, to guess their correlations and their noise.
+_ROWS = 300
+# Residuals call for a separate fit if a z score is this large. Chance gives it in one output of 10,000.
+_SIGNIFICANT = 3.7
+# That is looked for in this many rows.
+_CHECKED_ROWS = 1500
+
+
+def candidates(request: Request, table: Table) -> list[int]:
+    """The outputs to try together, with the most typical first. There are none if this way does not apply."""
+    plain = request.likelihood.conjugate and not (table.y_var.any() or table.X.isnan().any())
+    named = isinstance(request.likelihood, Flexible) and request.likelihood.settings != Flexible().settings
+    exact = isinstance(request.solver, Exact) or (isinstance(request.solver, Auto) and len(table.X) <= EXACT_ROWS)
+    rows = table.measured.any(1)
+    if not (plain and exact and not named and table.measured[rows].all() and rows.sum() > 2):
+        return []
+    if len(outputs := (table.Y[rows].std(0) > 0).nonzero()[:, 0].tolist()) < MANY:
+        return []
+    closeness = table.Y[rows][:, outputs].mT.corrcoef().square().sum(0)
+    return [outputs[index] for index in closeness.argsort(descending=True, stable=True).tolist()]
+
+
+def on_sample(
+    request: Request, table: Table, lead: Fitted, outputs: Sequence[int], ranks: Tensor
+) -> tuple[JointFit, Trial]:
+    """The lead's fit smooths every output, which shows how they go together."""
+    places, x = first_rows(rows := table.rows_of(outputs[0]), ranks, _ROWS), lead.result.x
+    point = (model := lead.model.on(places)).at(x)
+    found = point.local.plan.at(model.kernel_logs(x), targets := point.targets[0])
+    assert isinstance(found, Factorization)
+    Y = table.Y[rows[places]][:, list(outputs)]
+    Y = (Y - Y.mean(0)) / Y.std(0).clamp_min(1e-300)
+    residuals = targets.noise[:, None] * torch.stack([found.precision_times(column) for column in Y.mT], 1)
+    correlation = (Y - residuals).mT.corrcoef().nan_to_num(0).fill_diagonal_(1).numpy(force=True)
+    start = Start.of(outputs, correlation, np.ones(len(outputs)))
+    noise = residuals.square().mean(0).numpy(force=True)[[outputs.index(output) for output in start.outputs]]
+    fits = [lead, *[None] * (len(outputs) - 1)]
+    joint = JointFit(Coupling.of(request, table, fits, start, [None] * len(outputs)), ranks)
+    return joint, joint.on_sample(noise + np.finfo(float).tiny ** 0.5)
+
+
+def better_apart(request: Request, group: Group) -> list[int]:
+    """The outputs whose left-out rows are predicted clearly better with hyperparameters of their own."""
+    found = []
+    for place, output in enumerate(group.outputs):
+        view = group.view(place)
+        together = left_out_scores(observed_view(group, place) if group.shares_noise else view)
+        # A mode of its own must be well above the shared values, to make up for losing the others' help.
+        model, x = view.model, view.result.x
+        try:
+            climber = Climber(model, np.random.default_rng(request.seed), request.tick)
+            best = climber.climb(model, x, tolerance=CLEAR)
+            posteriors = (best.point or model.at(best.x)).posteriors()
+        except FactorizationError:
+            continue
+        gains = loo.at_one_setting(model, best.x, posteriors).log_density.numpy(force=True) - together
+        if gains.sum() > max(CLEAR, math.sqrt(len(gains)) * gains.std()):
+            found.append(output)
+    return found
+
+
+def suspects(request: Request, group: Group, ranks: Tensor) -> list[int]:
+    """The outputs whose residuals show what a separate fit could mend.
+
+    Neighbours that err alike show finer detail. Skew or long tails call for a transform, or for other noise.
+    """
+    data, grid = group.fit.model.data, group.grid
+    grid = grid[first_rows(data.X[grid[:, 0], -2].long() - 1, ranks, _CHECKED_ROWS)]
+    member = group.fit.ensemble.members[0]
+    held = group.left_out(member, 0)
+    assert held is not None
+    z = ((data.y - held.mean) / (held.variance.relu() + member.targets[0].noise).sqrt())[grid]
+    z, n = (z - z.mean(0)) / z.std(0), len(grid)
+    X = data.X[grid[:, 0], :-2]
+    X = X / X.new_tensor(scales.spreads(X)).clamp_min(1e-300)
+    nearest = torch.cdist(X, X).fill_diagonal_(math.inf).argmin(1)
+    # Many pairs are each other's nearest, and so count twice.
+    scores = [(z * z[nearest]).sum(0) / math.sqrt(2 * n)]
+    if isinstance(request.likelihood, Flexible) and group.fit.model.rounding_margin == ROUNDING_MARGIN:
+        scores += [z.pow(3).mean(0).abs() / math.sqrt(6 / n), (z.pow(4).mean(0) - 3) / math.sqrt(24 / n)]
+    flagged = (torch.stack(scores) > _SIGNIFICANT).any(0).tolist()
+    return [output for output, suspect in zip(group.outputs, flagged, strict=True) if suspect]

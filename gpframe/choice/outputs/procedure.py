@@ -1,0 +1,210 @@
+"""A whole fit of several outputs.
+
+Each output is fitted alone, and those that prove related are then fitted together. An output keeps its separate fit
+unless the joint one predicts its left-out rows about as well or better, so that no output is hurt by the others.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpframe.choice.kernels import CLEAR, nats
+from gpframe.choice.outputs import links, many
+from gpframe.choice.outputs.coupling import Coupling, Start
+from gpframe.choice.outputs.joint import JointFit, Trial, left_out_scores, observed_view
+from gpframe.choice.outputs.links import Alone
+from gpframe.choice.request import Request
+from gpframe.data.outputs import Table
+from gpframe.errors import FactorizationError
+from gpframe.inference.base import Inference
+from gpframe.inference.map import MAP
+from gpframe.kernels.timeseries import TimeSeries
+from gpframe.likelihoods.flexible import Flexible
+from gpframe.likelihoods.transforms import Transform
+from gpframe.model import scales
+from gpframe.posterior.coupled import Group
+from gpframe.posterior.fitted import Fitted
+from gpframe.posterior.outputs import Outputs
+from gpframe.text import listed
+
+#: Fits one output alone, by this inference method.
+FitAlone = Callable[[int, Inference | None], Fitted]
+
+# Joint and separate fits are compared on at most this many rows of each output.
+_COMPARED_ROWS = 1000
+# Correlations are guessed from this many rows of each output.
+_GUESS_ROWS = 300
+# An output's noise starts at no more than this share of its variance. With few rows, its own fit may be all noise.
+_MOST_NOISE = 0.2
+
+
+def fit(request: Request, table: Table, fit_alone: FitAlone) -> Outputs:
+    if request.method is None:
+        separate = {output: fit_alone(output, None) for output in range(len(table.names))}
+        reason = "Nothing is learnt, so the outputs are independent, each with the hyperparameters as given"
+        return Outputs(table, separate, [], np.eye(len(separate)), (reason,))
+    return _Procedure(request, request.method, table, fit_alone, links.ranks_of(table, request.seed)).run()
+
+
+@dataclass
+class _Procedure:
+    request: Request
+    method: Inference
+    table: Table
+    fit_alone: FitAlone
+    ranks: Tensor
+    groups: list[Group] = field(default_factory=list)
+    #: The outputs that a group predicts.
+    served: set[int] = field(default_factory=set)
+    reasons: list[str] = field(default_factory=list)
+    _alone: dict[int, Alone] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.correlation = np.eye(len(self.table.names))
+        #: Choices are made at the mode. A method that costs far more runs only on the fits that are kept.
+        self.quick = MAP() if self.method.seeks_modes else self.method
+
+    def alone(self, output: int) -> Alone:
+        if output not in self._alone:
+            self._alone[output] = Alone.of(self.fit_alone(output, self.quick), self.table, output)
+        return self._alone[output]
+
+    def run(self) -> Outputs:
+        outputs = range(len(self.table.names))
+        together = self._many()
+        rest = {output: self.alone(output) for output in outputs if output not in together}
+        related = links.groups_of(self.table, rest, self.ranks)
+        for group in related:
+            self._couple(group)
+        if apart := [output for output in rest if not any(output in group for group in related)]:
+            self._note(apart, "No other output clearly tells anything about {}, so there is no coupling")
+        separate = {
+            output: self.alone(output).fit if self.quick is self.method else self.fit_alone(output, self.method)
+            for output in outputs
+            if output not in self.served
+        }
+        return Outputs(self.table, separate, self.groups, self.correlation, tuple(self.reasons))
+
+    def _note(self, outputs: Sequence[int], sentence: str) -> None:
+        self.reasons.append(sentence.replace("{}", listed([self.table.title(output) for output in sorted(outputs)])))
+
+    def _many(self) -> Sequence[int]:
+        """Fit many outputs together without fitting each alone, if that applies, and return those that stay."""
+        if not (outputs := many.candidates(self.request, self.table)):
+            return []
+        lead = self.alone(outputs[0]).fit
+        plain = not isinstance(lead.model.likelihood, Flexible) or not lead.model.likelihood.transform
+        if not (plain and _can_lead(lead)) or _is_series(lead) or lead.model.data.kept_as is not None:
+            return []
+        try:
+            joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks)
+            if apart := many.better_apart(self.request, joint.at_mode(trial)):
+                if outputs[0] in apart or len(outputs := [t for t in outputs if t not in apart]) < many.MANY:
+                    return []
+                joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks)
+            self._finish(joint, trial, lambda group: many.suspects(self.request, group, self.ranks))
+        except FactorizationError:
+            return []
+        return outputs
+
+    def _couple(self, outputs: list[int]) -> None:
+        outputs = sorted(outputs, key=lambda output: -len(self.alone(output).rows))
+        if not _can_lead(self.alone(outputs[0]).fit):
+            self._note(outputs, "The kernel's variance is fixed, so {} cannot be coupled, though they are related")
+            return
+        counts = np.array([len(self.alone(output).rows) for output in outputs])
+        start = Start.of(outputs, self._rough_correlation(outputs), counts)
+        fits = [self.alone(output).fit for output in start.outputs]
+        shares = np.array([fit.model.noise_var(fit.result.x) / float(fit.model.guess.var()) for fit in fits])
+        shares = np.clip(shares, np.finfo(float).eps ** 2, max(shares[0], _MOST_NOISE))
+        trials = []
+        # A transform that suits one output alone may bend what was a straight relation to the others.
+        for transforms in dict.fromkeys([tuple(map(_plain_transform, fits)), (None,) * len(fits)]):
+            if any(transforms) or not self._names_transform():
+                joint = JointFit(Coupling.of(self.request, self.table, fits, start, transforms), self.ranks)
+                try:
+                    trials.append((joint, joint.on_sample(shares)))
+                except FactorizationError:
+                    continue
+        if not trials:
+            self._note(outputs, "No joint model of {} could be fitted, so each has a fit of its own")
+            return
+        joint, trial = max(trials, key=lambda pair: _mean_score(*pair)) if len(trials) > 1 else trials[0]
+        self._finish(joint, trial, lambda group: group.outputs)
+
+    def _names_transform(self) -> bool:
+        given = self.request.likelihood
+        return isinstance(given, Flexible) and given.settings.transform not in ("auto", "none")
+
+    def _rough_correlation(self, outputs: Sequence[int]) -> np.ndarray:
+        """Of each output's values with the predictions of those before it, which were measured more often."""
+        found = np.eye(len(outputs))
+        places = [links.first_rows(self.alone(output).rows, self.ranks, _GUESS_ROWS) for output in outputs]
+        rows = [self.alone(output).rows[own] for output, own in zip(outputs, places, strict=True)]
+        distinct, where = torch.cat(rows).unique(return_inverse=True)
+        predicted = torch.stack([self.alone(output).predicted(self.table.X[distinct]) for output in outputs])
+        for index, own in enumerate(where.split([len(each) for each in rows])):
+            alone = self.alone(outputs[index])
+            as_often = len(alone.rows) == len(self.alone(outputs[0]).rows)
+            values = predicted[index, own] if as_often else alone.fit.model.guess[places[index]]
+            each = torch.cat([predicted[:index, own], values[None]]).corrcoef().nan_to_num(0).reshape(index + 1, -1)
+            found[index, :index] = found[:index, index] = each[-1, :-1].numpy(force=True)
+        return found
+
+    def _finish(self, joint: JointFit, trial: Trial, doubted: Callable[[Group], Sequence[int]]) -> None:
+        """Keep the group if it serves any output. It must beat the separate fits of the ``doubted`` ones."""
+        outputs, solver = list(joint.coupling.start.outputs), joint.final_solver()
+        if solver is None or (joint.is_complete and _is_series(joint.coupling.lead)):
+            self.correlation[np.ix_(outputs, outputs)] = joint.at_mode(trial).correlation(trial.candidate.best.x)
+            self._note(
+                outputs,
+                "Since {} share all their rows, coupling would gain little, and each has its own fit",
+            )
+            return
+        group = joint.finished(trial := joint.learnt(trial), self.quick, solver)
+        gains = {output: self._gains(group, output) for output in doubted(group)}
+        hurt = [t for t, gain in gains.items() if gain.sum() < -min(CLEAR, math.sqrt(len(gain)) * gain.std() / 2)]
+        if kept := [output for output in outputs if output not in hurt]:
+            group = group if self.quick is self.method else joint.finished(trial, self.method, solver)
+            self.groups.append(group)
+            self.served.update(kept)
+            gain = float(sum(gains[output].sum() for output in kept if output in gains))
+            better = f", which predicts left-out values better by {nats(gain)}" * (
+                len(gains) == len(outputs) and gain > 0
+            )
+            self._note(outputs, "There is a joint model of {}" + better)
+        if hurt:
+            self._note(hurt, "A fit of its own predicts better for {}, and is used")
+        self.correlation[np.ix_(outputs, outputs)] = group.correlation(group.fit.result.x)
+
+    def _gains(self, group: Group, output: int) -> np.ndarray:
+        alone = self.alone(output)
+        only = None if len(alone.rows) <= _COMPARED_ROWS else links.first_rows(alone.rows, self.ranks, _COMPARED_ROWS)
+        together = left_out_scores(observed_view(group, group.outputs.index(output)), only)
+        return np.nan_to_num(together - left_out_scores(alone.fit, only), nan=-CLEAR, neginf=-1e6, posinf=1e6)
+
+
+def _can_lead(fit: Fitted) -> bool:
+    """Whether the size of its kernel is free, as the other outputs need it to be."""
+    return scales.amplitude_entries(fit.model.kernel, fit.model.space.free_slots) is not None
+
+
+def _is_series(fit: Fitted) -> bool:
+    return any(isinstance(node, TimeSeries) for node in fit.model.kernel.walk())
+
+
+def _plain_transform(fit: Fitted) -> Transform | None:
+    """Its transform of y, unless that makes rows at a bound count as cut off."""
+    likelihood = fit.model.likelihood
+    transform = likelihood.transform if isinstance(likelihood, Flexible) else None
+    return transform if transform and not any(transform.censored) else None
+
+
+def _mean_score(joint: JointFit, trial: Trial) -> float:
+    """Each output counts equally, however few rows it has."""
+    group = joint.at_mode(trial)
+    return sum(float(left_out_scores(observed_view(group, place)).mean()) for place in range(len(group.outputs)))
