@@ -130,13 +130,13 @@ class GPEstimator(Estimator):
             fit = self._fit_rows(request, data, vars(self).get("_fit"))
         for concern in [] if quiet else diagnostics.concerns(fit):
             warn(concern)
-        vars(self).pop("csv_style_", None)  # It described the file behind an earlier fit.
+        self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
 
     def _forget(self) -> None:
         """Drop what an earlier fit left, which a fit of another kind would not replace."""
         for name in ("_fit", "_several", "output_correlation_", "output_names_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _adopt(self, fit: Fitted) -> Self:
         self._forget()

@@ -57,7 +57,7 @@ def _learn(estimator: "GPRegressor", table: Table) -> Outputs:
         found = procedure.fit(request, table, fit_alone)
     for concern in report.concerns(found):
         warn(concern)
-    vars(estimator).pop("csv_style_", None)
+    estimator.__dict__.pop("csv_style_", None)
     return found
 
 

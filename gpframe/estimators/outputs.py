@@ -66,7 +66,7 @@ class SeveralOutputs:
             "solver_": lead.solver_,
             "hyperparameters_": _by_name([own.hyperparameters_ for own in each], 0),
             "samples_": None if None in draws else _by_name(draws, 2),  # type: ignore[arg-type]
-            "elbo_": None if None in elbos else sum(elbos),  # type: ignore[arg-type]
+            "elbo_": None if None in elbos else sum(filter(None, elbos)),
             "output_correlation_": self.fit.correlation.copy(),
             "output_names_": list(self.names),
         }
@@ -119,6 +119,10 @@ class SeveralOutputs:
             return own.predict_quantiles(rows, quantiles, latent=latent, **shares)
 
         return self.each(X, job, latent, **given)[0]
+
+    def predict_gradient(self, X: Any, return_std: bool = False, **given: Any) -> Any:
+        found = self.each(X, lambda own, rows: own.predict_gradient(rows, return_std=return_std, **given), latent=True)
+        return tuple(found) if return_std else found[0]
 
     def log_predictive_density(self, X: Any, y: Any, **given: Any) -> Any:
         def job(own: "GPRegressor", rows: Tensor, y: Tensor, **shares: Any) -> Tensor:
@@ -194,7 +198,8 @@ class SeveralOutputs:
         require_share(level, "level")
         exposures.require_given(given.get("exposure"), self.table.output(0))
         rows = self.table.measured.any(1)
-        training = Data(self.table.X[rows], *self.table.X.new_zeros(2, int(rows.sum())), self.table.layout).filled()
+        blank = self.table.X.new_zeros(int(rows.sum()))
+        training = Data(self.table.X[rows], blank, blank, self.table.layout).filled()
         future = Future.read(training, steps, X, named_time(self.fit.view(self.fit.lead).model, time))
         mean, std = self.predict(future.rows, return_std=True, **given)
         ends = self.predict_quantiles(future.rows, [(1 - level) / 2, (1 + level) / 2], **given)

@@ -134,7 +134,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
         several = SeveralOutputs(self, fit)
         attributes = several.attributes()
         self._forget()
-        vars(self).update(attributes, _several=several)
+        self.__dict__.update(attributes, _several=several)
         self._record_columns(fit.table.layout)
         return self
 

@@ -19,7 +19,7 @@ _TABLE = ("X", "Y", "y_var", "log_exposure")
 def parts_of(fit: Outputs) -> tuple[dict[str, Any], dict[str, Tensor]]:
     table, each = fit.table, [*fit.separate.values(), *(group.fit for group in fit.groups)]
     groups = [[g.outputs, [t and t.model_dump() for t in g.transforms], g.scales] for g in fit.groups]
-    facts = {"outputs": table.names, "columns": table.layout.columns, "separate": list(fit.separate)}
+    facts: dict[str, Any] = {"outputs": table.names, "columns": table.layout.columns, "separate": list(fit.separate)}
     facts |= {"groups": groups, "reasons": fit.reasons, "fits": [fits.facts_of(own) for own in each]}
     tensors = {f"table/{name}": value for name, value in vars(table).items() if name in _TABLE and value is not None}
     tensors |= {"correlation": torch.from_numpy(fit.correlation), **table.layout.stored()}

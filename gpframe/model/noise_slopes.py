@@ -11,7 +11,7 @@ from gpframe.solvers.base import Gradient, Targets
 
 def gradient(likelihood: Likelihood, X: Tensor, targets: Targets, found: Gradient) -> np.ndarray:
     by_row = found.noise if targets.scale is None else found.noise * targets.scale
-    by_factors = _group_sums(likelihood, X, by_row) if isinstance(likelihood, GroupedGaussian) else []
+    by_factors = _group_sums(likelihood, X, by_row) if isinstance(likelihood, GroupedGaussian) else np.empty(0)
     return np.array([*by_factors, by_row.sum().item()]) * targets.noise_var
 
 

@@ -93,11 +93,9 @@ class Group:
 
     def correlation(self, x: np.ndarray) -> np.ndarray:
         """Of the outputs' latent functions at one input, over the training rows."""
-        model, total = self.fit.model, 0.0
-        for term in terms_of(model.problem.kernel.bind(model.kernel_logs(x))):
-            if not term.is_noise:
-                total = total + term.shape.diag(model.data.X).mean() * term.coupling.between()
-        assert isinstance(total, Tensor)
+        model = self.fit.model
+        terms = [term for term in terms_of(model.problem.kernel.bind(model.kernel_logs(x))) if not term.is_noise]
+        total = torch.stack([term.shape.diag(model.data.X).mean() * term.coupling.between() for term in terms]).sum(0)
         return (total / torch.outer(*[total.diagonal().sqrt()] * 2)).fill_diagonal_(1).numpy(force=True)
 
     def view(self, place: int, numbers: Numbers | None = None) -> Fitted:
@@ -107,7 +105,8 @@ class Group:
         """
         fit, scale, transform = self.fit, self.scales[place], self.transforms[place]
         data, places = unstack(fit.model.data, place, scale)
-        alone = OneOutput.of(fit.model, place, scale, data, transform and flexible(transform), numbers is None)
+        likelihood = flexible(transform) if transform else None
+        alone = OneOutput.of(fit.model, place, scale, data, likelihood, numbers is None)
         wrap = functools.partial(OutputPosterior, self, place, places, alone, numbers)
         members = [_viewed(member, alone, wrap) for member in fit.ensemble.members]
         moved: dict[str, Any] = {

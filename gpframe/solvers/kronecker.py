@@ -191,7 +191,7 @@ class KroneckerPosterior(Posterior):
     def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
         own, outputs, known, spread = self.evaluation, X[:, -1].detach().long(), self._known(X, part), None
         cross, gains, present = known["cross"], self._gains[outputs], outputs.unique().tolist()
-        kriged = sum((outputs == t)[:, None] * (cross @ self._weights[t]) for t in present)
+        kriged = functools.reduce(torch.add, ((outputs == t)[:, None] * (cross @ self._weights[t]) for t in present))
         if uncertainty is Uncertainty.VARIANCE:
             if "explained" not in known:
                 known["explained"] = (cross @ own.Q).square() @ own.D

@@ -175,7 +175,7 @@ class Coupling:
         widths = dict(space.widths) | {name: width for name, width in own.widths.items() if name in space.widths}
         widths |= {f"{label}.variance": (_OWN_SHARE_WIDTH, 0.0) for label in (SHARED, OWN)}
         held = {name: logs[name] for name in own.fixed - space.fixed - {"noise_var"}}  # A network's weights.
-        held |= {f"{OWN}.loading": 0.0} if terms.own else {}
+        held |= {f"{OWN}.loading": np.zeros(1)} if terms.own else {}
         typical = space.typical.copy()
         if lead.likelihood.conjugate:
             widths["noise_factor"] = widths[f"{NOISE}.variance"] = widths["noise_var"]
