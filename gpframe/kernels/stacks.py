@@ -7,12 +7,14 @@ the settings. Any other is evaluated at each setting in turn.
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, SumKernel
+from gpframe.kernels.coregion import Coregion
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.warp import InputWarp
 
@@ -23,14 +25,16 @@ Stack = Callable[[Tensor, Tensor], Tensor]
 def stacked(kernels: Sequence[Kernel]) -> Stack:
     """The covariances of these bound copies of one kernel, from all the columns."""
     first, formula = kernels[0], type(kernels[0]).covariance
-    if len(kernels) == 1:
-        return functools.partial(_in_turn, kernels)
-    if formula is Radial.covariance and first.hypers.keys() == Radial.hypers.keys() and first._separable:  # type: ignore[attr-defined]
-        return _Radials(kernels)  # type: ignore[arg-type]
+    if len(kernels) == 1 or not first.num_params():
+        return functools.partial(_in_turn, kernels[:1])
     if formula in (SumKernel.covariance, ProductKernel.covariance) or (
         formula is InputWarp.covariance and not first.hypers and len(first.parts) == 1
     ):
         return _Parts(kernels)
+    if formula is Coregion.covariance:
+        return _Couplings(cast(Sequence[Coregion], kernels))
+    if formula is Radial.covariance and isinstance(first, Radial) and first._separable and not first._other_indices():
+        return _Radials(cast(Sequence[Radial], kernels))
     return functools.partial(_in_turn, kernels)
 
 
@@ -52,6 +56,17 @@ class _Radials:
         gaps = self.first.select(X1).unsqueeze(-2) - self.first.select(X2).unsqueeze(-3)
         r2 = self.weights.expand(-1, gaps.shape[-1]) @ (gaps * gaps).flatten(-3, -2).mT
         return self.variances * self.first._correlation(r2.unflatten(-1, gaps.shape[-3:-1]))
+
+
+class _Couplings:
+    """Covariances between outputs, which are looked up."""
+
+    def __init__(self, kernels: Sequence[Coregion]) -> None:
+        self.first, self.tables = kernels[0], torch.stack([kernel.between() for kernel in kernels])
+
+    def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
+        down, across = (self.first.select(X).detach().long() for X in (X1, X2))
+        return self.tables[:, down, across.mT].movedim(0, -3)
 
 
 class _Parts:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpframe.errors import require_extra
+from gpframe.posterior.batched.outputs import views_of
 
 
 def as_model(estimator: Any) -> Any:
@@ -10,4 +11,8 @@ def as_model(estimator: Any) -> Any:
     require_extra("botorch", "botorch")
     from gpframe.estimators.botorch.model import GPFrameModel
 
-    return GPFrameModel.of(estimator._fitted)
+    if several := vars(estimator).get("_several"):
+        return GPFrameModel.of(views_of(several.fit), several.table.X)
+    ensemble = estimator._fitted.ensemble
+    data = ensemble.model.data
+    return GPFrameModel.of([[ensemble]], data.X[:, [i for i in range(data.layout.count) if i not in data.layout.flags]])

@@ -1,7 +1,8 @@
 """The BoTorch model."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -11,14 +12,13 @@ from botorch.posteriors.posterior import Posterior
 from botorch.sampling.base import MCSampler
 from torch import Tensor
 
-from gpframe.data.layout import Layout
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError, InputTypeError
 from gpframe.estimators.botorch.posterior import MixturePosterior
-from gpframe.posterior.batched.groups import Group, Output, Prediction
-from gpframe.posterior.batched.process import process_of
-from gpframe.posterior.batched.response import Response
-from gpframe.posterior.fitted import Fitted
+from gpframe.model import joint
+from gpframe.posterior.batched.groups import Group, Prediction
+from gpframe.posterior.batched.outputs import Position, grouped, with_flags
+from gpframe.posterior.ensemble import Ensemble
 
 
 class GPFrameModel(Model, FantasizeMixin):
@@ -31,12 +31,12 @@ class GPFrameModel(Model, FantasizeMixin):
     def __init__(
         self,
         groups: Sequence[Group],
-        outputs: Sequence[tuple[int, int]],
+        outputs: Sequence[Sequence[Position]],
         read: Callable[[Tensor], Tensor],
         X: Tensor,
         batch_shape: Sequence[int] = (),
     ) -> None:
-        """``outputs`` has each output's group and its place there. ``read`` checks points, and ``X`` is those seen."""
+        """``outputs`` is as :func:`grouped` gives it. ``read`` checks points, and ``X`` is those that were seen."""
         super().__init__()
         self._groups, self._outputs, self._read, self._batch_shape = groups, outputs, read, torch.Size(batch_shape)
         self.train_inputs, self.likelihood = (X,), None
@@ -45,11 +45,9 @@ class GPFrameModel(Model, FantasizeMixin):
     @classmethod
     @torch.inference_mode(False)
     @without_autocast
-    def of(cls, fit: Fitted) -> Self:
-        group = Group(process_of(fit.ensemble), [Output(Response(fit.ensemble, fit.model.data.X[:1]))])
-        layout, X = fit.model.data.layout, fit.model.data.X
-        given = [place for place in range(layout.count) if place not in layout.flags]
-        return cls([group], [(0, 0)], _Reader(layout, fit), X[:, given])
+    def of(cls, views: Sequence[Sequence[Ensemble]], X: Tensor) -> Self:
+        """From each output's ensembles, and the training rows without any flags."""
+        return cls(*grouped(views), functools.partial(_read, [own[0].model for own in views]), X.clone())
 
     @property
     def num_outputs(self) -> int:
@@ -67,13 +65,22 @@ class GPFrameModel(Model, FantasizeMixin):
         outputs = [self._outputs[index] for index in idcs]
         return type(self)(self._groups, outputs, self._read, self.train_inputs[0], self.batch_shape)
 
-    def _by_group(self) -> list[tuple[int, Group, list[int]]]:
-        """Each group in use, its number, with only the outputs in use; and where those lie among the model's."""
+    def _by_group(self, informed: bool = False) -> list[tuple[int, Group, list[int]]]:
+        """Each group's number, the group with only the outputs that it predicts, and their places in the model.
+
+        With ``informed``, it keeps those too that only inform it. A fantasy of one of them does not, since it is drawn
+        independently of the group.
+        """
         found = []
         for number, group in enumerate(self._groups):
-            if places := [place for place, (owner, _) in enumerate(self._outputs) if owner == number]:
-                outputs = [group.outputs[self._outputs[place][1]] for place in places]
-                found.append((number, replace(group, outputs=outputs), places))
+            outputs = {
+                place: group.outputs[index]
+                for place, positions in enumerate(self._outputs)
+                for owner, index in (positions if informed else positions[:1])
+                if owner == number
+            }
+            if outputs:
+                found.append((number, replace(group, outputs=[*outputs.values()]), [*outputs]))
         return found
 
     def posterior(
@@ -135,9 +142,9 @@ class GPFrameModel(Model, FantasizeMixin):
             raise InputError(f"Y must be a tensor shaped {wanted}, but its shape is {getattr(Y, 'shape', None)}")
         Y, noise = self._values(Y, "Y", points), None if noise is None else self._values(noise, "noise", points, 0.0)
         batch_shape = self._batch_with(X, Y, noise)
-        for number, group, places in self._by_group():
+        for number, group, places in self._by_group(informed=not is_latent):
             found = group.conditioned(points, Y[..., places], None if noise is None else noise[..., places], is_latent)
-            groups[number] = replace(found, outputs=groups[number].outputs)
+            groups[number] = replace(groups[number], process=found, latest=[])
         both = [own.to(seen).expand(*batch_shape, -1, -1) for own in (seen, X.detach())]
         return type(self)(groups, self._outputs, self._read, torch.cat(both, -2), batch_shape)
 
@@ -159,20 +166,14 @@ class GPFrameModel(Model, FantasizeMixin):
             raise InputError(f"The batch shapes of the model and its arguments do not broadcast: {listed}") from None
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """Checks a batch of points, and encodes them as ``predict`` does a tensor."""
-
-    layout: Layout
-    fit: Fitted
-
-    def __call__(self, X: Tensor) -> Tensor:
-        if not (isinstance(X, Tensor) and X.is_floating_point()):
-            raise InputTypeError(f"X must be a floating-point tensor, not {getattr(X, 'dtype', type(X).__name__)}")
-        if X.ndim < 2:
-            raise InputError(f"X must be shaped (..., points, columns), but its shape is {tuple(X.shape)}")
-        model = self.fit.model
-        rows = self.layout.read(X.flatten(0, -2), "X", "the model").to(model.space.device)
-        model.kernel.check(rows)
-        model.mean_function.check(rows)
-        return rows.unflatten(0, X.shape[:-1])
+def _read(models: Sequence[joint.Model], X: Tensor) -> Tensor:
+    """Check a batch of points as ``predict`` does a tensor of rows, and bring it to the fit's dtype and device."""
+    if not (isinstance(X, Tensor) and X.is_floating_point()):
+        raise InputTypeError(f"X must be a floating-point tensor, not {getattr(X, 'dtype', type(X).__name__)}")
+    if X.ndim < 2:
+        raise InputError(f"X must be shaped (..., points, columns), but its shape is {tuple(X.shape)}")
+    rows = models[0].data.layout.unflagged.read(X.flatten(0, -2), "X", "the model").to(models[0].space.device)
+    for model in models:
+        model.kernel.check(seen := with_flags(model.data.layout, rows.detach()))
+        model.mean_function.check(seen)
+    return rows.unflatten(0, X.shape[:-1])

@@ -6,32 +6,39 @@ Points are shaped (..., q, d), and values (..., q, T). The process sees q·T row
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe.likelihoods.predictive import covariance_from_series
 from gpframe.moments import Moments
 from gpframe.posterior.batched.process import Conditioned, Process, Query, inner
-from gpframe.posterior.batched.response import Response
+from gpframe.posterior.batched.response import SERIES_TERMS, Response
+from gpframe.posterior.batched.seats import Seats
+
+# From this many rows on, it is worth setting aside the members that make no draw.
+_MANY_ROWS = 100
 
 
 @dataclass(frozen=True)
 class Output:
-    """One output of a fit. ``rows`` turns points into the rows that the fit knows this output by."""
+    """One output of a fit, in which it has this ``place``. ``rows`` turns points into the fit's rows for it."""
 
     response: Response
-    rows: Callable[[Tensor], Tensor] = lambda X: X
+    rows: Callable[[Tensor], Tensor]
+    place: int = 0
 
 
 @dataclass(frozen=True)
 class Group:
+    """``shared_noise`` has each member's covariances between the noise of different outputs at one point, by place."""
+
     process: Process
     outputs: Sequence[Output]
+    shared_noise: Tensor | None = None
     #: The process given the rows that the latest batch shared. An optimiser comes back with the same ones.
-    _latest: list[Conditioned] = field(default_factory=list, repr=False)
+    latest: list[Conditioned] = field(default_factory=list, repr=False)
 
     def rows(self, X: Tensor) -> Tensor:
         if len(self.outputs) == 1:
@@ -49,27 +56,38 @@ class Group:
         return torch.stack(torch.broadcast_tensors(*found), -1).flatten(-2)
 
     def noise(self, query: Query, given: Tensor | None, near: Tensor | None = None) -> Tensor:
-        """Each row's noise variance on the latent scale: the learnt one, or one that is given in y's units."""
-        near = query.mean if given is None or near is None else near
-        found = self.by_output(Response.noise, query.X, near, given if given is None else given.flatten(-2))
-        return found.expand(*found.shape[:-1], query.X.shape[-2])
+        """The noise's covariance for the process: the learnt one, or one from variances that are given in y's units.
 
-    def conditioned(self, X: Tensor, y: Tensor, noise: Tensor | None, is_latent: bool = False) -> "Group":
+        Those are converted at the values ``near``, or else at the mean.
+        """
+        if given is None:
+            return self.by_output(Response.noise, query.X, query.mean).diag_embed() + self.between_outputs(query)
+        near = query.mean if near is None else near
+        return self.by_output(Response.noise, query.X, near, given.flatten(-2)).diag_embed()
+
+    def between_outputs(self, query: Query) -> Tensor | float:
+        """The learnt noise's covariance, with zeros on its diagonal."""
+        if self.shared_noise is None:
+            return 0.0
+        places = [output.place for output in self.outputs]
+        identity = torch.eye(query.X.shape[-2] // len(places), dtype=query.X.dtype, device=query.X.device)
+        return torch.kron(identity, self.shared_noise[:, places][:, :, places].contiguous())
+
+    def conditioned(self, X: Tensor, y: Tensor, noise: Tensor | None, is_latent: bool = False) -> Conditioned:
         seen, z = self.process.at(self.rows(X)), y.flatten(-2).unsqueeze(-2)
         if not is_latent:
             z = self.by_output(lambda response, _, own: response.to_latent(own), seen.X, z)
-        noise = self.noise(seen, noise, None if is_latent else z)
-        return Group(Conditioned(self.process, seen, noise, z), self.outputs)
+        return Conditioned(self.process, seen, self.noise(seen, noise, None if is_latent else z), z)
 
     def given_shared(self, rows: Tensor) -> Conditioned:
         """The process given its own values at these rows, which need no gradient."""
         if isinstance(self.process, Conditioned):  # Its observations may need one, so nothing is kept.
             return Conditioned(self.process, self.process.at(rows))
-        if kept := [known for known in self._latest if torch.equal(known.seen.X, rows)]:
+        if kept := [known for known in self.latest if known.before is self.process and known.seen.X.equal(rows)]:
             return kept[0]
         with torch.inference_mode(False):
             found = Conditioned(self.process, self.process.at(rows.detach().clone()))
-        self._latest[:] = [found]
+        self.latest[:] = [found]
         return found
 
 
@@ -79,7 +97,7 @@ class Prediction:
 
     Attributes:
         noise: Whether to add an observation's noise, or else its variance, shaped like the values.
-        is_latent: Whether draws of observations stay on the latent scale, as those to be conditioned on do.
+        is_latent: Whether draws of observations stay on the process's scale, as those to be conditioned on do.
     """
 
     group: Group
@@ -100,8 +118,13 @@ class Prediction:
         return self.noise if isinstance(self.noise, Tensor) else None
 
     @property
-    def _is_linear(self) -> bool:
-        return all(output.response.is_linear for output in self.group.outputs)
+    def _is_plain(self) -> bool:
+        """Whether the process is the mean of y itself."""
+        return all(output.response.is_linear and output.response.unit == 1 for output in self.group.outputs)
+
+    @property
+    def _margin(self) -> float:
+        return self.group.outputs[0].response.margin if self.noise is True else 1.0
 
     @functools.cached_property
     def _members(self) -> Moments:
@@ -109,14 +132,14 @@ class Prediction:
             found = response.moments(rows, Moments(mean, variance), self.noise if given is None else given)
             return torch.stack(torch.broadcast_tensors(found.mean, found.variance))
 
-        if self._is_linear and self.noise is False:
+        if self._is_plain and self.noise is False:
             return self._latent
         given = None if self._given is None else self._given.flatten(-2)
         return Moments(*self.group.by_output(moments, self._query.X, self._latent.mean, self._latent.variance, given))
 
     @functools.cached_property
     def _mean(self) -> Tensor:
-        return (self._query.mean if self._is_linear else self._members.mean).mean(-2, keepdim=True)
+        return (self._query.mean if self._is_plain else self._members.mean).mean(-2, keepdim=True)
 
     def _as_values(self, flat: Tensor) -> Tensor:
         return flat.unflatten(-1, (-1, len(self.group.outputs)))
@@ -130,18 +153,19 @@ class Prediction:
 
     def covariance(self) -> Tensor:
         """Shaped (..., q·T, q·T)."""
-        within, gaps = self.group.process.covariance(self._query, self._query), self._members.mean - self._mean
-        if not self._is_linear:
-            series = self.group.by_output(
-                lambda response, rows, *latent: response.series(rows, Moments(*latent)),
-                *(self._query.X, self._latent.mean, self._latent.variance),
-            )
-            series = series.expand(-1, *self._members.mean.shape)
-            within = within.expand(*series.shape[1:], -1)
+        group, query, gaps = self.group, self._query, self._members.mean - self._mean
+        within, slopes = group.process.covariance(query, query), torch.ones_like(gaps)
+        if not self._is_plain:
+            terms = 1 if all(output.response.is_linear for output in group.outputs) else SERIES_TERMS
+            series = group.by_output(
+                lambda response, rows, *latent: response.series(rows, Moments(*latent), terms),
+                *(query.X, self._latent.mean, self._latent.variance),
+            ).expand(-1, *gaps.shape)
+            within, slopes = within.expand(*gaps.shape, -1), series[0] / self._latent.std
             each = torch.vmap(covariance_from_series, (0, 1))(within.flatten(0, -3), series.flatten(1, -2))
             within = each.reshape(within.shape)
         if self.noise is True:
-            within = within * self.group.outputs[0].response.margin
+            within = self._margin * (within + slopes[..., None] * group.between_outputs(query) * slopes[..., None, :])
         found = within.mean(-3) + gaps.mT @ gaps / gaps.shape[-2]
         return found.diagonal_scatter(self.variance().flatten(-2).expand(found.shape[:-1]), 0, -2, -1)
 
@@ -150,59 +174,42 @@ class Prediction:
 
         The first ``shared`` points are the same throughout the batch and need no gradient, so they are factorised once.
         """
-        group, count = self.group, shared * len(self.group.outputs) * (self.noise is False)
-        seats = _Seats(normals, len(group.process.scale))
-        z = seats.dealt(normals.flatten(-2))
-        if not count:
-            return self._as_values(seats.collected(self._from_normals(z)))
-        rows = group.rows(self.X)
-        given = group.given_shared(rows.flatten(0, -3)[0, :count])
+        group, normals = self.group, normals.flatten(-2)
+        seats = Seats.shuffled(len(group.process.scale), normals)
+        if self.noise is not False:
+            found = seats.collected(self._observations(seats.dealt(normals)))
+        elif shared:
+            found = self._with_shared(seats, normals, shared * len(group.outputs))
+        elif (
+            len(normals) < seats.members
+            and normals.shape[-1] >= _MANY_ROWS
+            and (process := group.process.of_members(chosen := torch.as_tensor(seats.of_draws).tolist()))
+        ):
+            outputs = [replace(output, response=output.response.of_members(chosen)) for output in group.outputs]
+            found = Prediction(Group(process, outputs), self.X)._means(Seats.in_order(len(chosen)), normals)
+        else:
+            found = self._means(seats, normals)
+        return self._as_values(found)
+
+    def _means(self, seats: Seats, normals: Tensor) -> Tensor:
+        return self._curve(seats, self._query, inner(seats.dealt(normals), self.group.process.root(self._query)))
+
+    def _with_shared(self, seats: Seats, normals: Tensor, count: int) -> Tensor:
+        rows, z = self.group.rows(self.X), seats.dealt(normals)
+        given = self.group.given_shared(rows.flatten(0, -3)[0, :count])
         others, first, rest = given.at(rows[..., count:, :]), z[..., :count], z[..., count:]
-        parts = [
-            self._curve(given.seen, inner(first, given.L)),
-            self._curve(others, inner(first, others.removed[-1]) + inner(rest, given.root(others))),
-        ]
-        parts = [seats.collected(part) for part in parts]
-        return self._as_values(torch.cat([part.expand(*parts[1].shape[:-1], -1) for part in parts], -1))
+        old = self._curve(seats, given.seen, inner(first, given.L))
+        new = self._curve(seats, others, inner(first, others.removed[-1]) + inner(rest, given.root(others)))
+        return torch.cat([old.expand(*new.shape[:-1], -1), new], -1)
 
-    def _curve(self, query: Query, departures: Tensor) -> Tensor:
-        return self.group.by_output(Response.curve, query.X, query.mean, departures.movedim(-2, 0) + query.mean)
+    def _curve(self, seats: Seats, query: Query, departures: Tensor) -> Tensor:
+        f = departures.movedim(-2, 0) + query.mean
+        return seats.collected(self.group.by_output(Response.curve, query.X, query.mean, f))
 
-    def _from_normals(self, z: Tensor) -> Tensor:
+    def _observations(self, z: Tensor) -> Tensor:
         group, query = self.group, self._query
-        if self.noise is False:
-            return self._curve(query, inner(z, group.process.root(query)))
         departures = inner(z, group.process.root(query, group.noise(query, self._given))).movedim(-2, 0)
         if self.is_latent:
             return departures + query.mean
-        widening = math.sqrt(group.outputs[0].response.margin) if self.noise is True else 1.0
-        return group.by_output(
-            lambda response, _, own: response.from_latent(own), query.X, widening * departures + query.mean
-        )
-
-
-class _Seats:
-    """Shares draws out evenly among the members, in a random order.
-
-    The order is seeded by the first normal. It therefore stays the same when further points are drawn with the same
-    normals, and it differs between independent models, whose members must not be paired.
-    """
-
-    def __init__(self, normals: Tensor, members: int) -> None:
-        self.members, count = members, len(normals)
-        if members == 1:
-            self.of_draws = self.occupants = slice(None)
-            return
-        rng = np.random.default_rng(np.float64(normals[(0,) * normals.ndim].item()).view(np.uint64))
-        occupants = np.zeros(members * math.ceil(count / members), dtype=np.int64)
-        of_draws = rng.permutation((np.arange(count) + rng.integers(members)) % len(occupants))
-        occupants[of_draws] = np.arange(count)
-        self.of_draws, self.occupants = (torch.as_tensor(a, device=normals.device) for a in (of_draws, occupants))
-
-    def dealt(self, normals: Tensor) -> Tensor:
-        """From (draws, ..., rows) to (..., S, draws of each member, rows)."""
-        return normals[self.occupants].unflatten(0, (-1, self.members)).movedim((0, 1), (-2, -3))
-
-    def collected(self, values: Tensor) -> Tensor:
-        """From (draws of each member, ..., S, rows) back to (draws, ..., rows)."""
-        return values.movedim(-2, 1).flatten(0, 1)[self.of_draws]
+        noisy = math.sqrt(self._margin) * departures + query.mean
+        return group.by_output(lambda response, _, own: response.from_latent(own), query.X, noisy)

@@ -58,6 +58,10 @@ class Process(ABC):
     def base(self, X1: Tensor, X2: Tensor) -> Tensor:
         """The covariance before the queries' own factors."""
 
+    def of_members(self, chosen: list[int]) -> "Process | None":
+        """With only these members, if that is quick to make."""
+        return None
+
     def base_diagonal(self, X: Tensor) -> Tensor:
         alone = X.unsqueeze(-2)
         return self.base(alone, alone)[..., 0, 0].mT
@@ -77,10 +81,9 @@ class Process(ABC):
         return sum(map(linalg.outer, a.added), found).relu()
 
     def root(self, a: Query, noise: Tensor | None = None) -> Tensor:
-        """The Cholesky factor of the covariance, plus any noise and the least jitter that serves."""
+        """The Cholesky factor of the covariance, plus any of the noise and the least jitter that serves."""
         covariance, jitter = self.covariance(a, a), _ROUNDING * self.scale
-        if noise is not None:
-            covariance = covariance + noise.expand(*noise.shape[:-1], covariance.shape[-1]).diag_embed()
+        covariance = covariance if noise is None else covariance + noise
         identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
         for _ in range(math.ceil(-math.log(_ROUNDING, _JITTER_GROWTH))):
             L, failed = torch.linalg.cholesky_ex(covariance + jitter.unsqueeze(-1) * identity)
@@ -110,7 +113,7 @@ class _Exact(Process):
     """The members' Cholesky factors in one stack. The symbols are those of :mod:`gpframe.solvers.base`."""
 
     def __init__(self, posteriors: Sequence[ExactPosterior], scale: Tensor, learns_mean: bool) -> None:
-        self.X, self.scale = posteriors[0].problem.X, scale
+        self.posteriors, self.X, self.scale = posteriors, posteriors[0].problem.X, scale
         self.prior = stacked([posterior.kernel for posterior in posteriors])
         self.means = [posterior.problem.mean for posterior in (posteriors if learns_mean else posteriors[:1])]
         self.L = torch.stack([posterior.factors.L.dense().double() for posterior in posteriors])
@@ -119,6 +122,9 @@ class _Exact(Process):
         units = torch.eye(self.U.shape[-1] - 1, dtype=self.U.dtype, device=self.U.device)
         each = [posterior.regression.predict(units, units.new_zeros(1)) for posterior in posteriors]
         self.from_basis = torch.stack([torch.column_stack([root, mean]) for mean, root in each])
+
+    def of_members(self, chosen: list[int]) -> Process:
+        return _Exact([self.posteriors[index] for index in chosen], self.scale[chosen], len(self.means) > 1)
 
     def base(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.prior(X1, X2)
@@ -141,6 +147,9 @@ class _AnySolver(Process):
 
     def __init__(self, posteriors: Sequence[Posterior], scale: Tensor) -> None:
         self.posteriors, self.scale = posteriors, scale
+
+    def of_members(self, chosen: list[int]) -> Process:
+        return _AnySolver([self.posteriors[index] for index in chosen], self.scale[chosen])
 
     def at(self, X: Tensor) -> Query:
         means = [latent_moments(posterior, X.flatten(0, -2), Uncertainty.NONE).mean for posterior in self.posteriors]
@@ -168,7 +177,7 @@ class _AnySolver(Process):
 
 
 class Conditioned(Process):
-    """A process once it has been observed at some rows, with this noise. Every member keeps its weight.
+    """A process once it has been observed at some rows, with noise of this covariance. Every member keeps its weight.
 
     The rows and the observations may each have batch axes. Without observations only the covariance changes.
     """
