@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.kernels.stacks import stacked
+from gpframe.kernels.stacks import stack_of
 from gpframe.posterior.ensemble import Ensemble, latent_moments
 from gpframe.solvers.base import Posterior, Uncertainty
 from gpframe.solvers.exact import Exact, ExactPosterior
@@ -62,9 +62,8 @@ class Process(ABC):
         """With only these members, if that is quick to make."""
         return None
 
-    def base_diagonal(self, X: Tensor) -> Tensor:
-        alone = X.unsqueeze(-2)
-        return self.base(alone, alone)[..., 0, 0].mT
+    @abstractmethod
+    def base_diagonal(self, X: Tensor) -> Tensor: ...
 
     def covariance(self, a: Query, b: Query) -> Tensor:
         # A few temporaries for each member, and the differences in each column.
@@ -114,7 +113,7 @@ class _Exact(Process):
 
     def __init__(self, posteriors: Sequence[ExactPosterior], scale: Tensor, learns_mean: bool) -> None:
         self.posteriors, self.X, self.scale = posteriors, posteriors[0].problem.X, scale
-        self.prior = stacked([posterior.kernel for posterior in posteriors])
+        self.prior = stack_of([posterior.kernel for posterior in posteriors])
         self.means = [posterior.problem.mean for posterior in (posteriors if learns_mean else posteriors[:1])]
         self.L = torch.stack([posterior.factors.L.dense().double() for posterior in posteriors])
         self.U = torch.stack([posterior.factors.U for posterior in posteriors])
@@ -128,6 +127,9 @@ class _Exact(Process):
 
     def base(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self.prior(X1, X2)
+
+    def base_diagonal(self, X: Tensor) -> Tensor:
+        return self.prior.diag(X)
 
     def at(self, X: Tensor) -> Query:
         rows = X.flatten(0, -2)
