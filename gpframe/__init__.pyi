@@ -67,6 +67,7 @@ from .likelihoods.flexible import Flexible as Flexible
 from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.poisson import Poisson as Poisson
+from .likelihoods.slopes import SlopeNoise as SlopeNoise
 from .likelihoods.student_t import StudentT as StudentT
 from .means import ConstantMean as ConstantMean
 from .means import LinearMean as LinearMean

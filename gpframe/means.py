@@ -15,7 +15,9 @@ from pydantic import Field
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.data.layout import Layout
 from gpframe.errors import FactorizationError, InputError, PluginError
+from gpframe.kernels.directions import Directed, StepSettings
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.component import Component
 from gpframe.parameters.hyperparameters import Part
@@ -116,6 +118,35 @@ class PerOutput(Mean):
         outputs = (X[:, -1:].detach() == torch.arange(self.settings.count, device=X.device)).to(X.dtype)
         columns = torch.cat([X.new_ones(len(X), int(self.settings.intercept)), self.base.basis(X)], 1)
         return (outputs[:, :, None] * columns[:, None]).flatten(1)
+
+
+class MeanWithDerivatives(Mean):
+    """A base mean's values and slopes, on the rows that ``WithDerivatives`` takes. Its constant has no slope."""
+
+    base = Part()
+    intercept = False
+    keeps_names = True
+
+    class Settings(StepSettings):
+        origin: tuple[float, ...] | None = Field(
+            default=None, description="A row of X. With it there is a constant term, and the basis is zero there."
+        )
+
+    def _layout_of_parts(self) -> Layout:
+        return Layout(self.layout.columns[:-1])
+
+    def inputs_of_parts(self, X: Tensor) -> Tensor:
+        return X[..., :-1]
+
+    def basis(self, X: Tensor) -> Tensor:
+        base, origin = self.parts[0], self.settings.origin
+        rows = Directed.of(X, base.input_layout, self.settings.steps)
+        # Most means have no columns but the constant, and are spared autograd.
+        first = base.evaluate(rows.X[:1] if origin is None else X.new_tensor([origin]))
+        columns = X[:, :0]
+        if first.shape[1]:
+            columns = rows.apply(base.evaluate, base)
+        return columns if origin is None else torch.cat([rows.is_value, columns - rows.is_value * first], 1)
 
 
 class Regression:

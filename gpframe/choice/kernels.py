@@ -50,11 +50,13 @@ class Kernels:
 
     Attributes:
         doubt: Nats that every change must gain besides, if the fitter's likelihood is only an approximation.
+        roughest: The least smoothness that the main term may have.
     """
 
     fitter: Fitter
     forms: Forms
     doubt: float = 0.0
+    roughest: float = 0.5
 
     def _structure(self, own: Candidate, form: Form) -> Structure:
         return replace(own.structure, kernel=self.forms.kernel(form), form=form)
@@ -117,7 +119,7 @@ class Kernels:
 
     def _walked(self, best: Candidate, step: int, margin: float) -> tuple[Candidate, float]:
         """The last smoothness that gained, and the nats that the one after it lost."""
-        order = [*_STRETCH]
+        order = [nu for nu in _STRETCH if nu >= self.roughest]
         while 0 <= (index := order.index((form := best.structure.form).nu) + step) < len(order):
             lengths = best.logs["length_scale"] + _STRETCH[order[index]] - _STRETCH[form.nu]
             rival, gain = self._rival(best, replace(form, nu=order[index]), margin, {"length_scale": lengths})

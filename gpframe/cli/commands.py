@@ -56,7 +56,7 @@ def check(args: argparse.Namespace) -> int:
 def fit(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from gpframe.cli import training
+    from gpframe.cli import slopes, training
     from gpframe.report.plots import usual_kind
 
     training.check_outputs(args.data, args.plot, args.out)
@@ -65,7 +65,9 @@ def fit(args: argparse.Namespace) -> None:
     if args.forecast and not (args.plot and X.shape[1] == 1 and args.forecast > 0):
         raise InputError("--forecast takes a positive span, and needs --plot and exactly one input column")
     model, classes = training.estimator(args), training.classifies(args)
-    if classes:
+    if args.gradients:
+        slopes.fit(model, args, table, X, target)
+    elif classes:
         model.fit(X, table.column(target, "category").astype(str))
     else:
         y = pd.DataFrame({t: table.output(t) for t in (target, *others)}) if others else table.column(target, "number")
@@ -131,7 +133,7 @@ def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
 def predict(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from gpframe.cli import cells
+    from gpframe.cli import cells, slopes
     from gpframe.cli.tables import Style, Table
 
     model = gp.load(args.model, args.device)
@@ -152,6 +154,8 @@ def predict(args: argparse.Namespace) -> None:
     pairs = zip(names, layout.columns, strict=True)
     X = pd.DataFrame({c.name if layout.names else n: table.input_column(n, c.kind, c.categories) for n, c in pairs})
     if isinstance(model, gp.GPClassifier):
+        if args.gradients:
+            raise InputError("A classifier takes no --gradients")
         found = model.predict_proba(X)
         results = {"class": model.classes_[found.argmax(1)]} | {
             f"p({c})": p for c, p in zip(model.classes_, found.T, strict=True)
@@ -160,6 +164,8 @@ def predict(args: argparse.Namespace) -> None:
         low, high = model.predict_interval(X, args.level, latent=args.latent, exposure=exposure)
         mean, std = model.predict(X, return_std=True, latent=args.latent, exposure=exposure)
         results = {"mean": mean, "std": std, "lower": low, "upper": high}
+        if args.gradients:
+            results |= slopes.predicted(model, X, layout, exposure)
         if outputs := getattr(model, "output_names_", None):
             results = {f"{name}_{key}": each[:, i] for i, name in enumerate(outputs) for key, each in results.items()}
     # The row numbers that pandas writes add nothing to the output, which has the same rows in the same order.

@@ -29,6 +29,13 @@ def _parser() -> argparse.ArgumentParser:
 
     fit = commands.add_parser("fit", help="fit a model to a CSV file, and save it")
     _add_model_options(fit)
+    fit.add_argument(
+        "--gradients",
+        nargs="+",
+        default=[],
+        metavar="INPUT=COLUMN",
+        help="for each of these inputs, the column that holds the target's slope along it",
+    )
     fit.add_argument("--out", required=True, metavar="MODEL.gpf")
     fit.add_argument(
         "--plot", metavar="FILE", help="draw the fit, or a map if there are two inputs, as .png, .svg or .pdf"
@@ -55,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("data", metavar="NEW.csv")
     predict.add_argument("--exposure", metavar="COLUMN", help="for counts (default: the column that fit was given)")
     predict.add_argument("--latent", action="store_true", help="leave the noise out")
+    predict.add_argument("--gradients", action="store_true", help="also write the slope along each input, and its std")
 
     for command in (forecast, predict):
         command.add_argument("--level", type=float, default=0.95, help="the interval's probability (default: 0.95)")

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 import gpframe as gp
+from gpframe.cli import slopes
 from gpframe.cli.cells import note
 from gpframe.cli.tables import Table
 from gpframe.errors import InputError, require_extra
@@ -27,7 +28,8 @@ def read(args: argparse.Namespace, also: str | None = None) -> tuple[Table, list
         raise InputError("Classes take no --exposure. For counts, use --likelihood negative_binomial")
     if exposure in targets:
         raise InputError(f"--exposure and --target must be different columns; both are {exposure!r}")
-    others = [name for name in table.cells.columns if name not in (*targets, exposure)]
+    taken = (*targets, exposure, *slopes.columns(args, table).values())
+    others = [name for name in table.cells.columns if name not in taken]
     names = [table.find(name) for name in args.columns] if args.columns else others
     names = names if also is None or also in names else [also, *names]
     if {*targets} & {*names} or not names:

@@ -110,11 +110,15 @@ class GPEstimator(Estimator):
         # A kernel or a mean that the user names sees the user's columns and no others.
         if method and self.kernel is None and self.kernel_choice is None and self.mean == "constant":
             data = data.flagged(request.likelihood.outputs(data.y))
-        if earlier and self.warm_start:
-            request = replace(request, method=method and method.after(earlier.result), earlier=earlier)
-        fit = procedure.fit(request, data)
+        fit = procedure.fit(self._continuing(request, earlier), data)
         doubts = checks.uneven_columns(fit.model, fit.result.x) + dispersion.concerns(fit)
         return replace(fit, method=method, result=replace(fit.result, concerns=fit.result.concerns + doubts))
+
+    def _continuing(self, request: Request, earlier: Fitted | None) -> Request:
+        """The request of a warm start, if that was asked for and there is a fit to start from."""
+        if not (earlier and self.warm_start):
+            return request
+        return replace(request, method=request.method and request.method.after(earlier.result), earlier=earlier)
 
     def _learn(
         self,

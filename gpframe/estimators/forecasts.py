@@ -17,6 +17,7 @@ from gpframe.posterior import overconfidence
 from gpframe.posterior.backtest import Backtest, History, Split
 from gpframe.posterior.ensemble import Ensemble
 from gpframe.posterior.times import naive_season, named_time
+from gpframe.posterior.values import ValueModel
 from gpframe.report.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ def forecast(
     given = {"y_var": y_var, "exposure": exposure}
     mean, std = estimator.predict(future.rows, return_std=True, **given)
     lower, upper = estimator.predict_interval(future.rows, level, **given)
-    if check and not (estimator._chooses_kernel() or training.stream) and (doubt := _doubt(estimator, future, time)):
+    refits = not (training.stream or isinstance(estimator._fit.model, ValueModel))
+    if check and refits and not estimator._chooses_kernel() and (doubt := _doubt(estimator, future, time)):
         warn(doubt)
     columns = {"mean": mean, "std": std, "lower": lower, "upper": upper}
     return pd.DataFrame({name: to_host(values) for name, values in columns.items()}, future.index)
@@ -61,7 +63,8 @@ def forecast(
 def backtest(
     estimator: "GPRegressor", steps: int, level: float, origins: int, season: int | None, time: Any
 ) -> Backtest:
-    model = estimator._fitted.model
+    if isinstance(model := estimator._fitted.model, ValueModel):
+        raise InputError("A backtest cannot use observed slopes. Fit without dy to run one")
     require_count(steps, "steps")
     require_share(level, "level")
     require_count(origins, "origins")

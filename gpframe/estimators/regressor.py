@@ -15,10 +15,11 @@ from gpframe import devices
 from gpframe.data.dataset import Data
 from gpframe.data.inputs import as_variances, as_vector, like, require_count, require_share, to_host
 from gpframe.data.outputs import has_several
+from gpframe.data.runs import ONE_OUTPUT
 from gpframe.data.streams import open_array
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError, warn
-from gpframe.estimators import forecasts, options, output_fits
+from gpframe.estimators import forecasts, options, output_fits, slopes
 from gpframe.estimators.base import GPEstimator, for_several_outputs
 from gpframe.estimators.datasets import read_data
 from gpframe.estimators.outputs import SeveralOutputs
@@ -26,9 +27,10 @@ from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
+from gpframe.likelihoods.slopes import SlopeNoise
 from gpframe.means import Mean
 from gpframe.model import exposure as exposures
-from gpframe.posterior import components, loo
+from gpframe.posterior import components, gradients, loo
 from gpframe.posterior.backtest import Backtest
 from gpframe.posterior.fitted import Fitted
 from gpframe.posterior.outputs import Outputs
@@ -111,7 +113,7 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
     @torch.inference_mode(False)
     @without_autocast
-    def fit(self, X: Any, y: Any = None, y_var: Any = None, *, exposure: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, y_var: Any = None, *, exposure: Any = None, dy: Any = None) -> Self:
         """Learn the hyperparameters and condition on the data. If that fails, an earlier fit is kept.
 
         Args:
@@ -119,8 +121,12 @@ class GPRegressor(RegressorMixin, GPEstimator):
             y: One value for each row, or a column for each of several outputs, with NaN where one was not measured.
             y_var: Noise variance that is known for each row. ``noise_var`` is added to it.
             exposure: For counts, the time, area or population behind each. The mean count is proportional to it.
+            dy: The slope of y along each column of X, with NaN where it is not known. A DataFrame is matched to X's
+                columns by name. With it, y may be NaN where only slopes are known.
         """
         X = options.read_kernel(self.kernel, self.kernel_choice, self.kernel_settings).read_sequences(X)
+        if dy is not None or isinstance(self.likelihood, SlopeNoise):
+            return self._adopt(slopes.fit(self, X, y, dy, y_var, exposure))
         if has_several(y := open_array(y, "y")):
             return self._adopt(output_fits.fit(self, X, y, y_var, exposure))
         likelihood = self._likelihood()
@@ -191,6 +197,20 @@ class GPRegressor(RegressorMixin, GPEstimator):
             if spread is Uncertainty.NONE:
                 return like(found.mean, X)
             return like(found.mean, X), like(found.variance if return_cov else found.std, X)
+
+    @without_autocast
+    @for_several_outputs
+    def predict_gradient(self, X: Any, return_std: bool = False, *, exposure: Any = None) -> Any:
+        """The slope of :meth:`predict` along each column, shaped as X is, and the true slope's std if asked.
+
+        The model need not have seen any slopes. Dates have slopes per day. A category or a missing cell has NaN.
+        Only the std needs a smooth kernel.
+        """
+        rows = self._read(X)
+        found = gradients.predict(
+            self._fit, rows, return_std, self._log_exposure(exposure, rows), self._chooses_kernel()
+        )
+        return (like(found.mean, X), like(found.std, X)) if return_std else like(found.mean, X)
 
     def predict_interval(
         self, X: Any, level: float = 0.95, *, latent: bool = False, y_var: Any = None, exposure: Any = None
@@ -316,10 +336,14 @@ class GPRegressor(RegressorMixin, GPEstimator):
 
     @torch.inference_mode(False)
     @without_autocast
-    def update(self, X_new: Any, y_new: Any, y_var: Any = None, *, exposure: Any = None) -> Self:
+    def update(self, X_new: Any, y_new: Any, y_var: Any = None, *, exposure: Any = None, dy: Any = None) -> Self:
         """Condition on more rows, in place, keeping the hyperparameters. ``y_var`` defaults to training's mean."""
         if "_several" in vars(self):
+            if dy is not None:
+                raise InputError(ONE_OUTPUT)
             return self._adopt(output_fits.update(self, X_new, y_new, y_var, exposure))
+        if dy is not None or isinstance(self._fitted.model.likelihood, SlopeNoise):
+            return self._adopt(slopes.update(self, X_new, y_new, dy, y_var, exposure))
         return self._update(X_new, y_new, y_var, exposure)
 
     def _extend(self, more: Data) -> Self:

@@ -9,6 +9,7 @@ from gpframe import devices
 from gpframe.errors import GPFrameError, ModelFileError
 from gpframe.files import codec, container, fits, outputs
 from gpframe.plugins.registry import NotRegisteredError
+from gpframe.posterior import values
 from gpframe.posterior.fitted import Fitted
 from gpframe.posterior.outputs import Outputs
 
@@ -28,6 +29,7 @@ def write(
     attributes: Mapping[str, Any],
     fit: Fitted | Outputs,
 ) -> None:
+    fit = fit if isinstance(fit, Outputs) else values.whole(fit)
     try:
         facts, tensors = (
             outputs.parts_of(fit) if isinstance(fit, Outputs) else (fits.facts_of(fit), fits.tensors_of(fit))
@@ -48,6 +50,7 @@ def read(path: str | os.PathLike, device: Any) -> Stored:
             header = {key: codec.decode(value) for key, value in encoded.items()}
         restore = outputs.restore if "outputs" in header else fits.restore
         fit = restore(header, {name: tensor.to(place) for name, tensor in tensors.items()}, place)
+        fit = fit if isinstance(fit, Outputs) else values.shown(fit)
         return Stored(header["estimator"], header["arguments"], header["attributes"], fit)
     except GPFrameError as error:
         missing = isinstance(error, NotRegisteredError)

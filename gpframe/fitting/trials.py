@@ -76,7 +76,9 @@ class Trials:
         self._learns_noise = last in free and last.hyper.unit == "noise" and last.owner.kind == "likelihood"
         amplitudes = scales.amplitude_entries(model.kernel, free)
         all_learnt = self._learns_noise and not model.targets(self.space.centre).known.any()
-        self._variances = [*amplitudes, -1] if amplitudes and all_learnt else []
+        noises = [s for s in self.space.slots if s.owner is last.owner and s.hyper.unit in ("variance", "noise")]
+        of_noise = [i for slot in noises for i in range(slot.start, slot.span.stop)]
+        self._variances = [*amplitudes, *of_noise] if amplitudes and all_learnt and {*noises} <= {*free} else []
         self._box = self.space.box()
 
     def free_logs(self, logs: np.ndarray) -> np.ndarray:

@@ -34,6 +34,8 @@ class Pairs:
             gaps = X1.unsqueeze(-2) - (X2 if X2.ndim == 2 else X2.unsqueeze(-3))
             self._squares = gaps * gaps
         self._selections: dict[tuple[int, ...], Pairs] = {}
+        #: Anything else that a kernel has worked out from the rows alone, under a key of its choice.
+        self.known: dict[object, Any] = {}
 
     def tile(self, rows: slice, columns: slice) -> "Pairs":
         X1, X2 = self.X1[..., rows, :], self.X2[..., columns, :]

@@ -17,7 +17,7 @@ from gpframe.errors import InputTypeError
 from gpframe.kernels import powers, shortcuts, spectra, tangents
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs, tracked
-from gpframe.kernels.tangents import Linearization, Tangent
+from gpframe.kernels.tangents import Linearization, Tangent, gradient_of, needs_graph
 from gpframe.parameters.hyperparameters import Hyper
 
 # The range of r² that a profile sees. Within it, two derivatives of any root of r² are finite.
@@ -27,6 +27,8 @@ _APPROACH = [10.0**-power for power in range(6, 33)]
 # A slope has a finite limit if it changes by less than this share from one of those values to the next. That
 # of a Matérn with ν = 1, the smoothest that has no second derivative, never changes by less than 1.3%.
 _SETTLED = 0.01
+# A slope in closed form is taken no closer to zero than this r², which moves that of a Matérn 3/2 by 1e-12.
+_NEAREST_KNOWN = 1e-24
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,31 @@ class Radial(Kernel):
                 self._origin.limit = _Limit(slopes[best + 1].item(), _APPROACH[best + 1])
             self._origin.searched = True
         return self._origin.limit
+
+    def has_plain_derivatives(self) -> bool:
+        """Whether a bound kernel is signal_var times a profile that is smooth at r = 0, and nothing else."""
+        return type(self).covariance is Radial.covariance and self._separable and self._slope_limit() is not None
+
+    def profile_derivatives(self, r2: Tensor, order: int) -> list[Tensor]:
+        """For a kernel with plain derivatives: the profile, and its derivatives in r² up to this order.
+
+        Very near r = 0 the profile is continued along its tangent. Its higher derivatives may be infinite there,
+        but they are only ever multiplied by powers of r that outweigh them.
+        """
+        limit, known = self._slope_limit(), self._origin.has_slope
+        assert limit is not None, "it must be smooth"
+        keep = needs_graph(r2, self)
+        with torch.inference_mode(False), torch.enable_grad():
+            apart = r2 > (nearest := _NEAREST_KNOWN if known else limit.r2)
+            at = r2.clamp(nearest, _FARTHEST).requires_grad_()
+            closed = self.profile_and_slope(at) if known else None
+            found = [closed[0], closed[1] * closed[2]] if closed else [self.profile(at)]
+            while len(found) <= order:
+                found.append(gradient_of(found[-1], at, keep or len(found) < order))
+        if not keep:
+            at, found = at.detach(), [one.detach() for one in found]
+        value = torch.addcmul(found[0], found[1], (r2 - at) * ~apart)
+        return [value, found[1], *(higher * apart for higher in found[2:])]
 
     def _linearize(self, pairs: Pairs) -> Linearization:
         if not self._separable:

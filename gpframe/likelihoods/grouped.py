@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import numpy as np
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
@@ -25,7 +26,15 @@ class GroupedGaussian(Gaussian):
     def groups_of(X: Tensor) -> Tensor:
         return X[..., -1].detach().long()
 
+    def variances(self) -> Tensor:
+        """Once bound, each group's noise variance."""
+        return self.noise_var * self.noise_factor
+
+    def exponents(self) -> np.ndarray:
+        """The power of each hyperparameter in each group's variance, with a row for each group."""
+        return np.hstack([np.eye(self.settings.count), np.ones((self.settings.count, 1))])
+
     def at_rows(self, X: Tensor, mean: Tensor) -> Self:
         twin = self._shallow()
-        twin._values = {**self._values, "noise_var": self.noise_var * self.noise_factor[self.groups_of(X)]}
+        twin._values = {**self._values, "noise_var": self.variances()[self.groups_of(X)]}
         return twin

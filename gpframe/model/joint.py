@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -223,8 +223,11 @@ class Model:
         data = self.data if data is None else data
         known, scale = data.known_noise if data.site_var is None else data.known_noise + data.site_var, data.noise_scale
         if isinstance(self.likelihood, GroupedGaussian):
-            factors = data.y.new_tensor(np.exp(self.space.full(x)[self.likelihood_span][:-1]))
-            scale = factors[self.likelihood.groups_of(data.X)] * (1 if scale is None else scale)
+            shared = self.noise_var(x) or 1.0  # One group may be free of noise where the others are not.
+            factors = (
+                cast(GroupedGaussian, self.likelihood_at(x)).variances()[self.likelihood.groups_of(data.X)] / shared
+            )
+            return Targets(data.y, known, shared, factors if scale is None else factors * scale)
         return Targets(data.y, known, self.noise_var(x), scale)
 
     @functools.cached_property

@@ -11,8 +11,9 @@ from gpframe.solvers.base import Gradient, Targets
 
 def gradient(likelihood: Likelihood, X: Tensor, targets: Targets, found: Gradient) -> np.ndarray:
     by_row = found.noise if targets.scale is None else found.noise * targets.scale
-    by_factors = _group_sums(likelihood, X, by_row) if isinstance(likelihood, GroupedGaussian) else np.empty(0)
-    return np.array([*by_factors, by_row.sum().item()]) * targets.noise_var
+    if isinstance(likelihood, GroupedGaussian):
+        return _group_sums(likelihood, X, by_row) @ likelihood.exponents() * targets.noise_var
+    return np.array([by_row.sum().item()]) * targets.noise_var
 
 
 def curvature(likelihood: Likelihood, X: Tensor, targets: Targets, found: Gradient) -> tuple[np.ndarray, np.ndarray]:
@@ -31,10 +32,10 @@ def curvature(likelihood: Likelihood, X: Tensor, targets: Targets, found: Gradie
     totals, own = (_group_sums(likelihood, X, values) for values in (weights, squares))
     common = np.sqrt(own * totals) / totals.sum()
     apart = 0.5 * (np.diag(own) - totals.sum() * common * common[:, None])
-    moved = np.hstack([np.eye(len(own)), np.ones((len(own), 1))])  # The last log moves every group.
+    moved = likelihood.exponents()
     return common @ moved, moved.T @ apart @ moved
 
 
 def _group_sums(likelihood: GroupedGaussian, X: Tensor, values: Tensor) -> np.ndarray:
-    sums = torch.zeros(likelihood.settings.count, dtype=values.dtype, device=values.device)
+    sums = torch.zeros(len(likelihood.exponents()), dtype=values.dtype, device=values.device)
     return sums.index_add_(0, likelihood.groups_of(X), values).cpu().numpy()

@@ -39,6 +39,8 @@ class Component(Declared):
     category_codes: ClassVar[bool] = False
     #: Set it to True in a wrapper that hands its columns to its parts untouched, so that they may hold sequences.
     takes_sequences: ClassVar[bool] = False
+    #: Whether, as the outermost component, it leaves its one part's hyperparameters the names that they have alone.
+    keeps_names: ClassVar[bool] = False
     parts: tuple[Self, ...] = ()
 
     def __init_subclass__(cls) -> None:

@@ -76,6 +76,8 @@ def labels(root: Component) -> dict[Component, str]:
     """
     if not root.parts:
         return {root: root.label or ""}
+    if root.keeps_names:
+        return {root: root.label or "", **labels(root.parts[0])}
     found: dict[Component, str] = {}
     reserved = {node.label for node in root.walk()}
 

@@ -4,6 +4,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, Scale, SumKernel
 from gpframe.kernels.coregion import Coregion
 from gpframe.kernels.coupled import Coupled, SameRow
+from gpframe.kernels.derivatives import WithDerivatives
 from gpframe.kernels.linear import Constant, Linear, RBFLinear, Trend
 from gpframe.kernels.matern import Matern
 from gpframe.kernels.oscillator import Oscillator
@@ -22,8 +23,9 @@ from gpframe.likelihoods.grouped import GroupedGaussian
 from gpframe.likelihoods.logistic import Logistic
 from gpframe.likelihoods.negative_binomial import NegativeBinomial
 from gpframe.likelihoods.poisson import Poisson
+from gpframe.likelihoods.slopes import SlopeNoise
 from gpframe.likelihoods.student_t import StudentT
-from gpframe.means import ConstantMean, LinearMean, Mean, PerOutput, ZeroMean
+from gpframe.means import ConstantMean, LinearMean, Mean, MeanWithDerivatives, PerOutput, ZeroMean
 from gpframe.plugins.hookspecs import hookimpl
 from gpframe.solvers.auto import Auto
 from gpframe.solvers.base import Solver
@@ -44,7 +46,16 @@ RESERVED = (
     *(Auto, Exact, Features, Sparse, Neighbors),
 )
 #: What a fit builds for its own index columns. Model files name these classes, and users do not.
-IN_FILES_ONLY = (Coupled, SameRow, PerOutput, GroupedGaussian, Kronecker)
+IN_FILES_ONLY = (
+    Coupled,
+    SameRow,
+    PerOutput,
+    GroupedGaussian,
+    Kronecker,
+    WithDerivatives,
+    MeanWithDerivatives,
+    SlopeNoise,
+)
 
 
 @hookimpl

@@ -10,6 +10,7 @@ from gpframe.inference.auto import AutoInference
 from gpframe.parameters.naming import summand_labels
 from gpframe.posterior.ensemble import latent_moments
 from gpframe.posterior.fitted import Fitted
+from gpframe.posterior.values import ValueModel
 from gpframe.report import validation
 from gpframe.solvers.base import Uncertainty
 from gpframe.solvers.contributions import Contribution
@@ -91,7 +92,7 @@ def _empty_parts(fit: Fitted) -> list[str]:
 
 def _evidence_over_noise(fit: Fitted) -> float:
     model, n, q = fit.model, fit.model.data.rows, fit.model.mean.size
-    uneven = model.data.y_var.any() or model.data.noise_scale is not None
+    uneven = model.data.y_var.any() or model.data.noise_scale is not None or isinstance(model, ValueModel)
     if not model.likelihood.conjugate or uneven or model.data.stream or not q < n <= _EVIDENCE_ROWS:
         return math.inf
     variance = float(model.with_mean_at(fit.result.x).residual.square().sum()) / (n - q)

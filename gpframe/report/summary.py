@@ -7,9 +7,11 @@ import numpy as np
 from gpframe.errors import FactorizationError
 from gpframe.inference.nuts import chains
 from gpframe.likelihoods.flexible import Flexible
+from gpframe.likelihoods.slopes import SlopeNoise
 from gpframe.parameters.naming import Slot
 from gpframe.posterior import importance
 from gpframe.posterior.fitted import Fitted
+from gpframe.posterior.values import whole
 from gpframe.report import diagnostics, gaps
 from gpframe.solvers.base import Solver
 from gpframe.text import table
@@ -30,6 +32,8 @@ class Summary(str):
 def summarize(title: str, fit: Fitted) -> Summary:
     columns = len(fit.model.data.layout.columns)
     heading = f"{title} fitted to {fit.model.data.rows:,} rows and {columns} column{'s' * (columns > 1)}"
+    if slopes := len(whole(fit).model.data) - len(fit.model.data):
+        heading += f", with {slopes:,} slope{'s' * (slopes > 1)}"
     return Summary("\n\n".join([heading, *blocks(fit)]))
 
 
@@ -143,6 +147,8 @@ def _mode_blocks(fit: Fitted) -> list[str]:
 def entry_names(slot: Slot) -> list[str]:
     """Per-column values take their columns' names, where the data has names."""
     names = slot.owner.layout.names
+    if names and isinstance(slot.owner, SlopeNoise):  # Its last column is the index.
+        names = names[:-1]
     if names and slot.hyper.per_column and slot.shape == (len(names),):
         return [f"{slot.name}[{name}]" for name in names]
     return slot.entry_names()
