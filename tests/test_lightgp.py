@@ -64,12 +64,9 @@ def test_fits_and_steps_of_adam_follow_lightgps(kernel, mean, noise_var, steps, 
     assert_alike(ours, theirs, 0.03)
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("ZeroMean", ()), ("ConstantMean", ()), ("LinearMean", (1,))])
+@pytest.mark.parametrize(("name", "arguments"), [("ZeroMean", ()), ("ConstantMean", (1.5,)), ("LinearMean", (1,))])
 def test_gpframes_own_means_stand_for_lightgps(name, arguments):
-    ours, theirs = (
-        gp.GPExact(gp.RBF(), getattr(gp, name)()),
-        lightgp.GPExact(lightgp.RBF(), getattr(lightgp, name)(*arguments)),
-    )
+    ours, theirs = (lib.GPExact(lib.RBF(), getattr(lib, name)(*arguments)) for lib in (gp, lightgp))
     for model in (ours, theirs):
         model.fit(X, Y + 3)
         model.optimize(5)
