@@ -55,6 +55,7 @@ FITS = {
     "varying noise": lambda: gp.GPRegressor(gp.Matern(), likelihood=gp.Flexible("log", varying_noise=True)).fit(
         MANY, noisy(MANY, 0.02 + 0.4 * MANY[:, 0]).exp()
     ),
+    "slopes": lambda: gp.GPRegressor().fit(X[:8], noisy(X[:8]), dy=torch.func.grad(lambda X: hill(X).sum())(X[:8])),
     "known noise": lambda: gp.GPRegressor(gp.Matern(0.5)).fit(X, noisy(X), y_var=0.02 * X[:, 0]),
     "parts": lambda: gp.GPRegressor(SKEWED * gp.Matern(columns=[1]), mean="linear").fit(X, noisy(X)),
     "learnt mean": lambda: gp.GPRegressor(gp.RationalQuadratic(), mean=Decay()).fit(X, noisy(X)),
@@ -125,7 +126,7 @@ def test_samples_have_the_skew_of_the_transform_and_the_tails_of_the_mixture():
     assert_close(found, estimator.predict_quantiles(far, levels, latent=True), rtol=0.1, atol=0)
 
 
-@pytest.mark.parametrize("name", ["default", "log", "neighbors"])
+@pytest.mark.parametrize("name", ["default", "log", "neighbors", "slopes"])
 def test_a_baseline_that_the_batch_shares_changes_no_draw_and_no_gradient(name):
     model, baseline, new = fitted(name).to_botorch(), X[:5], points(3, 2).requires_grad_()
     joined = torch.cat([baseline.expand(3, -1, -1), new], 1)
@@ -138,7 +139,7 @@ def test_a_baseline_that_the_batch_shares_changes_no_draw_and_no_gradient(name):
     assert (wanted[:, :5] != 0).all()
 
 
-@pytest.mark.parametrize("name", ["default", "log", "known noise"])
+@pytest.mark.parametrize("name", ["default", "log", "known noise", "slopes"])
 def test_conditioning_agrees_with_an_update_and_neither_changes_the_model(name):
     estimator, Q, new = FITS[name](), points(6), points(3, seed=5)
     model, y = estimator.to_botorch(), hill(new).exp()

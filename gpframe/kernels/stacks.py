@@ -15,6 +15,7 @@ from torch import Tensor
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel, SumKernel
 from gpframe.kernels.coregion import Coregion
+from gpframe.kernels.derivatives import WithDerivatives
 from gpframe.kernels.radial import Radial
 from gpframe.kernels.warp import InputWarp
 
@@ -46,6 +47,8 @@ def stack_of(kernels: Sequence[Kernel]) -> Stack:
         formula is InputWarp.covariance and not first.hypers and len(first.parts) == 1
     ):
         return _Parts(kernels)
+    if formula is WithDerivatives.covariance:
+        return _WithSlopes(kernels)
     if formula is Coregion.covariance:
         return _Couplings(cast(Sequence[Coregion], kernels))
     if formula is Radial.covariance and isinstance(first, Radial) and first._separable and not first._other_indices():
@@ -105,3 +108,16 @@ class _Parts(Stack[Kernel]):
     def diag(self, X: Tensor) -> Tensor:
         X = self._inputs(X)
         return functools.reduce(self.combine, (part.diag(X) for part in self.parts))
+
+
+class _WithSlopes(_Parts):
+    """Between values, it is its base. Rows with slopes take each setting in turn."""
+
+    def _has_slopes(self, *inputs: Tensor) -> bool:
+        return any(self.first.select(X)[..., -1].any() for X in inputs)
+
+    def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
+        return Stack.__call__(self, X1, X2) if self._has_slopes(X1, X2) else super().__call__(X1, X2)
+
+    def diag(self, X: Tensor) -> Tensor:
+        return Stack.diag(self, X) if self._has_slopes(X) else super().diag(X)

@@ -47,6 +47,8 @@ class GPFrameModel(Model, FantasizeMixin):
     @without_autocast
     def of(cls, views: Sequence[Sequence[Ensemble]], X: Tensor) -> Self:
         """From each output's ensembles, and the training rows without any flags."""
+        if views[0][0].model.data.layout.keys:
+            raise InputError("BoTorch's points are rows of numbers, but this model's X holds sequences. Use sample()")
         return cls(*grouped(views), functools.partial(_read, [own[0].model for own in views]), X.clone())
 
     @property
@@ -136,7 +138,7 @@ class GPFrameModel(Model, FantasizeMixin):
         groups, seen = list(self._groups), self.train_inputs[0]
         if isinstance(X, Tensor) and X.shape[-2:-1] == (0,):
             return type(self)(groups, self._outputs, self._read, seen, self._batch_with(X, Y))
-        points = self._read(X).clone()
+        points = self._read(X)
         if not isinstance(Y, Tensor) or Y.shape[-2:] != (points.shape[-2], self.num_outputs):
             wanted = f"(..., {points.shape[-2]}, {self.num_outputs})"
             raise InputError(f"Y must be a tensor shaped {wanted}, but its shape is {getattr(Y, 'shape', None)}")
@@ -176,4 +178,4 @@ def _read(models: Sequence[joint.Model], X: Tensor) -> Tensor:
     for model in models:
         model.kernel.check(seen := with_flags(model.data.layout, rows.detach()))
         model.mean_function.check(seen)
-    return rows.unflatten(0, X.shape[:-1])
+    return rows.unflatten(0, X.shape[:-1]).clone()  # It is used later, when X may have changed.

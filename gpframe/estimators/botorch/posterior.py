@@ -40,10 +40,11 @@ class MixturePosterior(GPyTorchPosterior):
         return getattr(self.distribution, name)
 
     def __getstate__(self) -> dict:
-        return vars(self)
+        """The parent's would keep only the distribution."""
+        return self.__dict__
 
     def __setstate__(self, state: dict) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +120,7 @@ def _shared_points(X: Tensor) -> int:
     """
     if X.ndim < 3:
         return 0
-    most = X.shape[-2] - 1 if X.shape[:-2].numel() > 1 else 0
+    most = X.shape[-2] if X.shape[:-2].numel() > 1 else 0
     if X.requires_grad:
         # Only the graph can tell a constant from a variable that happens to have the same value.
         node = X.grad_fn
@@ -127,5 +128,5 @@ def _shared_points(X: Tensor) -> int:
             return 0
         piece = node(X.detach())[0]  # type: ignore[operator]
         most = 0 if piece is None or piece.shape != (*X.shape[:-2], piece.shape[-2], X.shape[-1]) else piece.shape[-2]
-    sets = X.detach().flatten(0, -3)[:, :most]
+    sets = X.detach().flatten(0, -3)[:, : min(most, X.shape[-2] - 1)]
     return int((sets == sets[0]).all(2).all(0).cumprod(0).sum())

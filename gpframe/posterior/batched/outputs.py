@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpframe.data.layout import Layout
+from gpframe.data.slopes import indexed
 from gpframe.kernels.coupled import stacked, terms_of
 from gpframe.posterior.batched.groups import Group, Output
 from gpframe.posterior.batched.process import process_of
@@ -15,6 +16,7 @@ from gpframe.posterior.batched.response import Response
 from gpframe.posterior.coupled import OutputEnsemble
 from gpframe.posterior.ensemble import Ensemble
 from gpframe.posterior.outputs import Outputs
+from gpframe.posterior.values import Values
 
 #: The number of a group, and that of one of its outputs.
 Position = tuple[int, int]
@@ -48,6 +50,8 @@ def _behind(view: Ensemble) -> tuple[Ensemble, Output]:
     if isinstance(view, OutputEnsemble):
         place = view.alone.place
         return view.joint, Output(Response(view, view.alone.scale), functools.partial(stacked, output=place), place)
+    if isinstance(view, Values):
+        return view.whole, Output(Response(view), lambda X: indexed(X, 0))
     return view, Output(Response(view), functools.partial(with_flags, view.model.data.layout))
 
 
