@@ -7,6 +7,7 @@ VᵀBV = diag(s). Then an n×T table Z of values becomes QᵀZV, whose entries a
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from gpframe import devices, linalg
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.coupled import stacked, terms_of
 from gpframe.kernels.distances import Pairs
+from gpframe.kernels.tangents import Linearization
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, Solver, Uncertainty
@@ -50,12 +52,43 @@ class Kronecker(Solver):
         return KroneckerPlan(problem)
 
 
+@dataclass(frozen=True)
+class _Spectrum:
+    """K at some values of its hyperparameters, and its eigendecomposition."""
+
+    params: list[float]
+    linear: Linearization
+    variance: Tensor
+    lam: Tensor
+    Q: Tensor
+
+
 class KroneckerPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.grid = grid_of(problem.X)
-        self.rows = problem.X[self.grid[:, 0]]
+        self.order, self.rows = self.grid.flatten().argsort(), problem.X[self.grid[:, 0]]
         self.floor = rounding_floor(len(problem.X), torch.float64, problem.rounding_margin)
+        #: While this is set, K's hyperparameters get no derivatives, and a step needs no product of n×n matrices.
+        self.holds_shape = False
+        # Every output's mean has the same few columns, so the basis is those times a small array of weights.
+        H = problem.mean.basis(problem.X)[self.grid]
+        self.columns = torch.linalg.svd(H[:, 0], full_matrices=False).U[:, : H.shape[2] // H.shape[1]]
+        self.weights = (self.columns.mT @ H.flatten(1)).view(self.columns.shape[1], *H.shape[1:])
+        self.offset = H @ problem.mean.coefficients
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._latest: _Spectrum | None = None
+
+    def spectrum(self, shape: Kernel) -> _Spectrum:
+        if not (latest := self._latest) or latest.params != shape.bound_params().tolist():
+            linear = shape.linearize(Pairs(self.rows, self.rows))
+            linalg.require_factor(not linear.value.sum().isfinite())
+            lam, Q = torch.linalg.eigh(linear.value)
+            variance = linear.value.diagonal().mean()
+            self._latest = latest = _Spectrum(shape.bound_params().tolist(), linear, variance, lam.relu(), Q)
+        return latest
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "KroneckerEvaluation":
         return KroneckerEvaluation(self, kernel, y, noise, need)
@@ -67,25 +100,24 @@ class KroneckerEvaluation(Factorization):
     def __init__(self, plan: KroneckerPlan, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> None:
         super().__init__(plan, kernel, y, noise)
         (self.term, *self.noise_terms), self.need = terms_of(kernel), need
-        self.linear = self.term.shape.linearize(Pairs(plan.rows, plan.rows))
-        K, self.B = self.linear.value, self.term.coupling.between()
-        linalg.require_factor(not (K.sum() + self.B.sum()).isfinite())
-        self.floor = plan.floor * K.diagonal().mean() * self.B.diagonal()
+        spectrum, self.B = plan.spectrum(self.term.shape), self.term.coupling.between()
+        self.lam, self.Q, self.floor = spectrum.lam, spectrum.Q, plan.floor * spectrum.variance * self.B.diagonal()
         self.total = torch.hypot(noise[plan.grid[0]], self.floor)
         root = linalg.cholesky(sum((term.coupling.between() for term in self.noise_terms), self.total.diag()))
         whiten = torch.linalg.inv(root)
-        (lam, self.Q), (s, axes) = torch.linalg.eigh(K), torch.linalg.eigh(whiten @ self.B @ whiten.mT)
-        self.lam, self.s, self.V = lam.relu(), s.relu(), whiten.mT @ axes
+        linalg.require_factor(not (whitened := whiten @ self.B @ whiten.mT).sum().isfinite())
+        s, axes = torch.linalg.eigh(whitened)
+        self.s, self.V = s.relu(), whiten.mT @ axes
         #: The precision of each turned entry.
         self.D = 1 / (self.lam[:, None] * self.s + 1)
-        self._log_det = 2 * len(K) * root.diagonal().log().sum() - self.D.log().sum()
+        self._log_det = 2 * len(self.Q) * root.diagonal().log().sum() - self.D.log().sum()
 
     def _turned(self, Z: Tensor) -> Tensor:
         """From (n, T, c) values."""
         return self.V.mT @ (self.Q.mT @ Z.flatten(1)).view_as(Z)
 
     def _stacked(self, table: Tensor) -> Tensor:
-        return table.flatten(0, 1)[self.plan.grid.flatten().argsort()]
+        return table.flatten(0, 1)[self.plan.order]
 
     def _solved(self, turned: Tensor) -> Tensor:
         return self._stacked((self.Q @ (self.V @ turned).flatten(1)).view_as(turned))
@@ -98,7 +130,9 @@ class KroneckerEvaluation(Factorization):
 
     @functools.cached_property
     def _columns_turned(self) -> Tensor:
-        return self._turned(self.problem.mean.columns(self.problem.X, self.y)[self.plan.grid])
+        plan = self.plan
+        basis = torch.tensordot(self.Q.mT @ plan.columns, self.V.mT @ plan.weights, 1)
+        return torch.cat([basis, self._turned((self.y[plan.grid] - plan.offset)[..., None])], 2)
 
     @functools.cached_property
     def regression(self) -> Regression:  # type: ignore[override]
@@ -114,45 +148,67 @@ class KroneckerEvaluation(Factorization):
         with torch.inference_mode(False):
             return self._solved(self._U_turned)
 
-    def inverse_diagonal(self) -> Tensor:
-        return self._stacked(self.Q.square() @ self.D @ self.V.square().mT)
+    def inverse_blocks(self) -> Tensor:
+        """The block of K⁻¹ among each row's outputs."""
+        return (self.V * (self.Q.square() @ self.D)[:, None]) @ self.V.mT
 
     def gradient(self) -> Gradient:
-        Q, V, D, turned, grid = self.Q, self.V, self.D, self._U_turned, self.plan.grid
+        """While the plan holds the shape, each row gets its output's average gradient in the noise."""
+        V, turned, grid, held = self.V, self._U_turned, self.plan.grid, self.plan.holds_shape
 
         def between_outputs(weights: Tensor) -> Tensor:
             """The gradient in M of a term A ⊗ M of the covariance, where A has these eigenvalues."""
             weighted = (weights.sqrt()[:, None, None] * turned).transpose(0, 1).flatten(1)
-            return 0.5 * V @ (weighted @ weighted.mT - (weights @ D).diag()) @ V.mT
+            return 0.5 * V @ (weighted @ weighted.mT - (weights @ self.D).diag()) @ V.mT
 
-        by_total = 0.5 * (self.U.square().sum(1) - self.inverse_diagonal())
+        by_noise_matrix = between_outputs(torch.ones_like(self.lam))
         # The floor moves with the kernel's variance, and counts where the noise is no larger.
-        by_log_floor = by_total[grid].sum(0) * self.floor.square() / self.total
-        spread = Q @ (self.s.sqrt()[:, None] * turned).flatten(1)
-        W = torch.addmm(spread @ spread.mT, Q * (D @ self.s), Q.mT, beta=0.5, alpha=-0.5)
-        W.diagonal().add_(by_log_floor.sum() / self.linear.value.trace())
+        by_log_floor = by_noise_matrix.diagonal() * self.floor.square() / self.total
         by_B = between_outputs(self.lam) + (by_log_floor / self.B.diagonal()).diag()
         slopes = [term.coupling.derivatives() for term in (self.term, *self.noise_terms)]
-        weights = [by_B, *(between_outputs(torch.ones_like(self.lam)) for _ in self.noise_terms)]
-        by_couplings = [each.flatten(1) @ weight.flatten() for each, weight in zip(slopes, weights, strict=True)]
+        by_couplings = [each.flatten(1) @ W.flatten() for each, W in zip(slopes, (by_B, by_noise_matrix), strict=False)]
+        if held:
+            by_shape, U = torch.zeros_like(self.term.shape.bound_params()), self._solved(turned[..., -1:])
+            by_total = self._stacked(by_noise_matrix.diagonal().expand(grid.shape) / len(grid))
+        else:
+            by_shape, U = self._shape_gradient(by_log_floor.sum()), self.U
+            by_total = 0.5 * (U.square().sum(1) - self._stacked(self.inverse_blocks().diagonal(0, 1, 2)))
         information = self._average_information(slopes) if self.need is Need.CURVATURE else None
         share = self.noise / self.total[self.problem.X[:, -1].long()]
-        return Gradient(torch.cat([self.linear.pull(W), *by_couplings]), by_total * share, self.U, information)
+        return Gradient(torch.cat([by_shape, *by_couplings]), by_total * share, U, information)
+
+    def _shape_gradient(self, by_log_floor: Tensor) -> Tensor:
+        Q, spectrum = self.Q, self.plan.spectrum(self.term.shape)
+        spread = (self.U[self.plan.grid].mT @ (torch.linalg.inv(self.V).mT * self.s.sqrt())).flatten(1)
+        W = torch.addmm(spread @ spread.mT, Q * (self.D @ self.s), Q.mT, beta=0.5, alpha=-0.5)
+        W.diagonal().add_(by_log_floor / (len(Q) * spectrum.variance))
+        self._tangents = spectrum.linear.tangents() if self.need is Need.CURVATURE else []
+        return spectrum.linear.pull(W)
 
     def _average_information(self, slopes: list[Tensor]) -> Tensor:
-        """½ (∂ᵢK α)ᵀ P (∂ⱼK α), from those columns in turned coordinates."""
-        alpha, V, tangents = self._U_turned[..., -1], self.V, self.linear.tangents()
-        # Only the directions between outputs that hold signal move with the shape's parameters.
-        carried = (self.Q @ (alpha * self.s)).mT[..., None]
-        by_shape = [torch.stack([tangent.apply(column) for column in carried], 1) for tangent in tangents]
-        parts = [(self.Q.mT @ part.flatten(1)).view_as(part) for part in by_shape]
-        last = (self.noise[self.plan.grid[0]] / self.total).diag()[None]
-        for weighted, each in zip([self.lam[:, None] * alpha, alpha, alpha], [*slopes, last], strict=False):
-            parts.append((weighted @ (V.mT @ each @ V).permute(1, 2, 0).flatten(1)).unflatten(1, (len(V), -1)))
-        columns = torch.cat(parts, 2)
-        absorbed = columns.flatten(0, 1).mT @ self._U_turned[..., :-1].flatten(0, 1)
-        whitened = columns.mul_(self.D.sqrt()[..., None]).flatten(0, 1)
-        return torch.addmm(whitened.mT @ whitened, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
+        """½ (∂ᵢK α)ᵀ P (∂ⱼK α).
+
+        In turned coordinates, column j of every ∂ᵢK α is a weighted sum of the same few vectors, whose products are
+        found once. Those are α's columns, λ times them, and column j for each hyperparameter of K.
+        """
+        alpha, V, count = self._U_turned[..., -1], self.V, len(self.V)
+        size = len(self.term.shape.bound_params())
+        by_shape = alpha.new_zeros(len(alpha), count, size)
+        if not self.plan.holds_shape and size:
+            columns = (self.Q @ (alpha * self.s)).mT[..., None]
+            by_shape = torch.stack([torch.cat([t.apply(v) for t in self._tangents], 1) for v in columns], 1)
+            by_shape = (self.Q.mT @ by_shape.flatten(1)).view_as(by_shape)
+        common = torch.cat([self.lam[:, None] * alpha, alpha], 1)
+        vectors = torch.cat([by_shape.transpose(0, 1), common.expand(count, -1, -1)], 2)
+        by_B, *by_terms = [(V.mT @ each @ V).permute(2, 1, 0) for each in slopes]
+        added = (V.mT * (self.noise[self.plan.grid[0]] / self.total) @ V)[..., None]
+        by_noise = torch.cat([*by_terms, added], 2)
+        weights = alpha.new_zeros(count, size + 2 * count, size + by_B.shape[2] + by_noise.shape[2])
+        weights[:, :size, :size] = torch.eye(size, dtype=V.dtype, device=V.device)
+        weights[:, size:-count, size : size + by_B.shape[2]], weights[:, -count:, -by_noise.shape[2] :] = by_B, by_noise
+        whole = weights.flatten(0, 1).mT @ ((vectors * self.D.mT[..., None]).mT @ vectors @ weights).flatten(0, 1)
+        absorbed = weights.flatten(0, 1).mT @ (vectors.mT @ self._U_turned[..., :-1].transpose(0, 1)).flatten(0, 1)
+        return torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
 
     def posterior(self) -> Posterior:
         return KroneckerPosterior(self)
@@ -166,7 +222,6 @@ class KroneckerPosterior(Posterior):
     def __init__(self, evaluation: KroneckerEvaluation) -> None:
         super().__init__(evaluation)
         own, grid = evaluation, evaluation.plan.grid
-        del own.linear
         with torch.inference_mode(False):
             #: For each output, the weights of a query's covariances with the rows.
             self._weights, self._gains = (own.B @ own.U[grid]).transpose(0, 1).contiguous(), own.B @ own.V
@@ -224,11 +279,10 @@ class KroneckerPosterior(Posterior):
 
     def leave_one_out(self) -> Moments:
         own = self.evaluation
-        precision = own.inverse_diagonal() - linalg.outer(own.U[:, :-1])
+        precision = own.inverse_blocks().diagonal(0, 1, 2).flatten()[own.plan.order] - linalg.outer(own.U[:, :-1])
         return Moments(own.y - own.U[:, -1] / precision, 1 / precision - self._noise())
 
     def leave_sets_out(self, sets: Tensor) -> Moments:
         """The same without the rest of each user's row. Those are the only sets that it takes."""
         own = self.evaluation
-        blocks = (own.V * (own.Q.square() @ own.D)[:, None]) @ own.V.mT
-        return left_out_together(blocks, sets, own.U, own.y, self._noise())
+        return left_out_together(own.inverse_blocks(), sets, own.U, own.y, self._noise())

@@ -14,18 +14,22 @@ from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.outputs.coupling import Coupling, Terms
 from gpframe.choice.outputs.links import first_rows, noise_gains
 from gpframe.errors import FactorizationError
-from gpframe.fitting.climb import Climber
+from gpframe.fitting import newton
+from gpframe.fitting.climb import Climber, Optimum
 from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.learn import Learnt
 from gpframe.inference.map import MAP
+from gpframe.kernels.coupled import terms_of
+from gpframe.model.joint import Model
+from gpframe.model.points import Slope
 from gpframe.posterior import loo
 from gpframe.posterior.coupled import Group
 from gpframe.posterior.ensemble import Ensemble, Member
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.auto import EXACT_ROWS, Auto
-from gpframe.solvers.base import Solver
+from gpframe.solvers.base import Need, Solver
 from gpframe.solvers.exact import Exact
-from gpframe.solvers.kronecker import Kronecker, grid_of
+from gpframe.solvers.kronecker import Kronecker, KroneckerPlan, grid_of
 
 # Terms are compared on this many measurements, or with the Kronecker solver on this many rows.
 _SAMPLE, _SAMPLE_ROWS = 600, 300
@@ -35,6 +39,8 @@ _LEARNT, _LEARNT_ROWS = 2500, 1500
 _FEWEST_KRONECKER = 400
 # A climb ends when a step promises this many nats for each hyperparameter: a sixth of a standard deviation in each.
 _ENOUGH_EACH = 0.015
+# A shape from a sample of the rows is kept unless all of them promise this many more nats for each output.
+_ENOUGH_EACH_OUTPUT = 1.0
 # Coupled noise is tried if the residuals of some pair are correlated by this many nats more than chance would give.
 _NOISE_HINT = 2.0
 
@@ -90,14 +96,15 @@ class JointFit:
             rows = max(int((np.minimum(counts, caps[:, None]).sum(1) <= measurements).sum()), _SAMPLE // 20)
         return [first_rows(own, self.ranks, rows) for own in self.coupling.rows]
 
-    def _climb(
-        self, terms: Terms, logs: Logs, places: Sequence[Tensor], to_beat: float = -math.inf, last: bool = False
-    ) -> Trial:
+    def _climb(self, terms: Terms, logs: Logs, places: Sequence[Tensor], last: bool = False) -> Trial:
         request, data = self.coupling.request, self.coupling.data(places)
         model = self.coupling.model(terms, data, Kronecker() if self.is_separable else Exact(), logs)
         climber, x = Climber(model, np.random.default_rng(request.seed), request.tick), start_from(model, logs)
-        tolerance = _ENOUGH_EACH * len(x) if last else max(0.5, _ENOUGH_EACH * len(x))
-        best = climber.climb(model, x, to_beat=to_beat, tolerance=tolerance)
+        tolerance = max(_ENOUGH_EACH * len(x), 0 if last else newton.ROUGH_GAIN)
+        costly = self.is_separable and len(places[0]) > _SAMPLE_ROWS
+        best = _climb_coupling(model, x, tolerance) if costly else None
+        if best is None or not best.converged:
+            best = climber.climb(model, best.x if best else x, tolerance=tolerance)
         return Trial(terms, Candidate(Structure(model.kernel, model.likelihood, data), model, best), places)
 
     def on_sample(self, noise_shares: np.ndarray) -> Trial:
@@ -167,6 +174,30 @@ class JointFit:
             model = coupling.model(trial.terms, coupling.data(), solver, trial.candidate.logs).settled(result.x)
         fit = Fitted.of(method, Learnt(model, result), request.tick)
         return self.group(replace(fit, reasons=tuple(trial.candidate.reasons.values())))
+
+
+def _climb_coupling(model: Model, x: np.ndarray, tolerance: float) -> Optimum:
+    """With the kernel's shape held, so that one eigendecomposition serves every step.
+
+    It has converged only if moving the shape too would gain too little to be worth another.
+    """
+    plan, (low, high) = model.plan, model.space.box()
+    assert isinstance(plan, KroneckerPlan)
+    held = model.space.free < terms_of(model.kernel)[0].shape.num_params()
+    low[held] = high[held] = x[held]
+    plan.holds_shape = True
+    best = newton.maximize(model.at, x, (low, high), tolerance)
+    plan.holds_shape = False
+    slope = (point := model.at(best.x, Need.CURVATURE)).slope()
+    assert slope.information is not None
+    enough = max(_ENOUGH_EACH_OUTPUT * plan.grid.shape[1], tolerance)
+    return Optimum(best.x, point.value, promised(slope) < enough, slope.information, point)
+
+
+def promised(slope: Slope) -> float:
+    """The nats that a Newton step would gain."""
+    assert slope.information is not None
+    return float(0.5 * slope.gradient @ np.linalg.lstsq(slope.information, slope.gradient)[0])
 
 
 def left_out_scores(fit: Fitted, only: Tensor | None = None) -> np.ndarray:

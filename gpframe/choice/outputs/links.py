@@ -85,12 +85,16 @@ def _explained(fit: Fitted, places: Tensor, others: Tensor) -> tuple[np.ndarray,
     point = model.at(x)
     found = point.local.plan.at(model.kernel_logs(x), point.targets[0])
     assert isinstance(found, Factorization)
-    identity = torch.eye(len(places), dtype=others.dtype, device=others.device)
-    precision = found.solve(identity).double() - found.U[:, :-1] @ found.U[:, :-1].mT
-    others = others - others.mean(0)
+    precision, others = precision_of(found), others - others.mean(0)
     share = (found.alpha @ others).square() / (found.regression.residual * (others * (precision @ others)).sum(0))
     gains = _nats(share, len(places) - model.mean.size - 1)
     return gains, (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
+
+
+def precision_of(found: Factorization) -> Tensor:
+    """Of y, once the mean's coefficients are integrated out."""
+    identity = torch.eye(len(found.y), dtype=found.y.dtype, device=found.y.device)
+    return found.solve(identity).double() - found.U[:, :-1] @ found.U[:, :-1].mT
 
 
 def noise_gains(residuals: Tensor) -> np.ndarray:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from gpframe.choice.kernels import CLEAR
+from gpframe.choice.outputs import links
 from gpframe.choice.outputs.coupling import Coupling, Start
-from gpframe.choice.outputs.joint import JointFit, Trial, left_out_scores, observed_view
+from gpframe.choice.outputs.joint import JointFit, Trial, left_out_scores, observed_view, promised
 from gpframe.choice.outputs.links import first_rows
 from gpframe.choice.request import Request
 from gpframe.data.outputs import Table
@@ -24,7 +25,7 @@ from gpframe.posterior import loo
 from gpframe.posterior.coupled import Group
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.auto import EXACT_ROWS, Auto
-from gpframe.solvers.base import ROUNDING_MARGIN
+from gpframe.solvers.base import ROUNDING_MARGIN, Need
 from gpframe.solvers.exact import Exact
 from gpframe.solvers.factorization import Factorization
 
@@ -62,13 +63,21 @@ def on_sample(
     assert isinstance(found, Factorization)
     Y = table.Y[rows[places]][:, list(outputs)]
     Y = (Y - Y.mean(0)) / Y.std(0).clamp_min(1e-300)
-    residuals = targets.noise[:, None] * torch.stack([found.precision_times(column) for column in Y.mT], 1)
-    correlation = (Y - residuals).mT.corrcoef().nan_to_num(0).fill_diagonal_(1).numpy(force=True)
+    identity = torch.eye(len(Y), dtype=Y.dtype, device=Y.device)
+    remover = targets.noise[:, None] * links.precision_of(found)
+    residuals = remover @ Y
+    noise = residuals.square().sum(0) / remover.square().sum()
+    # Some noise passes the smoother, and would look like a part of each output's own.
+    covariance = (Y - residuals).mT.cov()
+    variances = (covariance.diagonal() - noise * (identity - remover).square().sum() / len(Y)).maximum(
+        covariance.diagonal() / 2
+    )
+    correlation = (covariance / torch.outer(*[variances.sqrt()] * 2)).nan_to_num(0).fill_diagonal_(1).numpy(force=True)
     start = Start.of(outputs, correlation, np.ones(len(outputs)))
-    noise = residuals.square().mean(0).numpy(force=True)[[outputs.index(output) for output in start.outputs]]
+    shares = noise.numpy(force=True)[[outputs.index(output) for output in start.outputs]]
     fits = [lead, *[None] * (len(outputs) - 1)]
     joint = JointFit(Coupling.of(request, table, fits, start, [None] * len(outputs)), ranks)
-    return joint, joint.on_sample(noise + np.finfo(float).tiny ** 0.5)
+    return joint, joint.on_sample(shares + np.finfo(float).tiny ** 0.5)
 
 
 def better_apart(request: Request, group: Group) -> list[int]:
@@ -77,16 +86,19 @@ def better_apart(request: Request, group: Group) -> list[int]:
     for place, output in enumerate(group.outputs):
         view = group.view(place)
         together = left_out_scores(observed_view(group, place) if group.shares_noise else view)
-        # A mode of its own must be well above the shared values, to make up for losing the others' help.
         model, x = view.model, view.result.x
         try:
-            climber = Climber(model, np.random.default_rng(request.seed), request.tick)
-            best = climber.climb(model, x, tolerance=CLEAR)
+            point = model.at(x, Need.CURVATURE)
+            gains = loo.at_one_setting(model, x, point.posteriors()).log_density.numpy(force=True) - together
+            # Left-out rows gain about as much from other hyperparameters as the likelihood does.
+            if gains.sum() + promised(point.slope()) < CLEAR:
+                continue
+            best = Climber(model, np.random.default_rng(request.seed), request.tick).climb(model, x)
             posteriors = (best.point or model.at(best.x)).posteriors()
         except FactorizationError:
             continue
         gains = loo.at_one_setting(model, best.x, posteriors).log_density.numpy(force=True) - together
-        if gains.sum() > max(CLEAR, math.sqrt(len(gains)) * gains.std()):
+        if gains.sum() > max(CLEAR, 2 * math.sqrt(len(gains)) * gains.std()):
             found.append(output)
     return found
 
