@@ -61,9 +61,11 @@ class Start:
     rank: int
     variance: np.ndarray
     loading: np.ndarray
+    #: The share of each output's variance that is noise.
+    noise: np.ndarray
 
     @classmethod
-    def of(cls, outputs: Sequence[int], correlation: np.ndarray, counts: np.ndarray) -> "Start":
+    def of(cls, outputs: Sequence[int], correlation: np.ndarray, noise: np.ndarray, counts: np.ndarray) -> "Start":
         """By a Cholesky factorisation that takes the first output first, and then the best measured or least known."""
         size, sizes, axes = len(outputs), *np.linalg.eigh(correlation)
         left = (axes * np.maximum(sizes, 0)) @ axes.T + _LEAST_OWN * np.eye(size)
@@ -81,7 +83,7 @@ class Start:
         rest = [index for index in range(size) if index not in order]
         loading = np.array(columns).T[order + rest][np.tril_indices(size, -1, len(order))]
         variance = np.array([*variances, *left.diagonal()[rest]])
-        return cls(tuple(outputs[index] for index in order + rest), len(order), variance, loading)
+        return cls(tuple(outputs[index] for index in order + rest), len(order), variance, loading, noise[order + rest])
 
 
 @dataclass(frozen=True)
@@ -187,8 +189,8 @@ class Coupling:
                 held |= {name: logs[name] for name in ("noise_var", "noise_factor")}
         return replace(model, space=space.changed(widths=widths, typical=typical).holding(held))
 
-    def first_logs(self, noise_shares: np.ndarray) -> Logs:
-        """From the lead's fit, and from the share of each output's variance that is thought to be noise."""
+    def first_logs(self) -> Logs:
+        """From the lead's fit and the rough estimates."""
         lead, start = self.lead.model, self.start
         logs = dict(named_logs(lead, self.lead.result.x))
         shift = 2 * math.log(self.spreads[0] / _spread(lead.guess))  # The lead's own fit may have another transform.
@@ -198,7 +200,7 @@ class Coupling:
         rows, columns = np.tril_indices(len(sizes), -1, start.rank)
         logs[f"{SHARED}.variance"] = np.log(start.variance * sizes**2)
         logs[f"{SHARED}.loading"] = start.loading * sizes[rows] / sizes[columns]
-        logs["noise_factor"] = np.log(noise_shares / noise_shares[0])
+        logs["noise_factor"] = np.log(start.noise / start.noise[0])
         return logs
 
     def with_own_terms(self, logs: Logs) -> Logs:
@@ -212,8 +214,9 @@ class Coupling:
         moved = {f"{OWN}.variance": own, f"{SHARED}.variance": shared + logs[f"{SHARED}.variance"][0]}
         return {**logs, **moved, "own.signal_var": signal}
 
-    def with_shared_noise(self, first: Logs, logs: Logs) -> Logs:
+    def with_shared_noise(self, logs: Logs) -> Logs:
         """From the first values again, since a fit without this term may have taken the noise for fine detail."""
+        first = self.first_logs()
         noise = np.minimum(first["noise_var"] + first["noise_factor"], logs["noise_var"] + logs["noise_factor"])
         held = {"noise_var": noise[:1] + math.log(_UNCOUPLED_NOISE), "noise_factor": noise - noise[0]}
         return {**first, **held, f"{NOISE}.variance": first["noise_var"] + first["noise_factor"]}

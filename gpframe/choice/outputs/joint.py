@@ -41,6 +41,8 @@ _FEWEST_KRONECKER = 400
 _ENOUGH_EACH = 0.015
 # A shape from a sample of the rows is kept unless all of them promise this many more nats for each output.
 _ENOUGH_EACH_OUTPUT = 1.0
+# A further term's priors lower the height of the mode by up to this many nats that its evidence gets back.
+_PRIOR_HEIGHTS = 10.0
 # Coupled noise is tried if the residuals of some pair are correlated by this many nats more than chance would give.
 _NOISE_HINT = 2.0
 
@@ -96,26 +98,28 @@ class JointFit:
             rows = max(int((np.minimum(counts, caps[:, None]).sum(1) <= measurements).sum()), _SAMPLE // 20)
         return [first_rows(own, self.ranks, rows) for own in self.coupling.rows]
 
-    def _climb(self, terms: Terms, logs: Logs, places: Sequence[Tensor], last: bool = False) -> Trial:
+    def _climb(self, terms: Terms, logs: Logs, places: Sequence[Tensor], to_beat: float = -math.inf) -> Trial:
         request, data = self.coupling.request, self.coupling.data(places)
         model = self.coupling.model(terms, data, Kronecker() if self.is_separable else Exact(), logs)
         climber, x = Climber(model, np.random.default_rng(request.seed), request.tick), start_from(model, logs)
-        tolerance = max(_ENOUGH_EACH * len(x), 0 if last else newton.ROUGH_GAIN)
+        tolerance = _ENOUGH_EACH * len(x)
         costly = self.is_separable and len(places[0]) > _SAMPLE_ROWS
         best = _climb_coupling(model, x, tolerance) if costly else None
         if best is None or not best.converged:
-            best = climber.climb(model, best.x if best else x, tolerance=tolerance)
+            best = climber.climb(model, best.x if best else x, to_beat=to_beat, tolerance=tolerance)
         return Trial(terms, Candidate(Structure(model.kernel, model.likelihood, data), model, best), places)
 
-    def on_sample(self, noise_shares: np.ndarray) -> Trial:
+    def on_sample(self) -> Trial:
+        """With the shared function alone."""
+        return self._climb(Terms(), self.coupling.first_logs(), self._places(_SAMPLE, _SAMPLE_ROWS))
+
+    def completed(self, best: Trial) -> Trial:
         """With each further term that the data clearly support, if the kernel is ours to choose."""
-        coupling, first = self.coupling, self.coupling.first_logs(noise_shares)
-        best = self._climb(Terms(), first, self._places(_SAMPLE, _SAMPLE_ROWS))
-        if not coupling.request.chooses_kernel:
+        if not (coupling := self.coupling).request.chooses_kernel:
             return best
         if self._may_share_noise(best):
             reason = "The coupled outputs' noise is correlated within a row, which fits better by {}"
-            best = self._rival(best, Terms(noise=True), coupling.with_shared_noise(first, best.candidate.logs), reason)
+            best = self._rival(best, Terms(noise=True), coupling.with_shared_noise(best.candidate.logs), reason)
         if self.is_separable:
             return best
         reason = "Each coupled output also has a part of its own, with other length scales, which fits better by {}"
@@ -133,7 +137,7 @@ class JointFit:
 
     def _rival(self, own: Trial, terms: Terms, logs: Logs, reason: str) -> Trial:
         try:
-            rival = self._climb(terms, logs, own.places)
+            rival = self._climb(terms, logs, own.places, own.candidate.best.value - _PRIOR_HEIGHTS)
         except FactorizationError:
             return own
         if not (gain := rival.candidate.evidence - own.candidate.evidence) > CLEAR:
@@ -152,7 +156,10 @@ class JointFit:
 
     def learnt(self, trial: Trial) -> Trial:
         """Climbed to the top, on as many rows as are learnt from."""
-        found = self._climb(trial.terms, trial.candidate.logs, self._places(_LEARNT, _LEARNT_ROWS), last=True)
+        places = self._places(_LEARNT, _LEARNT_ROWS)
+        if sum(map(len, places)) == len(trial.candidate.model.data):
+            return trial
+        found = self._climb(trial.terms, trial.candidate.logs, places)
         return replace(found, candidate=found.candidate.because(**trial.candidate.reasons))
 
     def finished(self, trial: Trial, method: Inference, solver: Solver) -> Group:

@@ -4,7 +4,6 @@ If output s has nothing to do with t, then s whitened by its own fitted covarian
 share R² of it that t's prediction explains is a test, and -(n/2) log(1 - R²) is its likelihood ratio in nats.
 """
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,8 +57,11 @@ def ranks_of(table: Table, seed: int) -> Tensor:
     return (rarest * len(table.X) + shuffled).argsort().argsort()
 
 
-def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[list[int]]:
-    """The sets of two or more outputs that are linked, directly or through others."""
+def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[dict[int, float]]:
+    """The sets of two or more outputs that are linked, directly or through others.
+
+    Each output comes with the nats by which its strongest link clears the bar.
+    """
     outputs = [t for t, own in alone.items() if len(own.rows) > own.fit.model.mean.size + 1 and _varies(own.fit)]
     if len(outputs) < 2:
         return []
@@ -69,9 +71,10 @@ def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[l
     gains, residuals = np.zeros((len(outputs), len(outputs))), torch.zeros_like(predicted)
     for index, (t, own) in enumerate(zip(outputs, where.split([len(places[t]) for t in outputs]), strict=True)):
         gains[index], residuals[own, index] = _explained(alone[t].fit, places[t], predicted[own])
-    gains = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals))
-    labels = connected_components(gains > _LINKED + math.log(len(outputs) - 1), directed=False)[1]
-    found = [list(itertools.compress(outputs, labels == label)) for label in range(labels.max() + 1)]
+    excess = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals)) - _LINKED - math.log(len(outputs) - 1)
+    np.fill_diagonal(excess, 0)
+    count, labels = connected_components(excess > 0, directed=False)
+    found = [{outputs[i]: float(excess[i].max()) for i in np.flatnonzero(labels == label)} for label in range(count)]
     return [group for group in found if len(group) > 1]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from gpframe.choice.kernels import CLEAR
@@ -33,6 +34,8 @@ from gpframe.solvers.factorization import Factorization
 MANY = 5
 # The outputs are smoothed on this many rows, to guess their correlations and their noise.
 _ROWS = 300
+# Outputs differ in their hyperparameters if chance would gain as much less often than this.
+_CHANCE = 0.01
 # Residuals call for a separate fit if a z score is this large. Chance gives it in one output of 10,000.
 _SIGNIFICANT = 3.7
 # That is looked for in this many rows.
@@ -73,16 +76,20 @@ def on_sample(
         covariance.diagonal() / 2
     )
     correlation = (covariance / torch.outer(*[variances.sqrt()] * 2)).nan_to_num(0).fill_diagonal_(1).numpy(force=True)
-    start = Start.of(outputs, correlation, np.ones(len(outputs)))
-    shares = noise.numpy(force=True)[[outputs.index(output) for output in start.outputs]]
+    shares = np.maximum(noise.numpy(force=True), np.finfo(float).eps ** 2)
+    start = Start.of(outputs, correlation, shares, np.ones(len(outputs)))
     fits = [lead, *[None] * (len(outputs) - 1)]
     joint = JointFit(Coupling.of(request, table, fits, start, [None] * len(outputs)), ranks)
-    return joint, joint.on_sample(shares + np.finfo(float).tiny ** 0.5)
+    return joint, joint.completed(joint.on_sample())
 
 
 def better_apart(request: Request, group: Group) -> list[int]:
-    """The outputs whose left-out rows are predicted clearly better with hyperparameters of their own."""
-    found = []
+    """The outputs that would do better with hyperparameters of their own.
+
+    One output's left-out rows can show only a large loss. So those that clearly gain nothing from the others are also
+    tested together: if the shared values suited them, their own would gain half a nat for each hyperparameter.
+    """
+    found, unhelped = [], {}
     for place, output in enumerate(group.outputs):
         view = group.view(place)
         together = left_out_scores(observed_view(group, place) if group.shares_noise else view)
@@ -91,7 +98,7 @@ def better_apart(request: Request, group: Group) -> list[int]:
             point = model.at(x, Need.CURVATURE)
             gains = loo.at_one_setting(model, x, point.posteriors()).log_density.numpy(force=True) - together
             # Left-out rows gain about as much from other hyperparameters as the likelihood does.
-            if gains.sum() + promised(point.slope()) < CLEAR:
+            if gains.sum() + promised(point.slope()) < -CLEAR:
                 continue
             best = Climber(model, np.random.default_rng(request.seed), request.tick).climb(model, x)
             posteriors = (best.point or model.at(best.x)).posteriors()
@@ -100,7 +107,10 @@ def better_apart(request: Request, group: Group) -> list[int]:
         gains = loo.at_one_setting(model, best.x, posteriors).log_density.numpy(force=True) - together
         if gains.sum() > max(CLEAR, 2 * math.sqrt(len(gains)) * gains.std()):
             found.append(output)
-    return found
+        if gains.sum() > -CLEAR:
+            unhelped[output] = best.value - point.value
+    freedom = len(unhelped) * len(x)
+    return list(unhelped) if unhelped and special.chdtrc(freedom, 2 * sum(unhelped.values())) < _CHANCE else found
 
 
 def suspects(request: Request, group: Group, ranks: Tensor) -> list[int]:

@@ -5,7 +5,7 @@ unless the joint one predicts its left-out rows about as well or better, so that
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +36,8 @@ FitAlone = Callable[[int, Inference | None], Fitted]
 
 # Joint and separate fits are compared on at most this many rows of each output.
 _COMPARED_ROWS = 1000
+# A separate fit that is ahead by this many standard errors is used, however strong the link.
+_STANDARD_ERRORS = 1.5
 # Correlations are guessed from this many rows of each output.
 _GUESS_ROWS = 300
 # An output's noise starts at no more than this share of its variance. With few rows, its own fit may be all noise.
@@ -106,35 +108,36 @@ class _Procedure:
                 if outputs[0] in apart or len(outputs := [t for t in outputs if t not in apart]) < many.MANY:
                     return []
                 joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks)
-            self._finish(joint, trial, lambda group: many.suspects(self.request, group, self.ranks))
+            self._finish(joint, trial, lambda group: dict.fromkeys(many.suspects(self.request, group, self.ranks), 0))
         except FactorizationError:
             return []
         return outputs
 
-    def _couple(self, outputs: list[int]) -> None:
-        outputs = sorted(outputs, key=lambda output: -len(self.alone(output).rows))
+    def _couple(self, linked: Mapping[int, float]) -> None:
+        outputs = sorted(linked, key=lambda output: -len(self.alone(output).rows))
         if not _can_lead(self.alone(outputs[0]).fit):
             self._note(outputs, "The kernel's variance is fixed, so {} cannot be coupled, though they are related")
             return
         counts = np.array([len(self.alone(output).rows) for output in outputs])
-        start = Start.of(outputs, self._rough_correlation(outputs), counts)
+        fits = [self.alone(output).fit for output in outputs]
+        noise = np.array([fit.model.noise_var(fit.result.x) / float(fit.model.guess.var()) for fit in fits])
+        noise = np.clip(noise, np.finfo(float).eps ** 2, max(noise[0], _MOST_NOISE))
+        start = Start.of(outputs, self._rough_correlation(outputs), noise, counts)
         fits = [self.alone(output).fit for output in start.outputs]
-        shares = np.array([fit.model.noise_var(fit.result.x) / float(fit.model.guess.var()) for fit in fits])
-        shares = np.clip(shares, np.finfo(float).eps ** 2, max(shares[0], _MOST_NOISE))
         trials = []
         # A transform that suits one output alone may bend what was a straight relation to the others.
         for transforms in dict.fromkeys([tuple(map(_plain_transform, fits)), (None,) * len(fits)]):
             if any(transforms) or not self._names_transform():
                 joint = JointFit(Coupling.of(self.request, self.table, fits, start, transforms), self.ranks)
                 try:
-                    trials.append((joint, joint.on_sample(shares)))
+                    trials.append((joint, joint.on_sample()))
                 except FactorizationError:
                     continue
         if not trials:
             self._note(outputs, "No joint model of {} could be fitted, so each has a fit of its own")
             return
         joint, trial = max(trials, key=lambda pair: _mean_score(*pair)) if len(trials) > 1 else trials[0]
-        self._finish(joint, trial, lambda group: group.outputs)
+        self._finish(joint, joint.completed(trial), lambda group: linked)
 
     def _names_transform(self) -> bool:
         given = self.request.likelihood
@@ -155,8 +158,12 @@ class _Procedure:
             found[index, :index] = found[:index, index] = each[-1, :-1].numpy(force=True)
         return found
 
-    def _finish(self, joint: JointFit, trial: Trial, doubted: Callable[[Group], Sequence[int]]) -> None:
-        """Keep the group if it serves any output. It must beat the separate fits of the ``doubted`` ones."""
+    def _finish(self, joint: JointFit, trial: Trial, doubted: Callable[[Group], Mapping[int, float]]) -> None:
+        """Keep the group if it serves any output.
+
+        It is compared with the separate fits of the ``doubted`` ones. Left-out rows are a noisy judge, so the nats of
+        evidence for an output's link count for the group too, as far as that noise reaches.
+        """
         outputs, solver = list(joint.coupling.start.outputs), joint.final_solver()
         if solver is None or (joint.is_complete and _is_series(joint.coupling.lead)):
             self.correlation[np.ix_(outputs, outputs)] = joint.at_mode(trial).correlation(trial.candidate.best.x)
@@ -166,8 +173,10 @@ class _Procedure:
             )
             return
         group = joint.finished(trial := joint.learnt(trial), self.quick, solver)
-        gains = {output: self._gains(group, output) for output in doubted(group)}
-        hurt = [t for t, gain in gains.items() if gain.sum() < -min(CLEAR, math.sqrt(len(gain)) * gain.std() / 2)]
+        support = doubted(group)
+        gains = {output: self._gains(group, output) for output in support}
+        noise = {output: _STANDARD_ERRORS * math.sqrt(len(gain)) * gain.std() for output, gain in gains.items()}
+        hurt = [output for output, gain in gains.items() if gain.sum() + min(support[output], noise[output]) < 0]
         if kept := [output for output in outputs if output not in hurt]:
             group = group if self.quick is self.method else joint.finished(trial, self.method, solver)
             self.groups.append(group)
