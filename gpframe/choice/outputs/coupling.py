@@ -64,6 +64,15 @@ class Start:
     #: The share of each output's variance that is noise.
     noise: np.ndarray
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether the outputs are to share only the kernel's shape, and keep loadings of zero."""
+        return not self.loading.any()
+
+    @classmethod
+    def independent(cls, outputs: Sequence[int], noise: np.ndarray) -> "Start":
+        return cls(tuple(outputs), 1, np.ones(len(outputs)), np.zeros(len(outputs) - 1), noise)
+
     @classmethod
     def of(cls, outputs: Sequence[int], correlation: np.ndarray, noise: np.ndarray, counts: np.ndarray) -> "Start":
         """By a Cholesky factorisation that takes the first output first, and then the best measured or least known."""
@@ -178,6 +187,7 @@ class Coupling:
         widths |= {f"{label}.variance": (_OWN_SHARE_WIDTH, 0.0) for label in (SHARED, OWN)}
         held = {name: logs[name] for name in own.fixed - space.fixed - {"noise_var"}}  # A network's weights.
         held |= {f"{OWN}.loading": np.zeros(1)} if terms.own else {}
+        held |= {f"{SHARED}.loading": np.zeros(1)} if self.start.is_independent else {}
         typical = space.typical.copy()
         if lead.likelihood.conjugate:
             widths["noise_factor"] = widths[f"{NOISE}.variance"] = widths["noise_var"]

@@ -20,9 +20,9 @@ from gpframe.solvers.factorization import Factorization
 
 # An output is tested on at most this many rows. A relation that they cannot show is too weak to help.
 _ROWS = 400
-# Two outputs are linked if that gains this many nats, which chance does once in twenty. Each further output that one
-# could be linked to raises the bar, so that the chance stays the same.
-_LINKED = 2.0
+#: Two outputs are linked if that gains this many nats, which chance does once in twenty. Each further output that one
+#: could be linked to raises the bar, so that the chance stays the same.
+LINKED = 2.0
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[d
     predicted = torch.stack([alone[t].predicted(table.X[rows]) for t in outputs], 1)
     gains, residuals = np.zeros((len(outputs), len(outputs))), torch.zeros_like(predicted)
     for index, (t, own) in enumerate(zip(outputs, where.split([len(places[t]) for t in outputs]), strict=True)):
-        gains[index], residuals[own, index] = _explained(alone[t].fit, places[t], predicted[own])
-    excess = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals)) - _LINKED - math.log(len(outputs) - 1)
+        gains[index], residuals[own, index] = _tested(alone[t].fit, places[t], predicted[own])
+    excess = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals)) - LINKED - math.log(len(outputs) - 1)
     np.fill_diagonal(excess, 0)
     count, labels = connected_components(excess > 0, directed=False)
     found = [{outputs[i]: float(excess[i].max()) for i in np.flatnonzero(labels == label)} for label in range(count)]
@@ -82,16 +82,21 @@ def _varies(fit: Fitted) -> bool:
     return bool(fit.model.guess.std() > 0)
 
 
-def _explained(fit: Fitted, places: Tensor, others: Tensor) -> tuple[np.ndarray, Tensor]:
+def _tested(fit: Fitted, places: Tensor, others: Tensor) -> tuple[np.ndarray, Tensor]:
     """The gain from each column of ``others``, and the standardised leave-one-out residuals."""
     model, x = fit.model.on(places), fit.result.x
     point = model.at(x)
     found = point.local.plan.at(model.kernel_logs(x), point.targets[0])
     assert isinstance(found, Factorization)
-    precision, others = precision_of(found), others - others.mean(0)
+    precision = precision_of(found)
+    return explained(found, precision, others), (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
+
+
+def explained(found: Factorization, precision: Tensor, others: Tensor) -> np.ndarray:
+    """The nats that y gains from each column of ``others``."""
+    others = others - others.mean(0)
     share = (found.alpha @ others).square() / (found.regression.residual * (others * (precision @ others)).sum(0))
-    gains = _nats(share, len(places) - model.mean.size - 1)
-    return gains, (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
+    return _nats(share, len(others) - found.problem.mean.size - 1)
 
 
 def precision_of(found: Factorization) -> Tensor:

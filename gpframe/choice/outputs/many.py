@@ -57,7 +57,7 @@ def candidates(request: Request, table: Table) -> list[int]:
 
 
 def on_sample(
-    request: Request, table: Table, lead: Fitted, outputs: Sequence[int], ranks: Tensor
+    request: Request, table: Table, lead: Fitted, outputs: Sequence[int], ranks: Tensor, related: bool
 ) -> tuple[JointFit, Trial]:
     """The lead's fit smooths every output, which shows how they go together."""
     places, x = first_rows(rows := table.rows_of(outputs[0]), ranks, _ROWS), lead.result.x
@@ -77,10 +77,21 @@ def on_sample(
     )
     correlation = (covariance / torch.outer(*[variances.sqrt()] * 2)).nan_to_num(0).fill_diagonal_(1).numpy(force=True)
     shares = np.maximum(noise.numpy(force=True), np.finfo(float).eps ** 2)
-    start = Start.of(outputs, correlation, shares, np.ones(len(outputs)))
+    start = Start.of(outputs, correlation, shares, shares**0) if related else Start.independent(outputs, shares)
     fits = [lead, *[None] * (len(outputs) - 1)]
     joint = JointFit(Coupling.of(request, table, fits, start, [None] * len(outputs)), ranks)
     return joint, joint.completed(joint.on_sample())
+
+
+def unlinked(group: Group) -> list[int]:
+    """The outputs that no other explains. Loadings for those would only fit chance, and so add error."""
+    evaluations = [view.model.at(view.result.x).evaluation for view in map(group.view, range(len(group.outputs)))]  # type: ignore[attr-defined]
+    smooth = torch.stack([found.y - found.noise * found.alpha for found in evaluations], 1)
+    gains = np.array([links.explained(found, links.precision_of(found), smooth) for found in evaluations])
+    np.fill_diagonal(gains, 0)
+    # The bar is for all the pairs at once, since a false link here costs two separate fits.
+    weak = np.maximum(gains, gains.T).max(1) < links.LINKED + 2 * math.log(len(gains))
+    return [output for output, alone in zip(group.outputs, weak, strict=True) if alone]
 
 
 def better_apart(request: Request, group: Group) -> list[int]:
@@ -94,20 +105,21 @@ def better_apart(request: Request, group: Group) -> list[int]:
         view = group.view(place)
         together = left_out_scores(observed_view(group, place) if group.shares_noise else view)
         model, x = view.model, view.result.x
+        optimism = len(x)  # Akaike's allowance for fitting the hyperparameters to the rows that are then left out.
         try:
             point = model.at(x, Need.CURVATURE)
             gains = loo.at_one_setting(model, x, point.posteriors()).log_density.numpy(force=True) - together
             # Left-out rows gain about as much from other hyperparameters as the likelihood does.
-            if gains.sum() + promised(point.slope()) < -CLEAR:
+            if gains.sum() + promised(point.slope()) - optimism < -CLEAR:
                 continue
             best = Climber(model, np.random.default_rng(request.seed), request.tick).climb(model, x)
             posteriors = (best.point or model.at(best.x)).posteriors()
         except FactorizationError:
             continue
         gains = loo.at_one_setting(model, best.x, posteriors).log_density.numpy(force=True) - together
-        if gains.sum() > max(CLEAR, 2 * math.sqrt(len(gains)) * gains.std()):
+        if gains.sum() - optimism > max(CLEAR, 2 * math.sqrt(len(gains)) * gains.std()):
             found.append(output)
-        if gains.sum() > -CLEAR:
+        if gains.sum() - optimism > -CLEAR:
             unhelped[output] = best.value - point.value
     freedom = len(unhelped) * len(x)
     return list(unhelped) if unhelped and special.chdtrc(freedom, 2 * sum(unhelped.values())) < _CHANCE else found

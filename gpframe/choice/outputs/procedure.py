@@ -4,6 +4,7 @@ Each output is fitted alone, and those that prove related are then fitted togeth
 unless the joint one predicts its left-out rows about as well or better, so that no output is hurt by the others.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +41,12 @@ _COMPARED_ROWS = 1000
 _STANDARD_ERRORS = 1.5
 # Correlations are guessed from this many rows of each output.
 _GUESS_ROWS = 300
+# Many outputs are tried together this often, each time without those that did not belong.
+_ATTEMPTS = 4
+# This share of many outputs may stay in their group, though they would do better alone, without misleading it.
+_FEW = 0.2
+# Unrelated outputs share a shape only to save time. With fewer rows than this, separate fits are quick anyway.
+_ROWS_TO_SHARE = 500
 # An output's noise starts at no more than this share of its variance. With few rows, its own fit may be all noise.
 _MOST_NOISE = 0.2
 
@@ -77,7 +84,7 @@ class _Procedure:
 
     def run(self) -> Outputs:
         outputs = range(len(self.table.names))
-        together = self._many()
+        together = self._many(many.candidates(self.request, self.table))
         rest = {output: self.alone(output) for output in outputs if output not in together}
         related = links.groups_of(self.table, rest, self.ranks)
         for group in related:
@@ -94,24 +101,27 @@ class _Procedure:
     def _note(self, outputs: Sequence[int], sentence: str) -> None:
         self.reasons.append(sentence.replace("{}", listed([self.table.title(output) for output in sorted(outputs)])))
 
-    def _many(self) -> Sequence[int]:
-        """Fit many outputs together without fitting each alone, if that applies, and return those that stay."""
-        if not (outputs := many.candidates(self.request, self.table)):
+    def _many(self, outputs: Sequence[int], related: bool = True, attempts: int = _ATTEMPTS) -> list[int]:
+        """Fit many outputs together without fitting each alone, if that applies, and return those that it takes.
+
+        Outputs that are not ``related`` share only the kernel's shape.
+        """
+        if len(outputs) < many.MANY or not attempts or not (related or len(self.table.X) >= _ROWS_TO_SHARE):
             return []
-        lead = self.alone(outputs[0]).fit
-        plain = not isinstance(lead.model.likelihood, Flexible) or not lead.model.likelihood.transform
-        if not (plain and _can_lead(lead)) or _is_series(lead) or lead.model.data.kept_as is not None:
+        if not _leads_many(lead := self.alone(outputs[0]).fit):
             return []
         try:
-            joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks)
-            if apart := many.better_apart(self.request, joint.at_mode(trial)):
-                if outputs[0] in apart or len(outputs := [t for t in outputs if t not in apart]) < many.MANY:
-                    return []
-                joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks)
-            self._finish(joint, trial, lambda group: dict.fromkeys(many.suspects(self.request, group, self.ranks), 0))
+            joint, trial = many.on_sample(self.request, self.table, lead, outputs, self.ranks, related)
+            if related and (alone := many.unlinked(joint.at_mode(trial))):
+                parts = [([t for t in outputs if (t not in alone) == linked], linked) for linked in (True, False)]
+                return [output for part, linked in parts for output in self._many(part, linked, attempts - linked)]
+            if len(apart := many.better_apart(self.request, joint.at_mode(trial))) > _FEW * len(outputs):
+                return self._many([output for output in outputs if output not in apart], related, attempts - 1)
+            suspects = functools.partial(many.suspects, self.request, ranks=self.ranks)
+            self._finish(joint, trial, lambda group: dict.fromkeys([*apart, *suspects(group)], 0))
         except FactorizationError:
             return []
-        return outputs
+        return list(outputs)
 
     def _couple(self, linked: Mapping[int, float]) -> None:
         outputs = sorted(linked, key=lambda output: -len(self.alone(output).rows))
@@ -182,10 +192,12 @@ class _Procedure:
             self.groups.append(group)
             self.served.update(kept)
             gain = float(sum(gains[output].sum() for output in kept if output in gains))
-            better = f", which predicts left-out values better by {nats(gain)}" * (
-                len(gains) == len(outputs) and gain > 0
-            )
-            self._note(outputs, "There is a joint model of {}" + better)
+            if joint.coupling.start.is_independent:
+                self._note(outputs, "The kernel's shape is shared by {}, though they are not related")
+            elif len(gains) == len(outputs) and gain > 0:
+                self._note(outputs, f"There is a joint model of {{}}, which predicts better by {nats(gain)}")
+            else:
+                self._note(outputs, "There is a joint model of {}")
         if hurt:
             self._note(hurt, "A fit of its own predicts better for {}, and is used")
         self.correlation[np.ix_(outputs, outputs)] = group.correlation(group.fit.result.x)
@@ -200,6 +212,12 @@ class _Procedure:
 def _can_lead(fit: Fitted) -> bool:
     """Whether the size of its kernel is free, as the other outputs need it to be."""
     return scales.amplitude_entries(fit.model.kernel, fit.model.space.free_slots) is not None
+
+
+def _leads_many(fit: Fitted) -> bool:
+    """If one typical output needs a transform, a time-series model or merged rows, so may all the others."""
+    transformed = fit.model.likelihood.transforms_y or fit.model.data.kept_as is not None
+    return _can_lead(fit) and not (transformed or _is_series(fit))
 
 
 def _is_series(fit: Fitted) -> bool:
