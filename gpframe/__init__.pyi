@@ -37,6 +37,7 @@ from .kernels.base import Kernel as Kernel
 from .kernels.compose import ProductKernel as ProductKernel
 from .kernels.compose import Scale as Scale
 from .kernels.compose import SumKernel as SumKernel
+from .kernels.coregion import Coregion as Coregion
 from .kernels.linear import Constant as Constant
 from .kernels.linear import Linear as Linear
 from .kernels.linear import RBFLinear as RBFLinear

@@ -1,7 +1,8 @@
 """Which outputs are related, as their separate fits show.
 
-If output s has nothing to do with t, then s whitened by its own fitted covariance points in a random direction. So the
-share R² of it that t's prediction explains is a test, and -(n/2) log(1 - R²) is its likelihood ratio in nats.
+There are two tests, each in nats. If output s has nothing to do with t, then s whitened by its own fitted covariance
+points in a random direction, and t's prediction explains only a small share R² of it: -(n/2) log(1 - R²). That holds
+even if the fit of s is all noise. The other is a Bayes factor for t's prediction replacing part of s's kernel.
 """
 
 import math
@@ -14,8 +15,10 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from gpframe.data.outputs import Table
+from gpframe.model.joint import Model
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Uncertainty
+from gpframe.solvers.exact import Exact
 from gpframe.solvers.factorization import Factorization
 
 # An output is tested on at most this many rows. A relation that they cannot show is too weak to help.
@@ -23,6 +26,10 @@ _ROWS = 400
 #: Two outputs are linked if that gains this many nats, which chance does once in twenty. Each further output that one
 #: could be linked to raises the bar, so that the chance stays the same.
 LINKED = 2.0
+# The shares of an output's own kernel that may be left once another output explains the rest.
+_KEPT = (0.6, 0.2, 0.03, 0.002)
+# The tests add this share of y's variance to its noise, so that rounding cannot pass for evidence.
+_LEAST_NOISE = 1e-8
 
 
 @dataclass(frozen=True)
@@ -82,21 +89,50 @@ def _varies(fit: Fitted) -> bool:
     return bool(fit.model.guess.std() > 0)
 
 
+def evaluated(model: Model, x: np.ndarray) -> Factorization:
+    """The exact solver's work on y or, for another likelihood, on the normal observations that stand for it."""
+    targets = model.targets(x) if model.likelihood.conjugate else model.at(x).targets[0]
+    found = model.with_mean_at(x).plan.at(model.kernel_logs(x), targets)
+    assert isinstance(found, Factorization)
+    return found
+
+
 def _tested(fit: Fitted, places: Tensor, others: Tensor) -> tuple[np.ndarray, Tensor]:
     """The gain from each column of ``others``, and the standardised leave-one-out residuals."""
-    model, x = fit.model.on(places), fit.result.x
-    point = model.at(x)
-    found = point.local.plan.at(model.kernel_logs(x), point.targets[0])
-    assert isinstance(found, Factorization)
+    found = evaluated(model := fit.model.on(places, Exact()), fit.result.x)
     precision = precision_of(found)
-    return explained(found, precision, others), (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
-
-
-def explained(found: Factorization, precision: Tensor, others: Tensor) -> np.ndarray:
-    """The nats that y gains from each column of ``others``."""
     others = others - others.mean(0)
     share = (found.alpha @ others).square() / (found.regression.residual * (others * (precision @ others)).sum(0))
-    return _nats(share, len(others) - found.problem.mean.size - 1)
+    gains = np.maximum(_nats(share, len(places) - model.mean.size - 1), Replacing(found).gains(others.mT[..., None]))
+    return gains, (found.alpha / precision.diagonal().sqrt()).nan_to_num(0, 0, 0)
+
+
+class Replacing:
+    """The evidence for y = Hβ + √c f + noise against y = f + noise, for a fitted f and some other columns H."""
+
+    def __init__(self, found: Factorization) -> None:
+        X, noise = found.problem.X, found.noise + _LEAST_NOISE * found.problem.mean.variance
+        sizes, axes = torch.linalg.eigh(found.kernel.matrix(X, X) / torch.outer(noise.sqrt(), noise.sqrt()))
+        self.smooth, self.turn = found.y - found.noise * found.alpha, axes.mT / noise.sqrt()
+        self.kept = X.new_tensor([1.0, *_KEPT])[:, None]
+        self.precisions = 1 / (self.kept * sizes.relu() + 1)
+        residual = found.y - found.problem.mean.basis(X) @ found.regression.coefficients
+        self.y, self.level = self.turn @ residual, self.turn.sum(1, keepdim=True) * residual.square().mean().sqrt()
+
+    def gains(self, others: Tensor) -> np.ndarray:
+        """For each set of columns in ``others``, which is shaped (sets, rows, columns)."""
+        size = self.smooth.std() / math.sqrt(others.shape[2])
+        H = self.turn @ ((others - others.mean(1, keepdim=True)) * (size / others.std(1, keepdim=True))).nan_to_num(
+            0, 0, 0
+        )
+        H = H * (1 - self.kept).sqrt()[..., None, None]
+        H = torch.cat([H, self.level.expand(*H.shape[:-1], 1)], -1)
+        weighted = (H * self.precisions[:, None, :, None]).mT
+        root = torch.linalg.cholesky_ex(weighted @ H + torch.eye(H.shape[-1], dtype=H.dtype, device=H.device)).L
+        score = torch.linalg.solve_triangular(root, weighted @ self.y[:, None], upper=False)
+        alone = 0.5 * (self.precisions.log().sum(1) - self.precisions @ self.y.square())
+        each = alone[:, None] + 0.5 * score.square().sum((2, 3)) - root.diagonal(0, 2, 3).log().sum(2)
+        return (each[1:].logsumexp(0) - math.log(len(_KEPT)) - each[0]).nan_to_num(0, 0, 0).numpy(force=True)
 
 
 def precision_of(found: Factorization) -> Tensor:

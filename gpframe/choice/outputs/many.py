@@ -28,7 +28,6 @@ from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.auto import EXACT_ROWS, Auto
 from gpframe.solvers.base import ROUNDING_MARGIN, Need
 from gpframe.solvers.exact import Exact
-from gpframe.solvers.factorization import Factorization
 
 #: With fewer outputs than this, a separate fit of each costs little and says more.
 MANY = 5
@@ -61,13 +60,11 @@ def on_sample(
 ) -> tuple[JointFit, Trial]:
     """The lead's fit smooths every output, which shows how they go together."""
     places, x = first_rows(rows := table.rows_of(outputs[0]), ranks, _ROWS), lead.result.x
-    point = (model := lead.model.on(places)).at(x)
-    found = point.local.plan.at(model.kernel_logs(x), targets := point.targets[0])
-    assert isinstance(found, Factorization)
+    found = links.evaluated(lead.model.on(places, Exact()), x)
     Y = table.Y[rows[places]][:, list(outputs)]
     Y = (Y - Y.mean(0)) / Y.std(0).clamp_min(1e-300)
     identity = torch.eye(len(Y), dtype=Y.dtype, device=Y.device)
-    remover = targets.noise[:, None] * links.precision_of(found)
+    remover = found.noise[:, None] * links.precision_of(found)
     residuals = remover @ Y
     noise = residuals.square().sum(0) / remover.square().sum()
     # Some noise passes the smoother, and would look like a part of each output's own.
@@ -85,13 +82,16 @@ def on_sample(
 
 def unlinked(group: Group) -> list[int]:
     """The outputs that no other explains. Loadings for those would only fit chance, and so add error."""
-    evaluations = [view.model.at(view.result.x).evaluation for view in map(group.view, range(len(group.outputs)))]  # type: ignore[attr-defined]
-    smooth = torch.stack([found.y - found.noise * found.alpha for found in evaluations], 1)
-    gains = np.array([links.explained(found, links.precision_of(found), smooth) for found in evaluations])
-    np.fill_diagonal(gains, 0)
-    # The bar is for all the pairs at once, since a false link here costs two separate fits.
-    weak = np.maximum(gains, gains.T).max(1) < links.LINKED + 2 * math.log(len(gains))
-    return [output for output, alone in zip(group.outputs, weak, strict=True) if alone]
+    views = map(group.view, range(len(group.outputs)))
+    tests = [links.Replacing(links.evaluated(view.model, view.result.x)) for view in views]
+    smooth, found = torch.stack([test.smooth for test in tests], 1), []
+    for place, (output, test) in enumerate(zip(group.outputs, tests, strict=True)):
+        others = torch.cat([smooth[:, :place], smooth[:, place + 1 :]], 1)
+        # Any one of the others may explain it, or all of them together.
+        singly = test.gains(others.mT[..., None]).max() - math.log(len(tests))
+        if max(singly, test.gains(others[None])[0]) < links.LINKED:
+            found.append(output)
+    return found
 
 
 def better_apart(request: Request, group: Group) -> list[int]:

@@ -118,7 +118,7 @@ class _Procedure:
             if len(apart := many.better_apart(self.request, joint.at_mode(trial))) > _FEW * len(outputs):
                 return self._many([output for output in outputs if output not in apart], related, attempts - 1)
             suspects = functools.partial(many.suspects, self.request, ranks=self.ranks)
-            self._finish(joint, trial, lambda group: dict.fromkeys([*apart, *suspects(group)], 0))
+            self._finish(joint, trial, lambda group: dict.fromkeys([*apart, *suspects(group)], CLEAR))
         except FactorizationError:
             return []
         return list(outputs)
@@ -172,7 +172,8 @@ class _Procedure:
         """Keep the group if it serves any output.
 
         It is compared with the separate fits of the ``doubted`` ones. Left-out rows are a noisy judge, so the nats of
-        evidence for an output's link count for the group too, as far as that noise reaches.
+        evidence for an output's link count for the group too, as far as that noise reaches. The two together must
+        be clear.
         """
         outputs, solver = list(joint.coupling.start.outputs), joint.final_solver()
         if solver is None or (joint.is_complete and _is_series(joint.coupling.lead)):
@@ -186,7 +187,9 @@ class _Procedure:
         support = doubted(group)
         gains = {output: self._gains(group, output) for output in support}
         noise = {output: _STANDARD_ERRORS * math.sqrt(len(gain)) * gain.std() for output, gain in gains.items()}
-        hurt = [output for output, gain in gains.items() if gain.sum() + min(support[output], noise[output]) < 0]
+        hurt = [
+            output for output, gain in gains.items() if gain.sum() + min(support[output] - CLEAR, noise[output]) < 0
+        ]
         if kept := [output for output in outputs if output not in hurt]:
             group = group if self.quick is self.method else joint.finished(trial, self.method, solver)
             self.groups.append(group)
