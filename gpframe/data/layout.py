@@ -65,6 +65,11 @@ class Column:
     entries: frozenset[sequences.Entry] = field(default=frozenset(), compare=False, repr=False)
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether its values lie along an axis, as numbers and dates do."""
+        return self.kind not in ("category", "sequence")
+
+    @property
     def width(self) -> int:
         return len(self.categories) + 1 + bool(self.flag)
 
@@ -322,7 +327,7 @@ def describe_column(name: Hashable, series: Any, what: str) -> Column:
     if len(categories) > MAX_CATEGORIES:
         raise InputError(
             f"Column {name!r} of {what} has {len(categories):,} distinct values, and a category may have at most "
-            f"{MAX_CATEGORIES:,}. Drop it if it is an identifier"
+            f"{MAX_CATEGORIES:,}. Drop it if it is an identifier. If it holds sequences, give it a sequence kernel"
         )
     if isinstance(series.dtype, pd.CategoricalDtype):  # A kernel that asks for codes gets them in its own order.
         categories = tuple(present.sort_values().astype(str).unique())

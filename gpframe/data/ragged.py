@@ -1,5 +1,6 @@
 """Read a column of strings or arrays from a list, an object array, a Series or a zero-padded array."""
 
+import os
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from gpframe.data.inputs import LARGEST_VALUE, to_host
 from gpframe.data.sequences import Entry, entry_of
+from gpframe.data.streams import open_array
 from gpframe.errors import InputError, InputTypeError
 
 _ARRAYS = (np.ndarray, Tensor, list, tuple)
@@ -39,9 +41,10 @@ def holds_sequences(X: Any) -> bool:
 
 def is_one_column(X: Any) -> bool:
     """The same where sequences are expected, so that any list, flat array or 3-D array is a column of them."""
-    if isinstance(X, list | tuple):  # Unless its rows hold text or arrays, as those of a table of sequences do.
-        return not (len(X) and isinstance(X[0], list | tuple) and any(map(_is_text_or_array, X[0])))
-    return isinstance(X, str) or (isinstance(X, Tensor | np.ndarray) and X.ndim in (1, 3))
+    if isinstance(X, list | tuple):  # Unless it is a table, whose rows are equally long and hold text or arrays.
+        widths = {len(row) if isinstance(row, list | tuple) else None for row in X}
+        return None in widths or len(widths) != 1 or not any(map(_is_text_or_array, X[0]))
+    return isinstance(X, str | os.PathLike) or (isinstance(X, Tensor | np.ndarray) and X.ndim in (1, 3))
 
 
 def _is_text_or_array(cell: Any) -> bool:
@@ -52,6 +55,8 @@ def as_series(X: Any, what: str) -> Any:
     """One column of sequences as a Series. Those of a 3-D array lose the positions of zeros at their ends."""
     import pandas as pd
 
+    if isinstance(X, os.PathLike) or (isinstance(X, str) and X.endswith(".npy")):
+        X = open_array(X, what)
     if isinstance(X, str):
         raise InputTypeError(f"{what} is one string, but must hold one for each row. Put it in a list")
     if isinstance(X, Tensor | np.ndarray) and X.ndim == 3:

@@ -166,6 +166,8 @@ class Kernel(Component):
 
     def sequence_columns(self, names: Sequence[Hashable]) -> set[int]:
         """Which columns of a table with these names a sequence kernel would see."""
+        if not any(node._needs_sequences for node in self.walk()):
+            return set()
         places = list(range(len(names)))
         if self.columns is not None:
             places = Layout(tuple(map(Column, names))).select(self.columns)[1]

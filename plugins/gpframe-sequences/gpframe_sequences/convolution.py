@@ -17,7 +17,7 @@ import gpframe as gp
 from gpframe.data.sequences import Sequences
 from gpframe.kernels.sequences import SequenceKernel
 from gpframe_sequences.slopes import differentiable
-from gpframe_sequences.windows import BLANK, Windows
+from gpframe_sequences.windows import BLANK, Windows, spread
 
 # The power of a sequence's number of windows that its sum is divided by.
 _POWERS = {"none": 0.0, "sqrt": 0.5, "full": 1.0}
@@ -94,8 +94,7 @@ class Convolution(SequenceKernel):
         return sums[:, :count] * self._weights(windows)[:, None]
 
     def typical_length(self, A: Sequences) -> float:
-        """At this length, two random windows are about √2 length scales apart."""
-        return self._windows(A[:: len(A) // _SAMPLE_WINDOWS + 1]).spread(_SAMPLE_WINDOWS) or 1.0
+        return spread(self._windows(A[:: len(A) // _SAMPLE_WINDOWS + 1]).sample(_SAMPLE_WINDOWS))
 
     def cost(self, A: Sequences) -> float:
         return float(len(self._windows(A))) ** 2

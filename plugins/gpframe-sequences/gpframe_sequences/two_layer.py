@@ -12,7 +12,7 @@ import gpframe as gp
 from gpframe.data.sequences import Sequences
 from gpframe.kernels.sequences import SequenceKernel
 from gpframe_sequences.convolution import WidthSetting, squared_distances
-from gpframe_sequences.windows import Windows
+from gpframe_sequences.windows import Windows, spread
 
 # This many filters are applied at a time, so that a block of their responses stays in the processor's cache.
 _FILTERS = 256
@@ -57,7 +57,7 @@ class Conv1dTwoLayer(SequenceKernel):
         return torch.cat([phase.cos(), phase.sin()], 1)[:, :count] * (2 * self.signal_var).sqrt()
 
     def typical_length(self, A: Sequences) -> float:
-        return float(self.pooled(A[:: len(A) // _SAMPLE + 1]).var(0, correction=0).sum().sqrt()) or 1.0
+        return spread(self.pooled(A[:: len(A) // _SAMPLE + 1]))
 
 
 @functools.lru_cache(maxsize=2)

@@ -104,10 +104,9 @@ class Windows:
         """Distinct windows as rows of numbers. Text is one-hot in its own letters."""
         return self._table[self.letters[span]].flatten(1)
 
-    def spread(self, most: int) -> float:
-        """The root of the windows' total variance, from at most about this many of them."""
-        sample = torch.from_numpy(self._which[:: len(self._which) // most + 1]).to(self.device)
-        return float(self.vectors(sample).var(0, correction=0).sum().sqrt())
+    def sample(self, most: int) -> Tensor:
+        """At most this many windows as rows of numbers, repeats included."""
+        return self.vectors(torch.from_numpy(self._which[:: len(self._which) // most + 1]).to(self.device))
 
     def projections(self, seed: int, scales: Tensor, most: int) -> Iterator[tuple[slice, Callable[[slice], Tensor]]]:
         """Normal directions with these scales, ``most`` at a time: their span, and the windows' products with them."""
@@ -125,6 +124,12 @@ class Windows:
         table = torch.nn.functional.pad(normals, (0, 0, 0, 1)).flatten(0, 1).contiguous()
         offsets = len(self.symbols) * torch.arange(self.width, device=self.device)
         return lambda span: embedding_bag(self.letters[span] + offsets, table, mode="sum")
+
+
+def spread(rows: Tensor) -> float:
+    """The root of the rows' total variance, or 1 if all are equal. Two rows are about √2 times this far apart."""
+    rows = rows - rows[0]
+    return float((rows - rows.mean(0)).norm()) / len(rows) ** 0.5 or 1.0
 
 
 @functools.lru_cache(maxsize=4)
