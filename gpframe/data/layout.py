@@ -20,6 +20,8 @@ from gpframe.errors import InputError, InputTypeError, unknown, warn
 
 # More distinct values than this make an identifier, not a category.
 MAX_CATEGORIES = 1000
+#: The fields of a column that hold sequences. A model file has them as tensors, and not in its header.
+OWNED = ("entries", "added")
 # Text such as 1,5 or 12 kg or CHF 9.50 or 3/4/2020 or 4 Mar 2020 or 2020-W05, which would make poor categories.
 QUANTITY = re.compile(
     r"[\s\-−+$€£(<>]*\d[\d\W]*([eE][-+]?\d+|[ap]m)?|-?\d+([.,]\d+\s*|\s+)\S{1,8}|\d{4}-?[wm]\d+"
@@ -61,8 +63,9 @@ class Column:
     period: str | None = field(default=None, compare=False)
     #: For sequences that are arrays, their number of channels.
     channels: int = 0
-    #: The training sequences, which last as long as this column does. A model file holds them as tensors.
+    #: The sequences of the fit, and those that updates have added. They last as long as this column does.
     entries: frozenset[sequences.Entry] = field(default=frozenset(), compare=False, repr=False)
+    added: frozenset[sequences.Entry] = field(default=frozenset(), compare=False, repr=False)
 
     @property
     def is_ordered(self) -> bool:
@@ -89,7 +92,7 @@ class Layout:
         names = list(frame.columns) if _is_frame(table) else [None] * frame.shape[1]
         layout = cls(tuple(describe_column(name, frame.iloc[:, i], what) for i, name in enumerate(names)))
         matrix = layout.read(frame, what, "the model", allow_nan=allow_nan)
-        return layout.including(matrix), matrix
+        return layout.including(matrix, "entries"), matrix
 
     @functools.cached_property
     def sources(self) -> list[int]:
@@ -118,24 +121,31 @@ class Layout:
         """The place of each column of sequences among the numbers."""
         return [self.sources.index(index) for index in self.sequence_columns]
 
-    def including(self, X: Tensor) -> "Layout":
-        """The same layout, which also owns the sequences of these rows."""
-        found = (sequences.entries_at(X[:, place]) for place in self.keys)
-        return self._with_entries(dict(zip(self.sequence_columns, found, strict=True)))
-
-    def _with_entries(self, added: Mapping[int, Collection[sequences.Entry]]) -> "Layout":
-        columns = (replace(c, entries=c.entries.union(added.get(i, ()))) for i, c in enumerate(self.columns))
-        return replace(self, columns=tuple(columns)) if added else self
+    def including(self, X: Tensor, group: str = "added") -> "Layout":
+        """The same layout, which also owns the sequences of these rows, in this field of their columns."""
+        columns = list(self.columns)
+        for index, place in zip(self.sequence_columns, self.keys, strict=True):
+            new = frozenset(sequences.entries_at(X[:, place])) - columns[index].entries
+            columns[index] = replace(columns[index], **{group: getattr(columns[index], group) | new})
+        return replace(self, columns=tuple(columns)) if self.keys else self
 
     def stored(self) -> dict[str, Tensor]:
         """The sequences that it owns, as the tensors of a model file."""
-        packs = {index: sequences.packed(self.columns[index].entries) for index in self.sequence_columns}
-        return {f"sequences/{index}/{name}": tensor for index, pack in packs.items() for name, tensor in pack.items()}
+        return {
+            f"sequences/{index}/{group}/{name}": tensor
+            for index, group in itertools.product(self.sequence_columns, OWNED)
+            if (entries := getattr(self.columns[index], group))
+            for name, tensor in zip(("values", "ends"), sequences.packed(entries), strict=True)
+        }
 
     def restored(self, tensors: Mapping[str, Tensor]) -> "Layout":
         """With the sequences that :meth:`stored` put among these tensors."""
-        names = {index: [f"sequences/{index}/{name}" for name in ("values", "ends")] for index in self.sequence_columns}
-        return self._with_entries({i: sequences.unpacked(*(tensors[name] for name in own)) for i, own in names.items()})
+        columns = list(self.columns)
+        for index, group in itertools.product(self.sequence_columns, OWNED):
+            if (values := tensors.get(f"sequences/{index}/{group}/values")) is not None:
+                found: Any = sequences.unpacked(values, tensors[f"sequences/{index}/{group}/ends"])
+                columns[index] = replace(columns[index], **{group: found})
+        return replace(self, columns=tuple(columns))
 
     def centre(self, X: Tensor) -> Tensor:
         """The average row, shaped (1, count). Sequences have no average, so it has the first row's."""

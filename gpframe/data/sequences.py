@@ -108,14 +108,19 @@ class Sequences(Sequence):
         return [entry.derived[name] for entry in self._entries]
 
 
-def packed(entries: Iterable[Entry]) -> dict[str, Tensor]:
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    """By key, which is as good as a shuffle, and is the same in every process."""
+    return sorted(entries, key=lambda entry: entry.key)
+
+
+def packed(entries: Iterable[Entry]) -> tuple[Tensor, Tensor]:
     """Distinct sequences of one kind as two tensors: all their UTF-8 bytes or positions, and where each ends."""
-    values = [entry.value for entry in sorted(entries, key=lambda entry: entry.key)]
+    values = [entry.value for entry in in_order(entries)]
     arrays = [np.frombuffer(v.encode("utf-8", "surrogatepass"), np.uint8) if isinstance(v, str) else v for v in values]
     joined = np.concatenate(arrays)
     if joined.ndim == 2 and np.isin(joined, (0, 1)).all() and not np.signbit(joined).any():
         joined = joined.astype(np.uint8)  # One-hot arrays take an eighth of the space.
-    return {"values": torch.from_numpy(joined), "ends": torch.from_numpy(np.cumsum([len(a) for a in arrays]))}
+    return torch.from_numpy(joined), torch.from_numpy(np.cumsum([len(array) for array in arrays]))
 
 
 def unpacked(values: Tensor, ends: Tensor) -> frozenset[Entry]:

@@ -14,7 +14,7 @@ import pyro.distributions
 import torch
 from torch.distributions import Distribution, Transform
 
-from gpframe.data.layout import Column
+from gpframe.data.layout import OWNED, Column
 from gpframe.errors import InputError, ModelFileError, PluginError, warn
 from gpframe.inference.methods import METHODS
 from gpframe.likelihoods.noise import Noise, NoiseCurve
@@ -75,8 +75,7 @@ def encode(value: Any) -> Any:
         case Distribution():
             return _encode_prior(value)
     if _RECORDS.get(type(value).__name__) is type(value):
-        # A column's sequences are stored as tensors.
-        fields = [f for f in dataclasses.fields(value) if not (isinstance(value, Column) and f.name == "entries")]
+        fields = [f for f in dataclasses.fields(value) if not (isinstance(value, Column) and f.name in OWNED)]
         return [type(value).__name__, encode({f.name: getattr(value, f.name) for f in fields})]
     raise ModelFileError(f"a {type(value).__name__} cannot be stored without pickle")
 

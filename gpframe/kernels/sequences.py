@@ -1,17 +1,20 @@
 """The base class of kernels on strings and on arrays of any length."""
 
+import copy
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.data import ragged
 from gpframe.data.layout import Layout
-from gpframe.data.sequences import Sequences, entries_at
+from gpframe.data.sequences import Entry, Sequences, entries_at, in_order
 from gpframe.errors import InputError, InputTypeError, PluginError
 from gpframe.kernels import tangents
 from gpframe.kernels.base import Kernel
@@ -21,6 +24,10 @@ from gpframe.kernels.tangents import Linearization, Tangent
 
 # The default variances are read off square blocks of this many sequences.
 _VARIANCE_BLOCK = 16
+# This share of the landmarks' variances is added to them, so that a long length scale leaves their matrix invertible.
+_JITTER = 1e-6
+# A tile of a large matrix has about this many rows and columns, and windows that repeat save work only within it.
+_TILE_ROWS = 500
 # This many random features give a variance to within about a tenth.
 _ROUGH_FEATURES = 256
 
@@ -42,8 +49,10 @@ class SequenceKernel(Kernel):
 
     takes_sequences = True
     _needs_sequences = True
-    _left_open = ("compare", "check_sequences", "typical_length", "cost", "example_sequences")
+    _left_open = ("compare", "check_sequences", "typical_length", "cost", "landmarks", "example_sequences")
     _approximation: _Approximation | None = None
+    #: Once resolved, the landmarks by the most that were asked for. All its copies share them.
+    _landmarks: dict[int, list[Entry]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if type(self).compare is SequenceKernel.compare:
@@ -69,6 +78,14 @@ class SequenceKernel(Kernel):
         """
         raise NotImplementedError
 
+    def landmarks(self, A: Sequences, most: int) -> Sequence[Any]:
+        """At most this many short sequences that explain much of these training ones, such as their commonest windows.
+
+        Optional: the covariances with them become exact features, and the random ones only make up what is left.
+        No hyperparameter may enter the choice.
+        """
+        return []
+
     def check_sequences(self, A: Sequences) -> None:
         """Raise ``ValueError`` for sequences that the formula is not defined on. Optional."""
 
@@ -88,6 +105,11 @@ class SequenceKernel(Kernel):
         return ["".join(rng.choice(list("ACGT"), length)) for length in rng.integers(1, 12, count)]
 
     # What solvers and models use.
+
+    def resolved(self, layout: Layout) -> Self:
+        twin = super().resolved(layout)
+        twin._landmarks = {}
+        return twin
 
     def _require_usable(self, layout: Layout) -> None:
         names = [layout.columns[index].name for index in layout.sequence_columns]
@@ -149,11 +171,34 @@ class SequenceKernel(Kernel):
         return "random_features" in cls._trusted and cls.random_features is not SequenceKernel.random_features
 
     def _terms(self, seen: Select) -> list[Term]:
-        return [(Sampled(self._sampled, seen),)] if self.has_features() else super()._terms(seen)
+        return [(Sampled(self._sampled, seen, self._feature_map),)] if self.has_features() else super()._terms(seen)
 
     def _sampled(self, X: Tensor, rng: np.random.Generator, count: int) -> Tensor:
         found = self.random_features(self.sequences(X), rng, count)
         return self._checked(found, "random_features", (X.numel(), count))
+
+    def _feature_map(self, rng: np.random.Generator, count: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """Nyström's features on the landmarks, and random features less the part that those explain."""
+        if (most := count // 2) not in self._landmarks:
+            column = self.layout.columns[0]
+            found = self.landmarks(Sequences(in_order(column.entries), device), most)[:most]
+            self._landmarks[most] = ragged.read(found, "landmarks", column.channels) if len(found) else []
+        Z = torch.tensor([entry.key for entry in self._landmarks[most]], dtype=torch.float64, device=device)
+
+        def random(X: Tensor) -> Tensor:
+            return self._sampled(X, copy.deepcopy(rng), count - len(Z)) / (count - len(Z)) ** 0.5
+
+        if not len(Z):
+            return random
+        K = self._compared(Z, Z)
+        L = linalg.cholesky(K + torch.diag(_JITTER * K.diagonal()))
+        explained = torch.linalg.solve_triangular(L, random(Z), upper=False)
+
+        def features(X: Tensor) -> Tensor:
+            exact = torch.linalg.solve_triangular(L, self._compared(Z, X[:, 0]), upper=False).mT
+            return torch.cat([exact, torch.addmm(random(X), exact, explained, alpha=-1)], 1)
+
+        return features
 
     def _features(self, X: Tensor) -> Tensor:
         assert self._approximation is not None
@@ -202,10 +247,7 @@ def sequence_parts(kernel: Kernel) -> list[SequenceKernel]:
 
 
 def approximated(kernel: Kernel, count: int, seed: int) -> Kernel:
-    """A copy in which random features stand in for each sequence kernel that has them. Other parts stay exact.
-
-    The features solver draws the same features for a sequence kernel on its own.
-    """
+    """A copy in which random features stand in for each sequence kernel that has them. Other parts stay exact."""
     twin = kernel.copy()
     for index, node in enumerate(sequence_parts(twin)):
         if node.has_features():
@@ -219,5 +261,7 @@ def roughly(kernel: Kernel) -> Kernel:
 
 
 def exact_cost(kernel: Kernel, X: Tensor) -> float:
-    """The sum of its sequence kernels' :meth:`SequenceKernel.cost` on these rows."""
-    return sum(node.cost(node.sequences(seen)) for node, seen in kernel.visit(X) if isinstance(node, SequenceKernel))
+    """The :meth:`SequenceKernel.cost` of its sequence kernels' matrices on these rows, which are made in tiles."""
+    tile = X[:: math.ceil(len(X) / _TILE_ROWS)]
+    costs = [node.cost(node.sequences(seen)) for node, seen in kernel.visit(tile) if isinstance(node, SequenceKernel)]
+    return sum(costs) * (len(X) / len(tile)) ** 2

@@ -49,10 +49,16 @@ class Finite:
 
 @dataclass(frozen=True)
 class Sampled:
-    """A factor that is the mean of φ(x)φ(x') over random features, which it draws itself from a generator."""
+    """A factor that is the mean of φ(x)φ(x') over random features, which it draws itself from a generator.
+
+    Attributes:
+        features: From rows, a generator and a count, that many features. Each is unbiased on its own.
+        alone: Where no other factor is random, this gives a map to features whose dot products are the closer.
+    """
 
     features: Callable[[Tensor, np.random.Generator, int], Tensor]
     select: Select
+    alone: Callable[[np.random.Generator, int, torch.device], Callable[[Tensor], Tensor]]
 
 
 #: A product of factors. A kernel is a sum of these.

@@ -125,13 +125,14 @@ class BasisPlan(Plan):
         self.floor = rounding_floor(problem.rows**2 / size, problem.dtype) * problem.mean.variance
         self.chunk = linalg.chunk_rows(size, problem.X.device)
         self._last: tuple[list[float], Targets, Sums] | None = None
+        self._basis: tuple[list[float], Basis] | None = None
         self._features: tuple[list[float], list[tuple[Tensor, Tensor]]] | None = None
 
     @abstractmethod
     def basis(self, kernel: Kernel) -> Basis: ...
 
     def clear_cache(self) -> None:
-        self._last = self._features = None
+        self._last = self._features = self._basis = None
 
     def finish(self, posterior: "BasisPosterior") -> Posterior:
         return posterior
@@ -206,7 +207,10 @@ class BasisPlan(Plan):
 
     @torch.no_grad()
     def evaluate_stream(self, kernel: Kernel, sample: Targets) -> "BasisEvaluation":
-        basis, params = self.basis(kernel), kernel.bound_params()
+        params = kernel.bound_params()
+        if not (known := self._basis) or known[0] != params.tolist():  # Often only the noise has changed.
+            known = self._basis = params.tolist(), self.basis(kernel)
+        basis = known[1]
         return BasisEvaluation(kernel, BasisPosterior(self, params, basis, sample, self.sums(basis, params, sample)))
 
     def calibration(self, params: Tensor, targets: Targets, tuned_here: bool) -> Calibration | None:

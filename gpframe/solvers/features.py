@@ -46,8 +46,8 @@ _LIMITING_SHARE = 0.25
 _LENGTH_POWER = -1 / 4
 # Trial fits give a sequence kernel this many features, which is enough to find the right mode.
 _TRIAL_FEATURES = 512
-# An exact matrix of this many pairs of windows takes a second or two, and a fit needs a dozen.
-_EXACT_PAIRS = 3e8
+# An exact matrix of this many pairs of windows takes about half a second, and a fit needs dozens.
+_EXACT_PAIRS = 1e8
 # The guard's exact GP has a row for every two features, so that it is the cheaper, but stays within these limits.
 _ANCHORS = (256, 2048)
 

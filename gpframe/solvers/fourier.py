@@ -63,7 +63,10 @@ def _feature_map(term: Term, origin: Tensor, count: int, rng: np.random.Generato
     pairs = math.ceil(count / 2)
     waves = [(f.select, f.draw(rng, pairs, f.select(origin).shape[1])) for f in term if isinstance(f, Wave)]
     sampled = [factor for factor in term if isinstance(factor, Sampled)]
-    generators = [rng] if len(sampled) == 1 and not waves else rng.spawn(len(sampled))
+    if len(sampled) == 1 and not waves:
+        drawn = Finite(sampled[0].alone(rng, count, origin.device), sampled[0].select)
+        return _feature_map(tuple(drawn if factor is sampled[0] else factor for factor in term), origin, 0, rng)
+    generators = rng.spawn(len(sampled))
     amplitude = origin.new_ones(pairs) / max(pairs, 1)
     if count % 2:
         amplitude[-1] *= 2  # The last frequency has a cosine and no sine.

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.data.sequences import Sequences
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.radial import Radial
+from gpframe.kernels.sequences import SequenceKernel
 from gpframe.kernels.spectra import Sampled, Wave
 from gpframe.kernels.warp import InputWarp
 from gpframe.solvers.fourier import Fourier, feature_counts
@@ -106,6 +108,9 @@ def spectrum(case: Case) -> None:
     if not all(node.has_features() for node in case.kernel.walk()):
         return
     for kernel in case.variants[:2]:
+        for node, seen in kernel.visit(X):
+            if isinstance(node, SequenceKernel):
+                _random_features_agree(node, node.sequences(seen))
         Phi, K = Fourier(kernel, X[:1], _FEATURES, 0)(X), kernel(X, X)
         error = float((Phi @ Phi.mT - K).abs().max() / K.abs().max())
         if any(feature_counts(kernel, X[:1], _FEATURES)):
@@ -118,6 +123,15 @@ def spectrum(case: Case) -> None:
         gradient_agrees(functools.partial(_ingredients, X=X[2:4]), case.variants[1]),
         "its spectrum's gradient is wrong. Draw with gp.gamma_draws, or transform fixed draws in torch",
     )
+
+
+def _random_features_agree(kernel: SequenceKernel, A: Sequences) -> None:
+    """Without any landmarks, which would hide their errors."""
+    Phi, alone = (kernel.random_features(rows, np.random.default_rng(0), _FEATURES) for rows in (A, A[-1:]))
+    require(close(Phi[-1:], alone), "a sequence's random features depend on which other sequences are given")
+    K = kernel.compare(A, A)
+    error = float((Phi @ Phi.mT / _FEATURES - K).abs().max() / K.abs().max())
+    require(error < _SPECTRUM_ERROR, f"its random features do not match it: their mean product is {error:.0%} off")
 
 
 def _ingredients(kernel: Kernel, X: Tensor) -> Tensor:

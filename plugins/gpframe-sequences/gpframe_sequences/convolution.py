@@ -29,6 +29,10 @@ _GROUP_WINDOWS = 256
 _FREQUENCIES = 128
 # Enough windows to measure their spread.
 _SAMPLE_WINDOWS = 2000
+# The commonest windows are looked for among about this many positions.
+_COUNTED_POSITIONS = 500_000
+# They take half of the features, so they must account for at least half of the windows.
+_LEAST_SHARE = 0.5
 # The least r² that a profile sees. There the derivatives of its root are still finite.
 _NEAREST = 1e-140
 # A wider window than this is surely a mistake, and its random directions would fill the memory.
@@ -92,6 +96,12 @@ class Convolution(SequenceKernel):
         scales = torch.as_tensor(self._radial().scale_mixture(rng, math.ceil(count / 2)), device=A.device)
         sums = differentiable(functools.partial(_wave_sums, windows, seed, scales), self.length_scale.log())
         return sums[:, :count] * self._weights(windows)[:, None]
+
+    def landmarks(self, A: Sequences, most: int) -> Sequence[Any]:
+        windows = self._windows(A := A[:: sum(map(len, A)) // _COUNTED_POSITIONS + 1])
+        rows, starts, share = windows.commonest(most)
+        found = [A[row][start : start + windows.width] for row, start in zip(rows, starts, strict=True)]
+        return found if share >= _LEAST_SHARE else []
 
     def typical_length(self, A: Sequences) -> float:
         return spread(self._windows(A[:: len(A) // _SAMPLE_WINDOWS + 1]).sample(_SAMPLE_WINDOWS))

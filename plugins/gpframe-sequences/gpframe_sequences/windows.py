@@ -53,7 +53,7 @@ class Windows:
 
     def __init__(self, sequences: Sequences, width: int) -> None:
         self.width, self.device, self.channels = width, sequences.device, sequences.channels
-        lengths = np.array([len(sequence) for sequence in sequences])
+        lengths = np.fromiter(map(len, sequences), np.int64)
         self.sizes = np.maximum(lengths - width + 1, 1)
         self._owner = np.repeat(np.arange(len(lengths)), self.sizes)
         positions, self.symbols, self._vectors = _distinct_positions(sequences)
@@ -67,8 +67,8 @@ class Windows:
             if bound * (blank + 1) > _LARGEST_CODE:
                 code, bound = pd.factorize(code)[0], len(code)
             code, bound = code * (blank + 1) + padded[firsts + offset], bound * (blank + 1)
-        self._which, examples = _numbered(code)
-        self.letters = torch.from_numpy(padded[firsts[examples, None] + np.arange(width)]).to(self.device)
+        self._which, self._examples = _numbered(code)
+        self.letters = torch.from_numpy(padded[firsts[self._examples, None] + np.arange(width)]).to(self.device)
 
     def __len__(self) -> int:
         return len(self.letters)
@@ -107,6 +107,14 @@ class Windows:
     def sample(self, most: int) -> Tensor:
         """At most this many windows as rows of numbers, repeats included."""
         return self.vectors(torch.from_numpy(self._which[:: len(self._which) // most + 1]).to(self.device))
+
+    def commonest(self, most: int) -> tuple[np.ndarray, np.ndarray, float]:
+        """The windows that most sequences share: a sequence and a start for each, and their share of all windows."""
+        owners = np.bincount(np.unique(self._owner * len(self) + self._which) % len(self))
+        chosen = np.argsort(-owners, kind="stable")[: min(most, np.count_nonzero(owners > 1))]
+        rows = self._owner[examples := self._examples[chosen]]
+        starts = examples - (np.cumsum(self.sizes) - self.sizes)[rows]
+        return rows, starts, float(np.bincount(self._which)[chosen].sum() / len(self._which))
 
     def projections(self, seed: int, scales: Tensor, most: int) -> Iterator[tuple[slice, Callable[[slice], Tensor]]]:
         """Normal directions with these scales, ``most`` at a time: their span, and the windows' products with them."""
@@ -155,21 +163,28 @@ def _numbered(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers, examples
 
 
+def _symbols(sequences: Sequences) -> Iterator[np.ndarray | None]:
+    """For each array that is one-hot, the channel of each position."""
+    for array in sequences:
+        positions, channels = np.nonzero(array)
+        symbols = np.full(len(array), BLANK)
+        symbols[positions] = channels
+        yield symbols if (array[positions, channels] == 1).all() and np.diff(positions).all() else None
+
+
 def _distinct_positions(sequences: Sequences) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """Each position's number among the distinct ones, and either their symbols or their vectors. A blank comes last."""
     if not sequences.channels:
         symbols = np.frombuffer("".join(sequences).encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int64)
+    elif all(own is not None for own in sequences.cached(_symbols, _symbols)):
+        symbols = np.concatenate(sequences.cached(_symbols, _symbols))
     else:
         rows = np.concatenate([*sequences, np.zeros((1, sequences.channels))])
         # Equal rows have equal projections on a fixed direction, which are far quicker to compare.
         numbers, examples = _numbered(rows[:-1] @ np.sqrt(np.arange(sequences.channels) + np.pi))
-        if len(examples) == len(numbers) or not np.array_equal(rows[examples][numbers], rows[:-1]):
-            numbers, vectors = np.arange(len(numbers)), rows
-        else:
-            vectors = rows[np.append(examples, -1)]
-        if not np.array_equal(vectors, vectors == 1) or vectors.sum(1).max() > 1:
-            return numbers, None, vectors
-        symbols = np.where(vectors.any(1), vectors.argmax(1), BLANK)[numbers]
+        if len(examples) < len(numbers) and np.array_equal(rows[examples][numbers], rows[:-1]):
+            return numbers, None, rows[np.append(examples, -1)]
+        return np.arange(len(numbers)), None, rows
     numbers, distinct = pd.factorize(symbols, sort=True)
     if len(distinct) and distinct[0] == BLANK:
         numbers, distinct = (numbers - 1) % len(distinct), distinct[1:]
