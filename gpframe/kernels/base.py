@@ -161,12 +161,14 @@ class Kernel(Component):
 
     def read_sequences(self, X: Any, what: str = "X") -> Any:
         """X with the columns that a sequence kernel will see read as sequences. Their text is otherwise categories."""
-        needed = any(node._needs_sequences for node in self.walk())
-        return with_sequences(X, self.sequence_columns, what) if needed else X
+        return with_sequences(X, self.sequence_columns, what) if self._has_sequence_part() else X
+
+    def _has_sequence_part(self) -> bool:
+        return any(node._needs_sequences for node in self.walk())
 
     def sequence_columns(self, names: Sequence[Hashable]) -> set[int]:
         """Which columns of a table with these names a sequence kernel would see."""
-        if not any(node._needs_sequences for node in self.walk()):
+        if not self._has_sequence_part():
             return set()
         places = list(range(len(names)))
         if self.columns is not None:

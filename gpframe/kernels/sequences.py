@@ -1,7 +1,6 @@
 """The base class of kernels on strings and on arrays of any length."""
 
 import copy
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -160,11 +159,9 @@ class SequenceKernel(Kernel):
     def diagonal(self, X: Tensor) -> Tensor:
         if self._approximation:
             return self._features(X).square().sum(-1)
-        variances = (
-            self.variances if "variances" in self._trusted else functools.partial(SequenceKernel.variances, self)
-        )
+        owner = type(self) if "variances" in self._trusted else SequenceKernel
         keys, rows = X[..., 0].detach().unique(return_inverse=True)
-        return self._checked(variances(self.sequences(keys)), "variances", (len(keys),))[rows]
+        return self._checked(owner.variances(self, self.sequences(keys)), "variances", (len(keys),))[rows]
 
     @classmethod
     def has_features(cls) -> bool:

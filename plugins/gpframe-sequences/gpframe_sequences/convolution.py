@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import AliasChoices, Field
+from pydantic import Field
 from torch import Tensor
 
 import gpframe as gp
@@ -49,16 +49,6 @@ class WidthSetting(gp.Settings):
     conv_width: int = Field(default=3, ge=1, le=_WIDEST, description="How many positions a window has.")
 
 
-class SmoothnessSetting(gp.Settings):
-    matern_nu: float = Field(
-        default=2.5,
-        ge=0.5,
-        le=1e6,
-        validation_alias=AliasChoices("matern_nu", "nu"),
-        description="Smoothness. Also spelt nu.",
-    )
-
-
 class Convolution(SequenceKernel):
     """What the six kernels share. A subclass names the ``family`` that compares two windows."""
 
@@ -67,7 +57,7 @@ class Convolution(SequenceKernel):
     family: ClassVar[type[gp.Radial]]
 
     def _radial(self) -> gp.Radial:
-        return self.family(**self.settings.model_dump(include={"matern_nu"}))
+        return self.family(**self.settings.model_dump(include={"nu"}))
 
     def _windows(self, A: Sequences) -> Windows:
         return Windows(A, getattr(self.settings, "conv_width", 1))
@@ -205,7 +195,7 @@ class Conv1dMatern(Convolution):
 
     family = gp.Matern
 
-    class Settings(SmoothnessSetting, GraphSettings, WidthSetting): ...
+    class Settings(gp.Matern.Settings, GraphSettings, WidthSetting): ...
 
 
 class Conv1dCauchy(Convolution):
@@ -229,7 +219,7 @@ class GraphMatern(Convolution):
 
     family = gp.Matern
 
-    class Settings(SmoothnessSetting, GraphSettings): ...
+    class Settings(gp.Matern.Settings, GraphSettings): ...
 
 
 class GraphCauchy(Convolution):

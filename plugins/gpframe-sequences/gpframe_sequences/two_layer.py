@@ -35,7 +35,7 @@ class Conv1dTwoLayer(SequenceKernel):
 
     def pooled(self, A: Sequences) -> Tensor:
         """p, with a row for each sequence. No hyperparameter enters it, so each sequence's is worked out once."""
-        return torch.from_numpy(np.stack(A.cached((type(self), self.settings), self._pool))).to(A.device)
+        return torch.from_numpy(np.stack(A.cached((self._pool.__qualname__, self.settings), self._pool))).to(A.device)
 
     def _pool(self, A: Sequences) -> list[np.ndarray]:
         windows, settings = Windows(A, self.settings.conv_width), self.settings
