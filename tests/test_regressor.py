@@ -174,7 +174,7 @@ def spoilt(array, index, value):
         ((X, Y[:9]), "X has 10 rows but y has 9"),
         ((X[:0], Y[:0]), "X has no rows"),
         ((X[:, 0], Y), r"flat.*reshape\(-1, 1\)"),
-        ((X, X), "y must hold one value a row"),
+        ((X, X[..., None]), "y must hold one value a row"),
         ((X[None], Y), "X must have rows and columns"),
         (([[1, 2], [3]], [1, 2]), "X has rows of different lengths"),
         ((X, Y * 1j), "y must be real"),

@@ -155,7 +155,7 @@ def test_format_3_files_keep_opening(name):
 def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
     rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])
     (old := gp.load(STORED / f"format-1-{name}.gpf")).save(tmp_path / "new.gpf")
-    assert b'"gpframe_format":"3"' in (tmp_path / "new.gpf").read_bytes()
+    assert b'"gpframe_format":"4"' in (tmp_path / "new.gpf").read_bytes()
     new = gp.load(tmp_path / "new.gpf")
     np.testing.assert_array_equal(new.predict(rows), old.predict(rows))
     assert (new.summary(), new.solver) == (old.summary(), old.solver)
