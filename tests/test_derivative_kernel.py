@@ -182,6 +182,26 @@ def test_a_smooth_kernel_is_accepted_in_any_units(kernel, unit):
     assert bound(kernel, rows_of(unit * np.array([[0.3, 0.5], [0.6, 1.5]]))).name().startswith("WithDerivatives")
 
 
+class Rooted(gp.InputWarp):
+    def transform(self, X):
+        return X.sqrt()
+
+
+class Uncentred(gp.Kernel):
+    """Far from the origin, its distances are mostly rounding."""
+
+    def covariance(self, X1, X2):
+        return (X1 @ X2.mT - X1.square().sum(-1)[..., None] / 2 - X2.square().sum(-1)[..., None, :] / 2).exp()
+
+
+@settings(max_examples=40)
+@given(size=st.floats(-6, 6), length=st.floats(-3, 8), which=st.integers(0, 2))
+def test_a_bend_or_rounding_in_a_smooth_formula_is_not_taken_for_roughness(size, length, which):
+    base = gp.RBF(10**length)
+    kernel = [Rooted(base), gp.Unskewed(base, width=[0.1 * 10**size]), Uncentred()][which]
+    assert bound(kernel, rows_of(10**size * np.array([[0.3, 0.5], [0.6, 1.5]]))).name().startswith("WithDerivatives")
+
+
 def test_a_kernel_may_be_rough_along_columns_without_slopes():
     rows = np.array([[0.0, 0.0, 1], [0.0, 1.0, 1]])
     found = WithDerivatives(gp.RBF(0.5, columns=[0]) * gp.Matern(0.5, columns=[1]) + gp.White(columns=[1])).compute(

@@ -98,6 +98,14 @@ def test_slopes_cut_the_error_fourfold_even_where_y_needs_a_transform(function):
     np.testing.assert_allclose(model.predict_gradient(X), G, rtol=0.02, atol=0.01)
 
 
+def test_a_column_whose_slopes_fall_like_one_over_x_gets_a_log_scale():
+    limits = [0.01, -2], [5, 2]
+    (X, y, G), (Q, truth, _) = (runs(lambda X: np.log(X[:, 0]) + np.sin(X[:, 1]), 15, limits, seed) for seed in (0, 1))
+    model = gp.GPRegressor().fit(X, y, dy=G)
+    assert "on a log scale (column 0)" in model.summary()
+    assert rmse(model.predict(Q), truth) < 0.01
+
+
 def test_each_columns_noise_is_learnt_in_its_own_units():
     (X, y, G), rng, units = runs(count=80), np.random.default_rng(0), np.array([1e-4, 1e3])
     model = gp.GPRegressor().fit(

@@ -1,6 +1,7 @@
 """The kernels that are chosen among."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,8 +52,14 @@ class Forms:
         for place in np.flatnonzero(np.abs(_skewness(X)) > max(_SKEWED, _SIGNIFICANT * math.sqrt(6 / len(X)))).tolist():
             if place in self._places and len(np.unique(X[:, place])) >= _FEWEST_VALUES:
                 self._log_scales[:, self._places[place]] = _log_scale(X[:, place])
-        #: The names or numbers of the columns that a log scale would change.
-        self.skewed = [layout.columns[i].name or f"column {i}" for i in np.flatnonzero(self._log_scales[1])]
+
+    def offer_log_scale(self, column: int, origin: float, width: float, centre: float) -> None:
+        self._log_scales[:, column] = origin, width, centre
+
+    @property
+    def skewed(self) -> list[Hashable]:
+        """The names or numbers of the columns that a log scale would change."""
+        return [self.data.layout.columns[i].name or f"column {i}" for i in np.flatnonzero(self._log_scales[1])]
 
     def kernel(self, form: Form) -> Kernel:
         alone = not (form.unskewed or form.trend or form.second)

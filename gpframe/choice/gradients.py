@@ -4,9 +4,8 @@ The slopes show each column's length scale at once, so a climb from there replac
 chooses among smooth kernels, and may transform y, which changes its slopes by the chain rule.
 """
 
-import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +17,9 @@ from gpframe.choice.forms import Form, Forms
 from gpframe.choice.kernels import CLEAR, Kernels, nats
 from gpframe.choice.request import Request
 from gpframe.choice.slope_models import SlopeBuilder
-from gpframe.data.dataset import Data
+from gpframe.choice.slope_starts import Start, fitted_runs, forms_for, log_jacobian
 from gpframe.data.runs import Runs
-from gpframe.errors import FactorizationError
-from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, Trial, Trials, highest, is_rugged
+from gpframe.kernels.stationary import RBF
 from gpframe.likelihoods.slopes import SlopeNoise
 from gpframe.means import Mean
 from gpframe.model.joint import Model
@@ -31,8 +29,6 @@ from gpframe.posterior.values import ValueModel, ValuePosterior
 
 # Candidates are compared on whole runs with about this many values and slopes, and on at least this many runs.
 _SAMPLE_ROWS, _FEWEST_RUNS = 1000, 8
-# A climb starts with this much less noise than is typical, in logs. It raises a noise more quickly than it lowers one.
-_QUIETER = 4.0
 # A linear trend is tried if a column's slopes vary by less than this share of their mean. A stationary kernel follows
 # them only with a huge variance, which would distort the other columns.
 _NEARLY_CONSTANT = 0.05
@@ -91,13 +87,17 @@ def _continued(builder: SlopeBuilder) -> tuple[Structure, Logs] | None:
 
 def _chosen(builder: SlopeBuilder, sample: Runs) -> Candidate:
     request, fitter = builder.request, builder.fitter
-    forms = Forms(Data(sample.X, sample.y, sample.y_var, sample.layout))
-    kernel = forms.kernel(Form(math.inf)) if request.chooses_kernel else request.kernel
-    best = _with_best_transform(
-        [_Start(fitter, builder.structure(kernel, one, sample)) for one in builder.transforms()]
-    )
+    kernel = RBF(ard=True) if request.chooses_kernel else request.kernel
+    plain, *others = (Start(fitter, builder.structure(kernel, one, sample)) for one in builder.transforms())
+    start = max([plain, *others], key=Start.score) if others else plain
     if not request.chooses_kernel:
-        return best
+        return _or_untransformed(start.climbed(), plain)
+    if (forms := forms_for(fitted_runs(start.model))).skewed:
+        form = Form(math.inf, unskewed=True)
+        start = max(
+            start, Start(fitter, replace(start.structure, kernel=forms.kernel(form), form=form)), key=Start.score
+        )
+    best = _or_untransformed(start.climbed(), plain)
     kernels = Kernels(fitter, forms, roughest=1.5)
     if (doubtful := _takes_slopes_for_noise(best)) and (
         found := fitter.search(best.structure)
@@ -108,20 +108,14 @@ def _chosen(builder: SlopeBuilder, sample: Runs) -> Candidate:
     return kernels.with_best_smoothness(kernels.with_best_columns(best))
 
 
-def _fitted_runs(model: Model) -> Runs:
-    """After any transform of y."""
-    runs = Runs.of(replace(model.data, observed=None))
-    return replace(runs, table=runs.table / runs.table.new_tensor([1.0, *model.likelihood.settings.steps]))
-
-
 def _has_constant_slope(model: Model) -> bool:
-    slopes = _fitted_runs(model).table[:, 1:]
+    slopes = fitted_runs(model).table[:, 1:]
     return bool((_variances(slopes) < (_NEARLY_CONSTANT * slopes.nanmean(0)) ** 2).any())
 
 
 def _takes_slopes_for_noise(candidate: Candidate) -> bool:
     """Whether most of the variation in some column's slopes is put down to noise, where y would show it as signal."""
-    runs, noise = _fitted_runs(candidate.model), candidate.logs["slope_noise_var"]
+    runs, noise = fitted_runs(candidate.model), candidate.logs["slope_noise_var"]
     variances, spreads = _variances(runs.table[:, 1:]).cpu().numpy(), runs.spreads()
     matters = variances * spreads**2 > _NEGLIGIBLE * candidate.model.signal_variance
     return bool((matters & (np.exp(noise) > variances / 2)).any())
@@ -136,72 +130,25 @@ def _variances(table: Tensor) -> Tensor:
 def _with_trend(fitter: Fitter, forms: Forms, own: Candidate) -> Candidate:
     """It gets a start of its own, since a steep trend may have hidden the curve around it."""
     form = replace(own.structure.form, trend=True)
-    rival = _Start(fitter, replace(own.structure, kernel=forms.kernel(form), form=form)).climbed()
+    rival = Start(fitter, replace(own.structure, kernel=forms.kernel(form), form=form)).climbed()
     if not (gain := rival.evidence - own.evidence) > CLEAR:
         return own
     return rival.because(**own.reasons, trend=f"There is a linear trend, which fits better by {nats(gain)}")
 
 
-class _Start:
-    """A structure, and where climbs on it start."""
-
-    def __init__(self, fitter: Fitter, structure: Structure) -> None:
-        self.fitter, self.structure, self.model = fitter, structure, fitter.build(structure)
-        self.trials = Trials(self.model, self.model)
-        assert structure.data.log_jacobian is not None
-        #: What turns the model's log density into that of the user's own values and slopes.
-        self.jacobian = float(structure.data.log_jacobian.sum())
-        runs = _fitted_runs(self.model)
-        runs = runs.detrended() if structure.form.trend or self.model.mean.size > 1 else runs
-        #: The logs of the length scales at which an RBF's slopes would have the size that was seen.
-        self.lengths = np.log(runs.steps())
-        self.variance = math.log(runs.unit() ** 2 / self.model.signal_variance) if structure.form.trend else 0.0
-
-    def trial(self, stretches: int = 0) -> Trial:
-        model, logs = self.model, self.model.space.from_data.copy()
-        logs[model.likelihood_span] += self.variance - _QUIETER
-        for slot in model.space.free_slots:
-            if slot in self.trials.lengths:
-                by_column = slot.size == len(self.lengths) and slot.owner.layout == model.kernel.parts[0].input_layout
-                logs[slot.span] = (self.lengths if by_column else logs[slot.span]) + FINE_STEP + stretches * LENGTH_STEP
-            elif slot.name == "signal_var":
-                logs[slot.span] += self.variance
-        return self.trials.score(logs)
-
-    def climbed(self) -> Candidate:
-        """Where there is more to find than one set of length scales, the usual search competes with the climb."""
-        model, trials, space, found = self.model, self.trials, self.model.space, []
-        starts = [highest(map(self.trial, (-1, 0, 1)))[0].logs] if len(space.free) else []
-        if any(slot.name in model.chosen for slot in space.free_slots):
-            given = [slot.name in model.chosen for slot in space.slots for _ in range(slot.size)]
-            starts.append(np.where(given, space.given, starts[0]))
-        for logs in starts:
-            with contextlib.suppress(FactorizationError):
-                end = self.fitter.climber(model).climb(model, trials.free_logs(logs))
-                found.append(Candidate(self.structure, model, end))
-        if not found or len(trials.lengths) != 1 or any(map(is_rugged, trials.shapes)) or space.own_priors:
-            found.append(self.fitter.search(self.structure))
-        return max(found, key=lambda candidate: candidate.best.value)
-
-
-def _with_best_transform(starts: Sequence[_Start]) -> Candidate:
-    """One trial each shows the likeliest transform. It must beat y itself in evidence, and predict runs as well."""
-    plain = starts[0]
-    likeliest = max(starts, key=lambda start: start.trial().value + start.jacobian) if len(starts) > 1 else plain
-    best = likeliest.climbed()
-    if likeliest is plain:
+def _or_untransformed(best: Candidate, plain: Start) -> Candidate:
+    """A transform must beat y itself in evidence, and predict runs about as well."""
+    if (transform := _noise(best.structure).transform) == _noise(plain.structure).transform:
         return best
-    lead, shift = (
-        likeliest.jacobian - plain.jacobian,
-        math.log(plain.model.signal_variance / best.model.signal_variance),
-    )
+    assert transform is not None
+    lead = log_jacobian(best.structure) - log_jacobian(plain.structure)
+    shift = math.log(plain.model.signal_variance / best.model.signal_variance)
+    structure = replace(plain.structure, kernel=best.structure.kernel, form=best.structure.form)
     variances = [slot.name for slot in best.model.space.slots if slot.hyper.unit in ("variance", "noise")]
     moved = {name: best.logs[name] + shift for name in variances}
-    rival = plain.fitter.climb(plain.structure, best, moved, best.best.value + lead - CLEAR)
+    rival = plain.fitter.climb(structure, best, moved, best.best.value + lead - CLEAR)
     if rival and (best.evidence + lead < rival.evidence + CLEAR or _run_density(best) < _run_density(rival) - CLEAR):
         return rival
-    transform = _noise(best.structure).transform
-    assert transform is not None
     return best.because(transform=f"The model is of {transform.describe()}, which fits y and its slopes clearly better")
 
 

@@ -11,6 +11,7 @@ from gpframe.choice.candidates import Fitter, Structure
 from gpframe.choice.forms import Form
 from gpframe.choice.kernels import with_own_priors
 from gpframe.choice.request import Request
+from gpframe.choice.slope_starts import Screening
 from gpframe.data.runs import Runs
 from gpframe.errors import InputError
 from gpframe.fitting.networks import network_weights, with_trained_networks
@@ -86,7 +87,7 @@ class SlopeBuilder:
 
     @functools.cached_property
     def fitter(self) -> Fitter:
-        return Fitter(functools.partial(self.build, solver=Exact()), self.request.tick)
+        return Screening(functools.partial(self.build, solver=Exact()), self.request.tick)
 
 
 def _with_noise_priors(model: Model) -> Model:

@@ -130,6 +130,18 @@ class Runs:
         steps = unit / np.maximum(sizes, unit / (_LONGEST_STEP * usual))
         return tuple(np.where(np.isnan(sizes), usual, steps).tolist())
 
+    def log_scale_gains(self) -> np.ndarray:
+        """The nats by which a log scale makes each column's slopes more like independent normals, or else NaN."""
+        numbers, slopes = self._numbers, self.table[:, 1:]
+        factors = numbers.abs().where(numbers.amin(0) * numbers.amax(0) > 0, math.nan)
+        shrinkage = slopes.square().nanmean(0) / (slopes * factors).square().nanmean(0)
+        return ((factors.log() + shrinkage.log() / 2) * ~slopes.isnan()).sum(0).cpu().numpy()
+
+    def rescaled(self, X: Tensor, stretches: Tensor) -> "Runs":
+        """At the points X, each of whose numbers is a function of the old one, with this derivative."""
+        by_column = replace(self, X=stretches)._numbers
+        return replace(self, X=X, table=torch.column_stack([self.y, self.table[:, 1:] / by_column]))
+
     def detrended(self) -> "Runs":
         """Less the plane that has the average slopes."""
         average = self.table[:, 1:].nanmean(0).nan_to_num()

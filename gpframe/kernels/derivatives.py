@@ -175,7 +175,9 @@ class WithDerivatives(Composite):
         if _has_formula_of(kernel, Scale):
             return tangents.scaled(self._linearized(kernel.parts[0], own), kernel._values["scale"])
         if isinstance(kernel, InputWarp) and _has_formula_of(kernel, InputWarp) and not kernel.hypers:
-            return self._linearized(kernel.parts[0], _warped(kernel, own))
+            if (key := (type(kernel), *kernel.own_entries()[:1], repr(kernel.settings))) not in own.known:
+                own.known[key] = _warped(kernel, own)
+            return self._linearized(kernel.parts[0], own.known[key])
         formula = functools.partial(self._covariance, pairs=pairs)
         if not (isinstance(kernel, Radial) and _is_plain(kernel)):
             return tangents.by_autograd(kernel, pairs.points, formula)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -90,6 +90,8 @@ class DirectedPairs:
 
     left: Directed
     right: Directed
+    #: The same pairs as parts of a kernel see them, if that does not depend on any hyperparameter.
+    known: dict[object, "DirectedPairs"] = field(default_factory=dict, repr=False)
 
     @property
     def order(self) -> int:
@@ -114,4 +116,6 @@ class DirectedPairs:
         return DirectedPairs(change(self.left), change(self.right))
 
     def columns(self, places: list[int] | None) -> "DirectedPairs":
-        return self if places is None else self.map(lambda side: side.columns(places))
+        if places is not None and (key := tuple(places)) not in self.known:
+            self.known[key] = self.map(lambda side: side.columns(places))
+        return self if places is None else self.known[key]

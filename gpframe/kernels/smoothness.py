@@ -3,6 +3,7 @@
 They do if γ(h), the variance of f(x + h) - f(x), falls like h² as h goes to zero. That is read off the formula.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,22 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.directions import Directed, DirectedPairs
 from gpframe.kernels.tangents import directed, gradient_of, needs_graph
 
-# The steps h are these powers of two, which reach any length scale from 1e-12 to 1e15.
-_POWERS = (-60, 50)
-# The power of h is measured where γ first passes this share of the variance, which is well clear of rounding.
-_FINE = 1e-9
-# It is measured at this share too, since a small constant under a root makes a rough formula smooth up close.
-_COARSE = 1e-5
-# The power of a smooth kernel is at least this. At the coarse level, a Matérn has 1.99 for ν = 3/2 and 1.85 for ν = 1.
-_LEAST_POWER = 1.92
+# The steps h double this many times, from a few roundings of the point itself or else from the least step.
+_STEPS, _ROUNDINGS, _LEAST_STEP = 110, 2.0**-50, 2.0**-60
+# The steps along this many columns are taken together, which bounds the memory on a wide table.
+_COLUMNS_AT_ONCE = 16
+# Below this share of the variance, γ is mostly rounding.
+_ROUNDING = 1e-13
+# A rough kernel's γ keeps to one power of h, give or take _STEADY, over this many doublings. A smooth kernel's power
+# falls too, but in passing, as where a log bends its input. So does the noise of a formula that loses digits.
+_DOUBLINGS, _STEADY = 6, 0.15
+# That power is under the upper bound, which a Matérn with ν = 1 is and one with ν = 1.1 is not. Below the lower bound
+# γ has merely levelled off, unless it starts so, as white noise does.
+_ROUGH_POWERS = 0.3, 1.92
+# Steps beyond this many times the point's distance from zero would show a root's shape, and not the kernel's.
+_LOCAL = 4.0
+# Nudges and differences take their steps from where γ first passes these shares of the variance.
+_FINE, _COARSE = 1e-9, 1e-5
 # At the coarse level, an RBF's γ is a parabola to within this share, and that of a Matérn 3/2 is not.
 _PARABOLA = 3e-4
 # Nudges, as multiples of the step at the fine level. The last must clear any clamp that the formula has near zero.
@@ -31,64 +40,62 @@ _AGREE = 1e-3
 
 
 class Variogram:
-    """γ along each column of a bound kernel's input, from one point. Its rows are the steps."""
+    """γ along each column of a bound kernel's input, from one point. ``values`` has a row for each of ``steps``."""
 
     @torch.no_grad()
     def __init__(self, kernel: Kernel, point: Tensor) -> None:
-        self.kernel, self.point = kernel, point.detach()
-        self.steps = torch.arange(*_POWERS, dtype=point.dtype, device=point.device).exp2()
-        start, columns = self.point[None], []
-        variance = kernel(start, start)[0, 0]
-        for unit in torch.eye(len(point), dtype=point.dtype, device=point.device):
-            ends = (start + self.steps[:, None] * unit)[:, None]
+        self.kernel, self.point, start = kernel, point.detach(), point.detach()[None]
+        least = (_ROUNDINGS * start.abs()).clamp_min(_LEAST_STEP).log2().ceil()
+        self.steps = (least + torch.arange(_STEPS, device=point.device)[:, None]).exp2()
+        self.variance, columns = kernel(start, start)[0, 0], []
+        for units in torch.eye(len(point), dtype=point.dtype, device=point.device).split(_COLUMNS_AT_ONCE):
             # Each end is a batch of its own, since far ones would cost the near ones their digits in a shared centring.
-            columns.append((variance + kernel(ends, ends) - 2 * kernel(start.expand_as(ends), ends)).flatten())
-        self.values = torch.stack(columns, 1).nan_to_num(0.0, 0.0, 0.0)
-        self._fine = _FINE * variance
-        # A large constant in the formula must not push the coarse level out to where the kernel has levelled off.
-        self._coarse = (_COARSE * self.values.amax(0).minimum(variance)).maximum(self._fine)
-
-    def _first_above(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """For each column: whether γ passes this level, and at which step."""
-        passes, step = (self.values[:-1] > level).max(0)
-        return passes, step[None]
+            ends = (start + self.steps * units[:, None]).reshape(-1, 1, len(point))
+            columns.append(self.variance + kernel(ends, ends) - 2 * kernel(start.expand_as(ends), ends))
+        self.values = torch.cat(columns).reshape(-1, _STEPS).mT.nan_to_num(0.0, 0.0, 0.0)
 
     def rough(self) -> Tensor:
         """For each column, whether the functions have no slope along it."""
-        found = []
-        for passes, step in map(self._first_above, (self._fine, self._coarse)):
-            # The gap is what the step became when it was added to the point.
-            gaps = ((self.point + self.steps[step + i]) - self.point for i in (0, 1))
-            (low, high), (short, long) = (self.values.gather(0, step + i) for i in (0, 1)), gaps
-            lost = (self.point + self.steps[step] == self.point) | (long == short)
-            found.append(passes & (lost | (high < low * (long / short) ** _LEAST_POWER))[0])
-        return found[0] | found[1]
+        usable = (self.values > _ROUNDING * self.variance) & (
+            (self.steps <= _LOCAL * self.point.abs()) | (self.point == 0)
+        )
+        powers = self.values.where(usable, math.nan).log2().diff(dim=0).unfold(0, _DOUBLINGS, 1)
+        low, high = powers.amin(-1), powers.amax(-1)
+        rising = low > _ROUGH_POWERS[0]
+        rising[0] = self.values[0] > _FINE * self.variance
+        return (rising & (high < _ROUGH_POWERS[1]) & (high - low < _STEADY)).any(0)
+
+    def _first_above(self, share: float) -> tuple[Tensor, Tensor]:
+        """For each column: whether γ passes this share of the variance, and at which step."""
+        # A large constant in the formula must not push that step out to where the kernel has levelled off.
+        level = (share * self.values.amax(0).minimum(self.variance)).maximum(_FINE * self.variance)
+        passes, step = (self.values[:-1] > level).max(0)
+        return passes, step[None]
 
     def difference_steps(self) -> Tensor:
         """For each column, a step over which a difference is nearly a slope, and is not lost in rounding.
 
         That is the step at the coarse level, unless γ is no parabola there, as for a Matérn 3/2.
         """
-        (passes, coarse), (_, finer) = map(self._first_above, (self._coarse, (self._fine * self._coarse).sqrt()))
+        (passes, coarse), (_, finer) = map(self._first_above, (_COARSE, math.sqrt(_FINE * _COARSE)))
         low, high = (self.values.gather(0, coarse + i) for i in (0, 1))
         step = coarse.where((high / (4 * low) - 1).abs() < _PARABOLA, finer)
-        return self.steps[step[0]].where(passes, 1.0)
+        return self.steps.gather(0, step)[0].where(passes, 1.0)
 
     def nudge(self) -> Tensor | None:
         """How far to move pairs apart, if autograd gets the formula's derivatives wrong where their distance is zero.
 
         It does if the formula takes a root or an absolute value of the distance, as most Matérn formulas do.
         """
-        passes, step = self._first_above(self._fine)
-        smooth = passes & ~self.rough()
+        passes, step = self._first_above(_FINE)
+        if not (smooth := passes & ~self.rough()).any():
+            return None
         units = torch.eye(len(self.point), dtype=self.point.dtype, device=self.point.device)[smooth][:, None]
         side = Directed(self.point.expand_as(units), units, torch.zeros_like(units[..., :1]), 1)
-        nudges = [share * smooth * self.steps[step[0]] if share else None for share in _NUDGES]
-        if not len(units):
-            return None
+        nudges = [share * smooth * self.steps.gather(0, step)[0] if share else None for share in _NUDGES]
         with torch.no_grad():
             found = [by_autograd(self.kernel, DirectedPairs(side, side), nudge) for nudge in nudges]
-        agree = (torch.allclose(one, found[-1], _AGREE, 0.0) for one in found)
+        agree = (((one / found[-1] - 1).abs() < _AGREE).all() for one in found)
         return next((nudge for nudge, agrees in zip(nudges, agree, strict=True) if agrees), nudges[-1])
 
 

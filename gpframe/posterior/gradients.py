@@ -29,10 +29,13 @@ from gpframe.solvers.contributions import Contribution
 
 # Gauss-Hermite nodes and weights for averages over the latent function, where a link or a transform bends it.
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
+# Noise in y below this share of its variance is taken for a simulator's own detail. Few measurements are so exact.
+_NO_NOISE = 1e-6
 # Differences are taken for this many rows at once, since they need the rows' whole covariance.
 _ROWS_AT_ONCE = 128
 
 
+@torch.inference_mode(False)
 def predict(fit: Fitted, X: Tensor, with_variance: bool, log_exposure: Tensor | None, chosen: bool) -> Moments:
     """The slope of the predicted mean along each of the table's columns, and the variance of the true slope.
 
@@ -40,11 +43,11 @@ def predict(fit: Fitted, X: Tensor, with_variance: bool, log_exposure: Tensor | 
     Along a column in which the kernel is rough, the variance is infinite if that kernel was ``chosen`` from the data,
     and is refused if the user named it.
     """
-    model, rows = fit.model, X.to(fit.model.space.device)
+    model, rows = fit.model, X.to(fit.model.space.device, copy=True)
     require_no_sequences(layout := model.data.layout)
     if not (places := slope_places(layout)):
         raise InputError("predict_gradient needs a column of numbers or dates, but all of X's are categories")
-    offset = rows.new_zeros(len(rows)) if log_exposure is None else log_exposure.to(rows.device)
+    offset = rows.new_zeros(len(rows)) if log_exposure is None else log_exposure.to(rows.device, copy=True)
 
     def by_column(values: Tensor, columns: Mapping[int, int]) -> Tensor:
         table = values.new_full((len(rows), len(layout.columns)), math.nan)
@@ -71,10 +74,10 @@ def _means(fit: Fitted, X: Tensor, offset: Tensor) -> Tensor:
     """By autograd on the prediction itself. Its graph holds every member's share of a chunk of rows."""
     cost = len(fit.ensemble) * fit.ensemble.members[0].posteriors[0].row_cost()
     keep, found = needs_graph(X), []
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         for span in linalg.spans(len(X), linalg.chunk_rows(cost, X.device)):
-            rows = X[span] if keep else X[span].detach().clone().requires_grad_()
-            mean = fit.ensemble.moments(rows, Uncertainty.NONE, False, None, offset[span].clone()).mean
+            rows = X[span] if keep else X[span].detach().requires_grad_()
+            mean = fit.ensemble.moments(rows, Uncertainty.NONE, False, None, offset[span]).mean
             found.append(gradient_of(mean, rows, keep))
     return torch.cat(found)
 
@@ -92,8 +95,7 @@ def _variances(
             if chosen:
                 found = found.plus_variance(_misfit(posterior, likelihood, rows, places))
         else:
-            with torch.inference_mode(False):
-                bound = kernel.bind(model.kernel_logs(member.x))
+            bound = kernel.bind(model.kernel_logs(member.x))
             found = _side_by_side([_latent_slope(posterior, bound, rows, *where) for where in places.items()])
         return _through_link(posterior, likelihood, rows, offset[own], [*places.values()], found) if bends else found
 
@@ -116,7 +118,8 @@ def _misfit(posterior: Posterior, noise: SlopeNoise, X: Tensor, places: Mapping[
 
     Real detail would move the values too. So it is at most the slope that their uncertainty leaves room for.
     """
-    variance = latent_moments(posterior, X, Uncertainty.VARIANCE).variance[:, None]
+    unexplained = noise.noise_var.clamp_max(_NO_NOISE * posterior.problem.mean.variance)
+    variance = latent_moments(posterior, X, Uncertainty.VARIANCE).variance[:, None] + unexplained
     spreads = posterior.problem.X[:, list(places.values())].var(0, correction=0)
     return noise.slope_noise_var[list(places)].minimum(variance / spreads.where(spreads > 0, math.inf))
 
@@ -183,9 +186,9 @@ def _through_link(
     normal whose mean has moved by z s', and whose variance is less by s'².
     """
     keep = needs_graph(X)
-    with torch.inference_mode(False), torch.enable_grad():
-        rows = X if keep else X.detach().clone().requires_grad_()
-        latent = latent_moments(posterior, rows, Uncertainty.VARIANCE).shifted(offset.clone())
+    with torch.enable_grad():
+        rows = X if keep else X.detach().requires_grad_()
+        latent = latent_moments(posterior, rows, Uncertainty.VARIANCE).shifted(offset)
         std_slopes = gradient_of(latent.std, rows, keep)[:, places]
         nodes, weights = (rows.new_tensor(values)[:, None, None] for values in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
         own, gains = likelihood.at_rows(rows, latent.mean), []
