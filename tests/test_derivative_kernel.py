@@ -35,6 +35,12 @@ class ClampedMatern(RootMatern):
         return gaps.square().sum(-1).clamp_min(1e-9).sqrt()
 
 
+class ClampedProfile(gp.Radial):
+    def profile(self, r2):
+        r = (5 * r2.clamp_min(1e-7)).sqrt()
+        return (1 + r + r * r / 3) * torch.exp(-r)
+
+
 class SoftenedExponential(gp.Kernel):
     """Smooth only within a millionth of a length scale."""
 
@@ -109,7 +115,9 @@ def test_covariances_are_the_differences_of_the_plain_formula(kernel):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "expected"), [*CURVATURES, (RootMatern(), 5 / 3), (ClampedMatern(), 5 / 3)], ids=str
+    ("kernel", "expected"),
+    [*CURVATURES, (RootMatern(), 5 / 3), (ClampedMatern(), 5 / 3), (ClampedProfile(), 5 / 3)],
+    ids=str,
 )
 def test_a_slope_has_the_variance_that_the_taylor_series_gives(kernel, expected):
     found = WithDerivatives(kernel).compute([[0.4, 1.0, 2]], [[0.4, 1.0, 2], [0.4, 1.0 + 1e-13, 2], [0.4, 1.0, 0]])

@@ -169,6 +169,9 @@ def test_priors_and_fixed_values_are_kept():
     model = gp.GPRegressor(gp.RBF(), noise_var=0.0, fixed=["noise_var"]).fit(X, Y, dy=noisy)
     np.testing.assert_allclose(model.predict(X), Y, atol=1e-6)
     assert model.hyperparameters_["slope_noise_var"].min() > 0.3
+    model = gp.GPRegressor(likelihood="auto", noise_var=1e-4, fixed=["noise_var"])
+    y = np.exp(3 * Y)
+    assert model.fit(X, y, dy=3 * y[:, None] * G).likelihood_.transform is None
 
 
 @pytest.mark.filterwarnings("ignore::gpframe.GPFrameWarning")

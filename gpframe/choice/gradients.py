@@ -89,20 +89,19 @@ def _chosen(builder: SlopeBuilder, sample: Runs) -> Candidate:
     request, fitter = builder.request, builder.fitter
     kernel = RBF(ard=True) if request.chooses_kernel else request.kernel
     plain, *others = (Start(fitter, builder.structure(kernel, one, sample)) for one in builder.transforms())
-    start = max([plain, *others], key=Start.score) if others else plain
+    space = plain.model.space  # The user's own variances are in y's own units.
+    pinned = {slot.hyper.unit for slot in space.slots if slot.name in {*space.fixed, *space.own_priors}}
+    start = max([plain, *others], key=Start.score) if others and not pinned & {"variance", "noise"} else plain
     if not request.chooses_kernel:
         return _or_untransformed(start.climbed(), plain)
     if (forms := forms_for(fitted_runs(start.model))).skewed:
         form = Form(math.inf, unskewed=True)
-        start = max(
-            start, Start(fitter, replace(start.structure, kernel=forms.kernel(form), form=form)), key=Start.score
-        )
+        logged = Start(fitter, replace(start.structure, kernel=forms.kernel(form), form=form))
+        start = max(start, logged, key=Start.score)
     best = _or_untransformed(start.climbed(), plain)
     kernels = Kernels(fitter, forms, roughest=1.5)
-    if (doubtful := _takes_slopes_for_noise(best)) and (
-        found := fitter.search(best.structure)
-    ).evidence > best.evidence:
-        best = found.because(**best.reasons)
+    if doubtful := _takes_slopes_for_noise(best):
+        best = max(best, fitter.search(best.structure).because(**best.reasons), key=lambda found: found.evidence)
     if best.model.mean.size == 1 and (doubtful or _has_constant_slope(best.model)):
         best = _with_trend(fitter, forms, best)
     return kernels.with_best_smoothness(kernels.with_best_columns(best))

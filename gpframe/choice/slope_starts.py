@@ -20,7 +20,6 @@ from gpframe.model.joint import Model
 # A climb starts with this much less noise than is typical, in logs. It raises a noise more quickly than it lowers one.
 _QUIETER = 4.0
 # A column is tried on a log scale if that evens out its slopes by this many nats a run.
-
 _EVENER = 0.05
 # A rival that starts this many nats a row behind is not climbed. In trials, none that won had been behind by 0.5.
 _HOPELESS = 0.75
@@ -80,9 +79,11 @@ class Start:
         runs = runs.detrended() if structure.form.trend or self.model.mean.size > 1 else runs
         #: The logs of the length scales at which an RBF's slopes would have the size that was seen.
         self.lengths = np.log(runs.steps())
+        #: The log of the share of y's variance that a trend leaves to the main term.
         self.variance = math.log(runs.unit() ** 2 / self.model.signal_variance) if structure.form.trend else 0.0
 
     def trial(self, stretches: int = 0) -> Trial:
+        """With length scales a little longer than those, and then this many steps of the usual grid longer still."""
         model, logs = self.model, self.model.space.from_data.copy()
         logs[model.likelihood_span] += self.variance - _QUIETER
         for slot in model.space.free_slots:

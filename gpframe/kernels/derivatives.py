@@ -101,7 +101,9 @@ class WithDerivatives(Composite):
             base = base if self._bound else base.bind(base.flat_params(X.device).detach())
             points = X[[0, len(X) // 2, -1]].detach().clamp(-_FARTHEST, _FARTHEST)
             found = [smoothness.Variogram(term, point) for term in base.summands() for point in points]
-            findings.doubtful = not all(map(_is_radial, base.walk())) and any(one.nudge() is not None for one in found)
+            findings.doubtful = not all(map(_avoids_autograd, base.walk())) and any(
+                one.nudge() is not None for one in found
+            )
         culprits = {place: _term_name(one.kernel) for one in found for place in one.rough().nonzero()[:, 0].tolist()}
         names = base.input_layout.names or range(len(base.input_layout.columns))
         findings.rough = {
@@ -112,7 +114,8 @@ class WithDerivatives(Composite):
         return findings.rough
 
     def _directed(self, X1: Tensor, X2: Tensor) -> DirectedPairs:
-        return DirectedPairs(*(Directed.of(X, self.parts[0].input_layout, self.settings.steps) for X in (X1, X2)))
+        left, right = (Directed.of(X, self.parts[0].input_layout, self.settings.steps) for X in (X1, X2))
+        return DirectedPairs(left, right)
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         return self._covariance(self.parts[0], self._directed(X1, X2))
@@ -202,9 +205,11 @@ class WithDerivatives(Composite):
         return cost(self.parts[0])
 
 
-def _is_radial(kernel: Kernel) -> bool:
+def _avoids_autograd(kernel: Kernel) -> bool:
     """Whether its derivatives come from a profile, or from its parts, so that autograd never sees its distances."""
-    return any(_has_formula_of(kernel, cls) for cls in (Radial, SumKernel, Scale, InputWarp))
+    if isinstance(kernel, Radial):
+        return _is_plain(kernel)
+    return any(_has_formula_of(kernel, cls) for cls in (SumKernel, Scale, InputWarp))
 
 
 def _has_formula_of(kernel: Kernel, cls: type[Kernel]) -> bool:
