@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe import linalg
+from gpframe import devices, linalg
 from gpframe.data.streams import Stream
 from gpframe.errors import FactorizationError, InputError, unknown
 from gpframe.kernels.base import Kernel
@@ -123,6 +123,10 @@ class Problem:
     def bound_kernel(self) -> Kernel:
         """The kernel at the best values known so far, from which to choose such things as a preconditioner."""
         return self.kernel.bind(self.X.new_tensor(self.kernel.get_params()))
+
+    def require_memory(self, size: float, job: str, way_out: str) -> None:
+        """Raise a TooLargeError that names the job and the way out, unless ``size`` bytes are free on X's device."""
+        devices.require_memory(size, self.X.device, job, way_out)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import Evaluation, Gradient, Need, Posterior, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.numerics import rounding_floor
 
 
 class Factorization(Evaluation):
@@ -30,15 +31,25 @@ class Factorization(Evaluation):
         """The log determinant of K."""
         raise self.plan.refusal("give a likelihood", f"{type(self).__name__} has no log_det method")
 
+    @property
+    def stable_noise(self) -> Tensor:
+        """The noise, raised as the exact solver raises it wherever it would be lost in float64's rounding."""
+        floor = rounding_floor(len(self.y), torch.float64, self.problem.rounding_margin)
+        return torch.hypot(self.noise, floor * self.kernel.diag(self.problem.X))
+
+    @property
+    def right_sides(self) -> Tensor:
+        """The columns that every evaluation solves for: the mean function's basis, and then y less its prior mean."""
+        return self.problem.mean.columns(self.problem.X, self.y)
+
     @functools.cached_property
-    def _solved_columns(self) -> tuple[Tensor, Tensor]:
-        columns = self.problem.mean.columns(self.problem.X, self.y)
-        return columns, self.solve(columns)
+    def solved_sides(self) -> Tensor:
+        """K⁻¹ times :attr:`right_sides`. Set it if you solve for them along with other columns, or have saved it."""
+        return self.solve(self.right_sides)
 
     @functools.cached_property
     def regression(self) -> Regression:  # type: ignore[override]
-        columns, solved = self._solved_columns
-        return Regression(self.problem.mean, columns.mT @ solved)
+        return Regression(self.problem.mean, self.right_sides.mT @ self.solved_sides)
 
     def _log_density(self) -> Tensor | float:
         return self.regression.value - 0.5 * (self.log_det() + len(self.y) * math.log(2 * math.pi))
@@ -54,12 +65,12 @@ class Factorization(Evaluation):
         Its last column is α. The others are the mean function's share: P is K⁻¹ less their outer products.
         """
         with torch.inference_mode(False):
-            return self._solved_columns[1] @ self.regression.transform
+            return self.solved_sides @ self.regression.transform
 
     @property
     def KU(self) -> Tensor:
         """K times :attr:`U`, found without K."""
-        return self.problem.mean.columns(self.problem.X, self.y) @ self.regression.transform
+        return self.right_sides @ self.regression.transform
 
     def kernel_gradient(self, W: Tensor, rows: slice = slice(None)) -> Tensor:
         """The gradient of Σ W ∘ k(X[rows], X) in the kernel's flat parameters."""
