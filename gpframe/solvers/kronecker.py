@@ -17,7 +17,7 @@ from gpframe import devices, linalg
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.coupled import stacked, terms_of
 from gpframe.kernels.distances import Pairs
-from gpframe.kernels.tangents import Linearization
+from gpframe.kernels.tangents import Linearization, Tangent
 from gpframe.means import Regression
 from gpframe.moments import Moments
 from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, Solver, Uncertainty
@@ -87,7 +87,8 @@ class KroneckerPlan(Plan):
             linalg.require_factor(not linear.value.sum().isfinite())
             lam, Q = torch.linalg.eigh(linear.value)
             variance = linear.value.diagonal().mean()
-            self._latest = latest = _Spectrum(shape.bound_params().tolist(), linear, variance, lam.relu(), Q)
+            latest = _Spectrum(shape.bound_params().tolist(), linear, variance, lam.relu(), Q)
+            self._latest = latest if self.holds_shape else None
         return latest
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "KroneckerEvaluation":
@@ -101,6 +102,7 @@ class KroneckerEvaluation(Factorization):
         super().__init__(plan, kernel, y, noise)
         (self.term, *self.noise_terms), self.need = terms_of(kernel), need
         spectrum, self.B = plan.spectrum(self.term.shape), self.term.coupling.between()
+        self._linear: Linearization | None = spectrum.linear
         self.lam, self.Q, self.floor = spectrum.lam, spectrum.Q, plan.floor * spectrum.variance * self.B.diagonal()
         self.total = torch.hypot(noise[plan.grid[0]], self.floor)
         root = linalg.cholesky(sum((term.coupling.between() for term in self.noise_terms), self.total.diag()))
@@ -167,25 +169,26 @@ class KroneckerEvaluation(Factorization):
         by_B = between_outputs(self.lam) + (by_log_floor / self.B.diagonal()).diag()
         slopes = [term.coupling.derivatives() for term in (self.term, *self.noise_terms)]
         by_couplings = [each.flatten(1) @ W.flatten() for each, W in zip(slopes, (by_B, by_noise_matrix), strict=False)]
+        tangents: list[Tangent] = []
         if held:
             by_shape, U = torch.zeros_like(self.term.shape.bound_params()), self._solved(turned[..., -1:])
             by_total = self._stacked(by_noise_matrix.diagonal().expand(grid.shape) / len(grid))
         else:
-            by_shape, U = self._shape_gradient(by_log_floor.sum()), self.U
+            (by_shape, tangents), U = self._shape_gradient(by_log_floor.sum()), self.U
             by_total = 0.5 * (U.square().sum(1) - self._stacked(self.inverse_blocks().diagonal(0, 1, 2)))
-        information = self._average_information(slopes) if self.need is Need.CURVATURE else None
+        information = self._average_information(tangents, slopes) if self.need is Need.CURVATURE else None
         share = self.noise / self.total[self.problem.X[:, -1].long()]
         return Gradient(torch.cat([by_shape, *by_couplings]), by_total * share, U, information)
 
-    def _shape_gradient(self, by_log_floor: Tensor) -> Tensor:
-        Q, spectrum = self.Q, self.plan.spectrum(self.term.shape)
+    def _shape_gradient(self, by_log_floor: Tensor) -> tuple[Tensor, list[Tangent]]:
+        Q, linear = self.Q, self._linear or self.term.shape.linearize(Pairs(self.plan.rows, self.plan.rows))
         spread = (self.U[self.plan.grid].mT @ (torch.linalg.inv(self.V).mT * self.s.sqrt())).flatten(1)
         W = torch.addmm(spread @ spread.mT, Q * (self.D @ self.s), Q.mT, beta=0.5, alpha=-0.5)
-        W.diagonal().add_(by_log_floor / (len(Q) * spectrum.variance))
-        self._tangents = spectrum.linear.tangents() if self.need is Need.CURVATURE else []
-        return spectrum.linear.pull(W)
+        W.diagonal().add_(by_log_floor / linear.value.trace())
+        tangents = linear.tangents() if self.need is Need.CURVATURE else []
+        return linear.pull(W), tangents
 
-    def _average_information(self, slopes: list[Tensor]) -> Tensor:
+    def _average_information(self, tangents: list[Tangent], slopes: list[Tensor]) -> Tensor:
         """½ (∂ᵢK α)ᵀ P (∂ⱼK α).
 
         In turned coordinates, column j of every ∂ᵢK α is a weighted sum of the same few vectors, whose products are
@@ -194,9 +197,9 @@ class KroneckerEvaluation(Factorization):
         alpha, V, count = self._U_turned[..., -1], self.V, len(self.V)
         size = len(self.term.shape.bound_params())
         by_shape = alpha.new_zeros(len(alpha), count, size)
-        if not self.plan.holds_shape and size:
+        if tangents:
             columns = (self.Q @ (alpha * self.s)).mT[..., None]
-            by_shape = torch.stack([torch.cat([t.apply(v) for t in self._tangents], 1) for v in columns], 1)
+            by_shape = torch.stack([torch.cat([t.apply(v) for t in tangents], 1) for v in columns], 1)
             by_shape = (self.Q.mT @ by_shape.flatten(1)).view_as(by_shape)
         common = torch.cat([self.lam[:, None] * alpha, alpha], 1)
         vectors = torch.cat([by_shape.transpose(0, 1), common.expand(count, -1, -1)], 2)
@@ -211,6 +214,7 @@ class KroneckerEvaluation(Factorization):
         return torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
 
     def posterior(self) -> Posterior:
+        self._linear = None
         return KroneckerPosterior(self)
 
 
