@@ -54,7 +54,7 @@ def section(found: Description) -> str:
     blocks = [f"{found.name}\n{'~' * len(found.name)}"]
     if found.formula:
         blocks.append(f"::\n\n{textwrap.indent(textwrap.fill(found.formula, 90), '   ')}")
-    if issubclass(found.cls, gp.Kernel):
+    if issubclass(found.cls, gp.Kernel) and not issubclass(found.cls, gp.SequenceKernel):
         draw_priors(found.cls.example(), GENERATED / f"{found.name}.png")
         blocks.append(f".. image:: generated/{found.name}.png\n   :alt: Four draws from the prior")
     blocks.append("\n".join(f":{name}: {text}" for name, text in ({"Provider": found.provider} | found.facts).items()))

@@ -1,5 +1,6 @@
 from . import lightgp as lightgp
 from . import testing as testing
+from .data.sequences import Sequences as Sequences
 from .errors import DeviceError as DeviceError
 from .errors import FactorizationError as FactorizationError
 from .errors import GPFrameError as GPFrameError
@@ -49,6 +50,7 @@ from .kernels.oscillator import Oscillator as Oscillator
 from .kernels.periodic import Periodic as Periodic
 from .kernels.radial import Radial as Radial
 from .kernels.season import Season as Season
+from .kernels.sequences import SequenceKernel as SequenceKernel
 from .kernels.spectra import Spectrum as Spectrum
 from .kernels.spectra import gamma_draws as gamma_draws
 from .kernels.sphere import Sphere as Sphere

@@ -110,6 +110,7 @@ class PerOutput(Mean):
     """The base's columns and constant, with separate coefficients for each output. X's last column is the output."""
 
     base = Part()
+    takes_sequences = True
 
     class Settings(hyperparameters.Settings):
         count: int = Field(default=2, description="The number of outputs.")

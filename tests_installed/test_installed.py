@@ -20,9 +20,11 @@ warnings.simplefilter("ignore", gp.GPFrameWarning)
 rng = np.random.default_rng(0)
 x, bits = rng.uniform(0, 10, (110, 1)), rng.random((110, 12)) < 0.4
 series, molecules = (x, np.sin(2 * x[:, 0])), (bits, bits[:, :3].sum(1))
+letters = ["".join(rng.choice(list("ACGT"), 20)) for _ in range(110)]
+strands = letters, np.array([text.count("AC") for text in letters])
 for name, (X, truth), has_spectrum in [
     ("Gneiting", series, True), ("PoweredExponential", series, True), ("SpectralMixture(components=2)", series, True),
-    ("ChangePoint", series, False), ("Tanimoto", molecules, False),
+    ("ChangePoint", series, False), ("Tanimoto", molecules, False), ("Conv1dRBF(conv_width=2)", strands, True),
 ]:
     y = truth + 0.1 * rng.normal(size=110)
     for solver in ["exact", gp.Sparse(80), gp.Neighbors(12)] + [gp.Features(200)] * has_spectrum:
@@ -55,7 +57,7 @@ def wheels(tmp_path_factory):
 
 
 def test_each_plugin_fits_under_every_solver_and_survives_saving(tmp_path):
-    assert run(sys.executable, "-c", EVERYWHERE, ROOT / "gpframe", cwd=tmp_path).count("ok") == 36
+    assert run(sys.executable, "-c", EVERYWHERE, ROOT / "gpframe", cwd=tmp_path).count("ok") == 44
 
 
 def test_the_tutorial_leads_from_an_empty_folder_to_a_working_plugin(tmp_path):

@@ -13,7 +13,6 @@ from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.model.joint import Model
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Solver
-from gpframe.solvers.exact import Exact
 
 
 class Builder:
@@ -24,7 +23,7 @@ class Builder:
 
     def __init__(self, request: Request, plain: Model) -> None:
         self.request, self.plain, data = request, plain, plain.data
-        self.exact = Fitter(lambda structure: self.build(structure, Exact()), request.tick)
+        self.exact = Fitter(lambda structure: self.build(structure, plain.trial_solver), request.tick)
         self.order = self.exact.climber(plain).order
         self.observations: Observations | None = None
         if isinstance(likelihood := request.likelihood, Flexible):

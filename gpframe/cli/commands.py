@@ -83,7 +83,7 @@ def fit(args: argparse.Namespace) -> None:
         figure = model.plot(None, ahead)
         if not others and usual_kind(model) == "map":
             figure.suptitle(target, x=0.01, horizontalalignment="left", parse_math=False)
-        elif not (others or classes):
+        elif not (others or classes) and usual_kind(model) == "fit":
             figure.axes[0].set_ylabel(
                 target if exposure is None else f"{target} per unit of {table.style.exposure}", parse_math=False
             )

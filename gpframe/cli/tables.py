@@ -128,6 +128,8 @@ class Table:
     def input_column(self, name: str, kind: str | None = None, known: Sequence[str] = ()) -> pd.Series:
         """A column of X, with NaN or NaT in its missing cells."""
         text = self.cells[self.find(name)]
+        if kind == "sequence":
+            return self.column(name, kind)
         if not (missing := self._missing(text, kind, known)).any():
             return self._values(name, text, kind, known)
         problem = "is beyond the end of the line. Give the line as many separators as the header has"
@@ -141,12 +143,14 @@ class Table:
 
     def _missing(self, text: pd.Series, kind: str | None, known: Sequence[str]) -> pd.Series:
         """NA may name a category, such as Namibia. It does if the column was declared one, or did in training."""
-        if kind == "category" and self.trained is None:
+        if kind == "sequence" or (kind == "category" and self.trained is None):
             return text.eq("")
         return text.str.lower().isin(cells.MISSING - {category.lower() for category in known if category})
 
     def _values(self, name: str, text: pd.Series, kind: str | None, known: Sequence[str] = ()) -> pd.Series:
         """As numbers, dates or categories: the given kind, or the one that most cells suggest."""
+        if kind == "sequence":
+            return text
         if kind == "category":
             return spelling.one_spelling(name, text, known).astype("category")
         numeric = kind == "number" or (kind is None and spelling.mostly_numbers(text))

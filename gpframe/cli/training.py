@@ -41,7 +41,10 @@ def read(args: argparse.Namespace, also: str | None = None) -> tuple[Table, list
         if name in names and name not in (*categories, also) and len(names) > 1:
             names.remove(name)
             note(f"Column {name!r} has no name and seems to label the rows, so it is left out. Name it to use it")
-    X = pd.DataFrame({name: table.input_column(name, "category" if name in categories else None) for name in names})
+    kinds = dict.fromkeys(categories, "category")
+    if args.kernel:
+        kinds |= {names[place]: "sequence" for place in gp.get_kernel(args.kernel).sequence_columns(names)}
+    X = pd.DataFrame({name: table.input_column(name, kinds.get(name)) for name in names})
     return table, targets, X
 
 

@@ -15,6 +15,7 @@ from gpframe.data.layout import Layout
 from gpframe.data.streams import Stream
 from gpframe.errors import InputError
 from gpframe.inference.base import Result
+from gpframe.kernels.sequences import roughly
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
@@ -57,9 +58,9 @@ def facts_of(fit: Fitted) -> dict[str, Any]:
 def _probes(model: Model, stored: Container[str] = ()) -> dict[str, tuple[Component, Tensor]]:
     """A few values of each formula, which show if a plugin has changed since the file was written."""
     X, mean, likelihood = model.data.X, model.mean_function, model.likelihood
-    found: dict[str, tuple[Component, Tensor]] = {
-        "probe": (model.kernel, model.problem.bound_kernel().matrix(X[:4], X[-4:]))
-    }
+    kernel = model.problem.bound_kernel()
+    kernel = roughly(kernel) if model.solver.for_trials(model.problem) else kernel  # Its formula may be out of reach.
+    found: dict[str, tuple[Component, Tensor]] = {"probe": (model.kernel, kernel.matrix(X[:4], X[-4:]))}
     if _has_plugin(mean):
         found["mean_probe"] = mean, model.mean.function.evaluate(X[:: math.ceil(len(X) / 8)])
     if _has_plugin(likelihood) or "likelihood_probe" in stored:  # A built-in may since have taken a plugin's name.

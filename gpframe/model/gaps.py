@@ -41,7 +41,7 @@ def gap_variances(posterior: Posterior, imputer: Imputer, X: Tensor) -> Tensor:
     """For each row of X, as the posterior mean gives it. It is zero for a complete row."""
     found, most = X.new_zeros(len(X)), linalg.chunk_rows(posterior.row_cost(), X.device)
     for rows, fillings in imputer.in_chunks(X):
-        points = torch.cat([fillings.mean(0), *fillings[:_FILLINGS]])
+        points = torch.cat([fillings.mean(0).where(X[rows].isnan(), X[rows]), *fillings[:_FILLINGS]])
         means = torch.cat([posterior.predict(chunk, Uncertainty.NONE).mean for chunk in points.split(most)])
         found[rows] = (means[len(rows) :].view(_FILLINGS, -1) - means[: len(rows)]).square().mean(0)
     return found

@@ -14,6 +14,7 @@ from gpframe.data.dataset import Data
 from gpframe.data.imputation import check_filled
 from gpframe.errors import InputError, PluginError
 from gpframe.kernels.base import Kernel
+from gpframe.kernels.sequences import roughly
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.likelihoods.grouped import GroupedGaussian
@@ -77,7 +78,7 @@ class Model:
     ) -> "Model":
         kernel = _prepared(kernel, data)
         function, likelihood = _prepared(resolve("mean", mean), data), _prepared(likelihood or Gaussian(), data)
-        _require_no_other_weights(kernel, lambda bound: bound(data.X[:1], data.X[:1]), data.X)
+        _require_no_other_weights(roughly(kernel), lambda bound: bound(data.X[:1], data.X[:1]), data.X)
         _require_no_other_weights(function, lambda bound: bound.evaluate(data.X[:1]), data.X)
         if not likelihood.conjugate:
             dtype = torch.float64  # Its rows' precisions span more than single precision can.
@@ -116,6 +117,10 @@ class Model:
     @functools.cached_property
     def plan(self) -> Plan:
         return self.solver.plan(self.problem, self.state)
+
+    @property
+    def trial_solver(self) -> Solver:
+        return self.solver.for_trials(self.problem) or Exact()
 
     def _with_solver(self, solver: Solver) -> "Model":
         twin = replace(self, solver=solver)
@@ -184,7 +189,7 @@ class Model:
         data = self.data.take(rows)
         anchor = self.anchor if x is None else self.kernel_part(x)
         mean = self._mean_on(data)
-        return replace(self, data=data, mean=mean, solver=solver or Exact(), anchor=anchor, state=None)
+        return replace(self, data=data, mean=mean, solver=solver or self.trial_solver, anchor=anchor, state=None)
 
     def settled(self, x: np.ndarray) -> "Model":
         """Prepared at x, with any choice of solver now made."""

@@ -48,8 +48,8 @@ class _Axis:
     @classmethod
     def of(cls, layout: Layout, index: int, rows: Tensor, role: str | None) -> "_Axis":
         column, place = layout.columns[index], layout.sources.index(index)
-        if column.kind == "category":
-            raise InputError(f"Column {column.name!r} is a category, so it cannot be an axis of a map")
+        if not column.is_ordered:
+            raise InputError(f"Column {column.name!r} is a {column.kind}, so it cannot be an axis of a map")
         values = rows[:, place][~rows[:, place].isnan()]
         west = _western_end(values) if role == "longitude" else None
         values = _east_of(values, west)

@@ -58,6 +58,8 @@ def usual_kind(estimator: Any, column: Any = None) -> str:
     if column is not None:
         return "map" if isinstance(column, list | tuple) else "fit"
     kinds = [described.kind for described in estimator._fitted.model.data.layout.columns]
+    if "sequence" in kinds:
+        return "calibration"
     return "map" if len(kinds) == 2 and "category" not in kinds else "fit"
 
 
@@ -105,9 +107,9 @@ def _most_important(fit: Fitted, count: int) -> list[int]:
     """The columns that move the prediction most. Categories come last, since nothing can be drawn along them."""
     columns = fit.model.data.layout.columns
     shares = np.zeros(len(columns))
-    if sum(column.kind != "category" for column in columns) > count:
+    if sum(column.is_ordered for column in columns) > count:
         shares += list(importance.shares(fit, importance.single_columns(fit.model)).values())
-    return np.argsort([column.kind == "category" for column in columns] - shares, kind="stable")[:count].tolist()
+    return np.argsort([not column.is_ordered for column in columns] - shares, kind="stable")[:count].tolist()
 
 
 def _typical_row(fit: Fitted) -> Tensor:
@@ -133,8 +135,10 @@ class _Sweep:
         column = _most_important(request.fit, 1)[0] if request.column is None else request.column
         chosen, places = layout.select([column])
         self.column, self.place = chosen.columns[0], places[0]
-        if self.column.kind == "category":
-            raise InputError(f"Column {self.column.name!r} is a category, so there is nothing to draw along")
+        if not self.column.is_ordered:
+            raise InputError(
+                f"Column {self.column.name or column!r} is a {self.column.kind}, so there is nothing to draw along"
+            )
         self.alone = len(layout.columns) == 1
         self.label = (
             str(self.column.name) if self.column.name is not None else "x" if self.alone else f"column {column}"

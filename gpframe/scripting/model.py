@@ -61,7 +61,7 @@ def pyro_model(
             "A transform of y and the noise's shape are chosen by GPRegressor, and have no sites in a Pyro model. "
             "Transform y yourself, or use likelihood='student_t' for heavy tails"
         )
-    data = Data.read(X, y, y_var, devices.as_device(device))
+    data = Data.read(as_kernel(kernel).read_sequences(X), y, y_var, devices.as_device(device))
     solver, likelihood = resolve("solver", solver), resolve("likelihood", likelihood)
     data = exposures.attached(data, exposure, likelihood)
     if not (likelihood.conjugate or solver.quality == "exact" or solver == "auto"):

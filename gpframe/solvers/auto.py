@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpframe.solvers.base import Plan, Problem, Solver
 from gpframe.solvers.exact import Exact
+from gpframe.solvers.features import Features, suits_sequences
 from gpframe.solvers.metrics import local_terms
 from gpframe.solvers.neighbors import Neighbors
 from gpframe.solvers.sparse import Sparse, pivots
@@ -45,12 +46,15 @@ class Auto(Solver):
     quality = "undecided"
 
     def choose(self, problem: Problem, noise_var: float | None) -> Solver:
+        exact_rows = EXACT_ROWS_LATENT if problem.latent else EXACT_ROWS
+        if suits_sequences(problem, exact_rows):
+            return Features()
         if costs.is_quicker(problem, EXACT_ROWS):
             if noise_var is not None or costs.has_fixed_size(problem):
                 return StateSpace()
             if problem.rows > _WORTH_WAITING:
                 return self
-        if problem.stream is None and problem.rows <= (EXACT_ROWS_LATENT if problem.latent else EXACT_ROWS):
+        if problem.stream is None and problem.rows <= exact_rows:
             return Exact()
         if noise_var is None:
             return self

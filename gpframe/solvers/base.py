@@ -394,6 +394,10 @@ class Solver(ABC):
         """The precision to work in, which is the problem's unless so little noise would be lost in it."""
         return problem.dtype
 
+    def for_trials(self, problem: Problem) -> "Solver | None":
+        """What makes the trial fits of a few rows, such as the pilot's, if the exact solver would be too slow."""
+        return None
+
     def pilot_rows(self, problem: Problem) -> int:
         """On how many rows the exact solver searches for the highest mode, before :meth:`tune`."""
         return min(len(problem.X), _PILOT_ROWS)
