@@ -12,7 +12,7 @@ from gpframe.kernels.base import Kernel
 from gpframe.kernels.distances import Pairs
 from gpframe.kernels.markov import MarkovTerm, View
 from gpframe.kernels.spectra import Finite, Select, Term
-from gpframe.kernels.tangents import Linearization, Tangent, contract
+from gpframe.kernels.tangents import Linearization, added, scaled
 from gpframe.parameters.hyperparameters import Hyper, Part
 
 
@@ -91,13 +91,7 @@ class Scale(Composite):
         return self.scale * self.base.diag(X)
 
     def _linearize(self, pairs: Pairs) -> Linearization:
-        base = self.base.linearize(pairs)
-        value = self.scale * base.value
-        return Linearization(
-            value,
-            lambda W: torch.cat([contract(W, value), self.scale * base.pull(W)]),
-            lambda: [Tangent(value), *(t.times(self.scale) for t in base.tangents())],
-        )
+        return scaled(self.base.linearize(pairs), self.scale)
 
 
 class _Pair(Composite):
@@ -129,10 +123,7 @@ class SumKernel(_Pair):
         return self.parts[0].coordinates(self.parts[0].select(X)) if len(self.parts) == 1 else None
 
     def _linearize(self, pairs: Pairs) -> Linearization:
-        a, b = (part.linearize(pairs) for part in self.parts)
-        return Linearization(
-            a.value + b.value, lambda W: torch.cat([a.pull(W), b.pull(W)]), lambda: a.tangents() + b.tangents()
-        )
+        return added([part.linearize(pairs) for part in self.parts])
 
 
 class ProductKernel(_Pair):
