@@ -31,6 +31,9 @@ class RBF(Radial):
     def profile(self, r2: Tensor) -> Tensor:
         return decay(r2, 0.5)
 
+    def profile_and_slope(self, r2: Tensor) -> tuple[Tensor, Tensor, float]:
+        return (value := decay(r2, 0.5)), value, -0.5
+
     def scale_mixture(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return np.ones(count)
 
