@@ -183,7 +183,7 @@ class BasisPlan(Plan):
             return last[2].with_noise_times(after / before)
         if stream is None:
             noise = targets.noise
-            own = self.own_features(basis, params, keep=self.problem.latent)
+            own = self.own_features(basis, params, keep=self.problem.latent or basis.follows_rows)
             sums = self.total(
                 basis.size, ((X[rows], targets.y[rows], noise[rows], Phi, left) for rows, Phi, left in own)
             )
@@ -198,7 +198,8 @@ class BasisPlan(Plan):
         # Σ log D shows whether every row, seen here or not, has the same noise.
         count, log_noise, _ = sums.scalars.tolist()
         uniform = abs(log_noise / count - math.log(math.hypot(targets.noise_var, self.floor))) < 1e-12
-        self._last = (key, targets, sums) if uniform else None
+        # Sums that are not saved are added up again on loading, and rescaled ones would differ in their last digits.
+        self._last = (key, targets, sums) if uniform and not basis.follows_rows else None
         return sums
 
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "BasisEvaluation":
