@@ -22,8 +22,8 @@ import gpframe as gp
 LENGTHS, SIGNAL, NOISE = np.array([5.05, 5.15, 2.99, 3.17, 3.17, 2.40, 2.38, 3.58]), 2.3, 3e-3
 # The rank of GPyTorch's preconditioner. Its cost grows with the square, and the iterations fall in proportion.
 PEER_RANK = 700
-# GPyTorch stops at these relative residuals: its default for predictions, and the one that matches our default.
-PEER_TOLERANCES = (0.01, 5e-4)
+# GPyTorch stops at this relative residual, its default for predictions. Our default is about 20 times as strict.
+PEER_TOLERANCE = 0.01
 
 
 def peak() -> str:
@@ -91,7 +91,7 @@ def timed(means: Callable[..., np.ndarray], split: Split, device: str, tolerance
 def speed(args: argparse.Namespace) -> None:
     split, first = uci(args.data, "kin40k", split=args.split), None
     row("Library", "Tolerance", "Seconds", "Peak GiB", "RMSE", "RMS difference from gpframe", "Times gpframe's")
-    jobs = [("gpframe", own_means, CG.tolerance), *(("GPyTorch", peer_means, each) for each in PEER_TOLERANCES)]
+    jobs = [("gpframe", own_means, CG.tolerance), ("GPyTorch", peer_means, PEER_TOLERANCE)]
     for name, means, tolerance in jobs:
         seconds, mean, memory = alone(timed, means, split, args.device, tolerance)
         own_seconds, own_mean = first = first or (seconds, mean)

@@ -129,7 +129,7 @@ class System:
         T, x, r = self.T, torch.zeros_like(columns.b), columns.b.clone()
         epsilon, random = columns.epsilon.clone(), columns.epsilon.any(0)
         direction = epsilon + T.times(r)
-        size, steps, ratios = direction.square().sum(0), [], []
+        size, steps, ratios = direction.square().sum(0), list[Tensor](), list[Tensor]()
         # The product's error adds this times |x| to a strict residual, so going on below that gains nothing.
         rounding = product.error * self._root_noise.reciprocal().norm()
         active = (size != 0).nonzero()[:, 0]  # At least one step is taken, which the quadrature needs.

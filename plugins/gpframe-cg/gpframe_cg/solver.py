@@ -1,7 +1,6 @@
 """The solver's options, its tuning, and what it chooses once for a set of rows."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,9 +70,9 @@ class CG(gp.Solver):
     def __post_init__(self) -> None:
         for name, value in self.options().items():
             if name == "tolerance":
-                valid, wanted = isinstance(value, numbers.Real) and 0 < value <= 1, "above 0 and at most 1"
+                valid, wanted = isinstance(value, int | float | np.floating) and 0 < value <= 1, "above 0 and at most 1"
             else:
-                valid = isinstance(value, numbers.Integral) and value >= 2
+                valid = isinstance(value, int | np.integer) and value >= 2
                 valid, wanted = valid or value is getattr(CG, name) is None, "a whole number of at least 2"
             if not valid or isinstance(value, bool):
                 raise gp.InputError(f"The cg solver's {name} must be {wanted}; got {value!r:.80}")
@@ -144,7 +143,7 @@ class CGPlan(gp.Plan):
             self.blocks = [Block(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
         else:
             self.blocks = _choose_blocks(problem, options.neighbor_count(n))
-        self.clear_cache()
+        self._latest: System | None = None
 
     def evaluate(self, kernel: gp.Kernel, y: Tensor, noise: Tensor, need: gp.Need) -> CGEvaluation:
         return CGEvaluation(self, kernel, y, noise)
@@ -175,7 +174,7 @@ class CGPlan(gp.Plan):
         return system
 
     def clear_cache(self) -> None:
-        self._latest: System | None = None
+        self._latest = None
 
     def state(self) -> dict[str, Tensor]:
         parts = [part for block in self.blocks for part in (block.own, block.neighbors)]
