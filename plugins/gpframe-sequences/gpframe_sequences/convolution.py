@@ -14,8 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 import gpframe as gp
-from gpframe.data.sequences import Sequences
-from gpframe.kernels.sequences import SequenceKernel
+from gpframe import Sequences
 from gpframe_sequences.slopes import differentiable
 from gpframe_sequences.windows import BLANK, Windows, spread
 
@@ -49,7 +48,7 @@ class WidthSetting(gp.Settings):
     conv_width: int = Field(default=3, ge=1, le=_WIDEST, description="How many positions a window has.")
 
 
-class Convolution(SequenceKernel):
+class Convolution(gp.SequenceKernel):
     """What the six kernels share. A subclass names the ``family`` that compares two windows."""
 
     length_scale = gp.Hyper(1.0, "length")

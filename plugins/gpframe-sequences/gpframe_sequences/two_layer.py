@@ -9,8 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 import gpframe as gp
-from gpframe.data.sequences import Sequences
-from gpframe.kernels.sequences import SequenceKernel
+from gpframe import Sequences
 from gpframe_sequences.convolution import WidthSetting, squared_distances
 from gpframe_sequences.windows import Windows, spread
 
@@ -20,7 +19,7 @@ _FILTERS = 256
 _SAMPLE = 500
 
 
-class Conv1dTwoLayer(SequenceKernel):
+class Conv1dTwoLayer(gp.SequenceKernel):
     """k = σ² exp(-|p - p'|² / 2ℓ²), where p holds the maxima over positions of random filters after a ReLU.
 
     The filters are standard normal, and are fixed by ``filter_seed``.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from gpframe.data.sequences import Sequences
+from gpframe import Sequences
 
 #: The symbol of a position that is all zeros, such as the padding of a sequence that is shorter than a window.
 BLANK = -1
