@@ -71,6 +71,12 @@ class OneOutput:
         """Its free values, from the joint model's. Leading axes are kept."""
         return self.logs(self.joint.space.full(x))[..., self.model.space.free]
 
+    def noise_in_function(self, x: np.ndarray) -> float:
+        """The part of its ``noise_var`` that the joint model counts as a term of the kernel."""
+        last = terms_of(self.joint.kernel)[-1]
+        shared = self._variance(last.coupling, self.joint.space.full(x)) if last.is_noise and self.all_noise else 0.0
+        return float(shared) * self.scale**2
+
     def logs(self, logs: np.ndarray) -> np.ndarray:
         """All its values, from all the joint model's."""
         joint, units = self.joint, 2 * math.log(self.scale)

@@ -186,8 +186,10 @@ class OutputPosterior(Posterior):
 
     def held_out(self, rows: Tensor) -> Moments:
         if (found := self.group.left_out(self.member, self.place)) is None:
-            return self._scaled(self.joint.held_out(self.places[rows]))
-        return self._scaled(found, self.places[rows])
+            own = self._scaled(self.joint.held_out(self.places[rows]))
+        else:
+            own = self._scaled(found, self.places[rows])
+        return own.plus_variance(-self.alone.noise_in_function(self.member.x))
 
     def log_marginal_likelihood(self) -> float:
         """That of this output alone."""
