@@ -61,6 +61,7 @@ class ConstantMean(Mean):
     """m(x) = β₀."""
 
     positional = ("c",)
+    takes_sequences = True
 
     class Settings(hyperparameters.Settings):
         c: float = Field(default=0.0, description="Where GPExact starts β₀. Other models integrate it out.")
@@ -77,6 +78,7 @@ class ZeroMean(Mean):
     """m(x) = 0."""
 
     intercept = False
+    takes_sequences = True
 
     @classmethod
     def registry_name(cls) -> str:
@@ -126,6 +128,7 @@ class MeanWithDerivatives(Mean):
 
     base = Part()
     intercept = False
+    takes_sequences = True
     keeps_names = True
 
     class Settings(StepSettings):

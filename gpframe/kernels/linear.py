@@ -18,6 +18,7 @@ from gpframe.parameters.hyperparameters import Hyper
 class Constant(Kernel):
     """k = σ²: one unknown level, shared by all rows."""
 
+    takes_sequences = True
     signal_var = Hyper(1.0, "variance")
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:

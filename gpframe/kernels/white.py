@@ -22,6 +22,7 @@ class White(Kernel):
            [0.5, 0. , 0.5]])
     """
 
+    takes_sequences = True
     signal_var = Hyper(1.0, "variance")
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:

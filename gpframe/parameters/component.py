@@ -18,8 +18,6 @@ from gpframe.parameters.declaration import Declared
 
 #: Far more parts than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200
-# These built-in means and kernels ignore their columns or only test them for equality, so sequences do them no harm.
-_TAKE_ANYTHING = ("constant", "zero", "Constant", "White")
 DECLARE_WEIGHTS = (
     "A fit would neither learn nor save them. Declare each weight matrix as "
     "gp.Hyper(initial_values, constraint=constraints.real) on a subclass of gp.InputWarp, and write the network in "
@@ -37,7 +35,7 @@ class Component(Declared):
     kind: ClassVar[str]
     #: Set it to True to be given each category column as one column of codes 0, 1, 2, ..., and not as indicators.
     category_codes: ClassVar[bool] = False
-    #: Set it to True in a wrapper that hands its columns to its parts untouched, so that they may hold sequences.
+    #: Set it to True if its columns may hold sequences: it ignores them, tests them for equality or hands them on.
     takes_sequences: ClassVar[bool] = False
     #: Whether, as the outermost component, it leaves its one part's hyperparameters the names that they have alone.
     keeps_names: ClassVar[bool] = False
@@ -250,7 +248,7 @@ class Component(Declared):
 
     def _require_usable(self, layout: Layout) -> None:
         """A formula for numbers would take the keys of sequences for measurements."""
-        if not layout.keys or self.takes_sequences or self.kind == "likelihood" or self.name() in _TAKE_ANYTHING:
+        if not layout.keys or self.takes_sequences or self.kind == "likelihood":
             return
         names = [index if column.name is None else column.name for index, column in enumerate(layout.columns)]
         others = [name for index, name in enumerate(names) if index not in layout.sequence_columns]
