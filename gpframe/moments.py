@@ -13,6 +13,8 @@ _CLOSE = 1e-4
 _NEWTON_STEPS = 7
 # These narrow the range of the members' own quantiles to a billionth.
 _BISECTIONS = 30
+# Below this log a density is raised to it, since exp is slow where it underflows.
+_LEAST_LOG = -400.0
 
 
 @dataclass(frozen=True)
@@ -60,21 +62,24 @@ def mix(parts: Iterator[Moments]) -> Moments:
     return Moments(mean, spread)
 
 
-def normal_quantile(parts: Moments, level: float, weights: Tensor | None = None) -> Tensor:
-    """Of a mixture of normals. ``weights`` is a column of their probabilities, which by default are equal."""
+def normal_quantile(parts: Moments, level: float | Tensor, weights: Tensor | None = None) -> Tensor:
+    """Of a mixture of normals. ``weights`` is a column of their probabilities, which by default are equal.
+
+    A tensor of levels broadcasts with one member's moments.
+    """
 
     def average(values: Tensor) -> Tensor:
         return values.mean(0) if weights is None else (weights * values).sum(0)
 
     means, stds = parts.mean, parts.std
-    own = means + stds * torch.special.ndtri(means.new_tensor(level))
+    own = means + stds * torch.special.ndtri(torch.as_tensor(level, dtype=means.dtype, device=means.device))
     if len(own) == 1:
         return own[0]
     low, high = own.detach().aminmax(dim=0)
 
     def newton_step(at: Tensor) -> Tensor:
         z = (at - means) / stds
-        density = average(torch.exp(-0.5 * z * z) / stds).detach() / math.sqrt(2 * math.pi)
+        density = average((-0.5 * z * z).clamp_min(_LEAST_LOG).exp() / stds).detach() / math.sqrt(2 * math.pi)
         return (level - average(torch.special.ndtr(z))) / density.clamp_min(1e-150)
 
     with torch.no_grad():

@@ -330,3 +330,15 @@ def test_poisson_does_not_warn_of_poisson_counts(level):
         for seed, rows in enumerate([12, 30, 80, 150]):
             X, y, _ = draw(rows, level, 0, seed, YEARS[:rows])
             counts_model("poisson").fit(X, y, exposure=YEARS[:rows])
+
+
+@pytest.mark.parametrize("dispersion", [0, 0.3])
+def test_count_quantiles_under_draws_are_exact(dispersion, rng):
+    (z, weights), levels = special.roots_hermitenorm(80), [0.025, 0.5, 0.975]
+    means = np.linspace(-3, 5, 30) + 0.1 * rng.normal(size=(16, 1))
+    latent = gp.Moments(tensor(means), torch.full((16, 30), 0.01).double())
+    found = bound(dispersion).quantiles([bound(dispersion)] * 16, latent, levels).numpy()
+    members = peer(dispersion, means + 0.1 * z[:, None, None])
+    for level, ends in zip(levels, found, strict=True):
+        below, up_to = (weights @ members.cdf(y).mean(1) / weights.sum() for y in (ends - 1, ends))
+        assert ((below < level) & (level <= up_to)).all()

@@ -288,3 +288,26 @@ class Misdrawn(dist.Normal):
 def test_the_kit_names_a_mistake(members, message):
     with pytest.raises(AssertionError, match=message):
         gp.testing.check_likelihood(type("Faulty", (Polya,), members))
+
+
+@settings(max_examples=20, derandomize=True)
+@given(st.sampled_from(list(PEERS)), st.integers(0, 2**31), st.floats(0.002, 0.998))
+def test_rows_that_share_a_table_each_get_their_own_quantile(cls, seed, level):
+    rng, discrete = np.random.default_rng(seed), cls is Polya
+    means, stds = rng.uniform(-1.5, 11 if discrete else 1.5, 12), 0.5 * 0.01 ** rng.random(12)
+    latent = gp.Moments(torch.tensor(means)[None], torch.tensor(stds**2)[None])
+    ends, peer = cls.quantiles([bound(cls())], latent, [level])[0].numpy(), PEERS[cls](means + stds * Z)
+    assert ((WEIGHTS * peer.cdf(ends - discrete)).sum(0) < level + 3e-6).all()
+    assert ((WEIGHTS * peer.cdf(ends)).sum(0) > level - 3e-6).all()
+
+
+def test_a_quantile_stays_within_a_bounded_count():
+    class Trials(gp.Likelihood):
+        def distribution(self, f):
+            return dist.Binomial(45, logits=f)
+
+    means = np.linspace(-8, 8, 33)
+    latent = gp.Moments(torch.tensor(means)[None], torch.full((1, 33), 0.09).double())
+    below = (WEIGHTS * stats.binom.cdf(np.arange(46)[:, None, None], 45, special.expit(means + 0.3 * Z))).sum(1)
+    found = Trials.quantiles([Trials()], latent, [0.05, 0.95])
+    np.testing.assert_array_equal(found, [(below < level).sum(0) for level in (0.05, 0.95)])

@@ -2,14 +2,17 @@
 
 For any such count, P(y ≤ k | f) falls with f at the rate (k + 1) P(y = k + 1 | f). So its average over a normal f of
 mean m and standard deviation s is, by parts, ∫ (k + 1) P(k + 1 | u) Φ((u - m) / s) du. That needs no incomplete gamma
-or beta function, and takes the same few nodes for counts of any size.
+or beta function, and takes the same few nodes for counts of any size. The same nodes give P(y = k + 1), which is the
+slope that a search for a quantile needs.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from gpframe import linalg
 from gpframe.errors import InputError
@@ -18,10 +21,6 @@ from gpframe.moments import Moments
 
 # An integral has this many nodes, which give a probability to about 1e-6.
 _NODES = 48
-# A mixture's members share this many. Their nodes are staggered, so their errors cancel.
-_SHARED_NODES = 512
-# Each member has at least this many, which alone give a probability to about 1e-3.
-_FEWEST_NODES = 14
 # Integrals reach this many decay lengths into an exponential tail, which leaves out 1e-7 of it.
 _TAIL = 16.0
 # They reach this many standard deviations into a normal tail, which leaves out 1e-9.
@@ -32,12 +31,23 @@ _LEAST_SPREAD = 1e-4
 _LARGEST_COUNT = 1e9
 # No quantile is above the exponential of this, which is 1e150.
 _LARGEST_LOG = 345.0
-# A search takes this many secant steps, of which three to six are usual. After that it bisects.
-_SECANT_STEPS = 12
-# A search ends when its bracket is one count wide, or this share of the count.
+# The Poisson distribution is treated as a negative binomial of this dispersion, which no such count can tell from zero.
+_LEAST_DISPERSION = 1e-17
+# Beyond this argument log Γ is Stirling's formula to within 1e-7, and their difference would be mostly rounding.
+_STIRLING_FROM = 1e6
+# A search takes this many Newton steps, of which one or two are usual. After that it bisects.
+_NEWTON_STEPS = 8
+# A Newton step of under this many standard deviations is the last. Its error is the square of that, and so is less
+# than the integral's.
+_LAST_STEP = 1e-3
+# No step changes the log of a count by more than this.
+_LONGEST_STEP = 5.0
+# A bisection ends when its bracket is one count wide, or this share of the count.
 _RELATIVE_WIDTH = 1e-10
 # Quantiles are found for this many nodes times rows at once, which stay in the processor's cache.
-_NUMBERS = 2**18
+_NUMBERS = 2**16
+# A log density is raised to this, since exp is slow where it underflows.
+_LEAST_LOG = -300.0
 # Newton's method takes at most this many steps to the peak of an integrand. Under ten are usual.
 _PEAK_STEPS = 60
 
@@ -62,31 +72,45 @@ def moments(latent: Moments, dispersion: Tensor | float) -> Moments:
     return Moments(rate, spread).plus_variance(rate + extra)
 
 
-def _nodes(below: Tensor, above: Tensor, scale: Tensor, count: int, stagger: float = 0.5) -> tuple[Tensor, Tensor]:
+def _nodes(below: Tensor, above: Tensor, scale: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The trapezoid rule from -below to above, on a new first axis. Nodes are densest within ``scale`` of zero."""
-    first = -(below / scale).asinh()
-    step = ((above / scale).asinh() - first) / count
-    places = torch.arange(count, dtype=step.dtype, device=step.device) + stagger
-    growth = (first + step * places.reshape(-1, *[1] * step.ndim)).exp()
-    shrinkage = 1 / growth
-    return scale / 2 * (growth - shrinkage), scale * step / 2 * (growth + shrinkage)
+    first = (below / scale).asinh()
+    step = ((above / scale).asinh() + first) / count
+    places = torch.arange(0.5, count, dtype=step.dtype, device=step.device).view(-1, *[1] * step.ndim)
+    growth = (places * step).sub_(first).exp_().mul_(scale / 2)
+    shrinkage = (scale * scale / 4) / growth
+    return growth - shrinkage, growth.add_(shrinkage).mul_(step)
 
 
-def cdf(likelihood: Likelihood, k: Tensor, latent: Moments, count: int = _NODES, stagger: float = 0.5) -> Tensor:
-    """P(y ≤ k) for whole k ≥ 0, averaged over a normal f."""
-    following = (k + 1).clamp_max(_LARGEST_COUNT)
-    peak = following.log()  # Of P(k + 1 | u), whose width in u follows from its curvature there.
-    width = likelihood.expansion(following, peak).curvature.rsqrt()
-    gap, std = latent.mean - (k + 1).log(), latent.std.maximum(_LEAST_SPREAD * width.clamp_max(1))
+def probabilities(dispersion: Tensor, k: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+    """P(y ≤ k) and P(y = k + 1) for whole k ≥ 0, averaged over a normal f. The dispersion must be positive."""
+    following = k + 1
+    n, r = following.clamp_max(_LARGEST_COUNT), dispersion.reciprocal()
+    # n P(n | u) is a density in v = u - log n, which peaks at v = 0 with a curvature of one over width².
+    squared_width, odds, total = n.reciprocal() + dispersion, n * dispersion, n + r
+    width, gap = squared_width.sqrt(), mean - following.log()
+    std = std.maximum(_LEAST_SPREAD * width.clamp_max(1))
     # Of the probability and its complement, the one that is integrated lies on the far side of m from the peak. Its
     # integrand is then a single bump, near the precision-weighted mean of the two.
-    side, share = torch.where(gap > 0, 1.0, -1.0), std**2 / (std**2 + width**2)
-    outward = _TAIL * width * width.clamp_min(1)  # A wide peak has a tail whose decay length is its width squared.
-    inward = (_NORMAL_TAIL * std).minimum(outward)
-    away, weights = _nodes(inward, outward, (share.sqrt() * width).clamp_max(1), count, stagger)
-    density = likelihood.log_prob(following, peak + (1 - share) * gap + side * away).exp()
-    tail = following * (weights * density * torch.special.ndtr((away - share * gap.abs()) / std)).sum(0)
-    return torch.where(gap > 0, tail, 1 - tail)
+    side, share = width.new_ones(()).copysign(gap), (std / std.hypot(width)).square()
+    outward = _TAIL * squared_width.maximum(width)  # A wide peak has a tail whose decay length is its width squared.
+    away, weights = _nodes((_NORMAL_TAIL * std).minimum(outward), outward, (share.sqrt() * width).clamp_max(1), _NODES)
+    centre = share * gap
+    v = torch.addcmul(gap - centre, side, away)
+    of_total, of_n, of_r = _beyond_stirling(torch.stack(torch.broadcast_tensors(total, n, r)))
+    height = torch.addcmul(of_total - of_n - of_r - width.log(), total, odds.log1p())
+    logs = torch.addcmul(height, n, v).addcmul_(total, softplus(v + odds.log(), threshold=40), value=-1)
+    weights *= logs.clamp_min_(_LEAST_LOG).exp_()
+    z = away.sub_(centre.abs()).div_(-math.sqrt(2) * std)
+    tail = z.erfc().mul_(weights).sum(0) / 2
+    slope = z.mul_(-z).clamp_min_(_LEAST_LOG).exp_().mul_(weights).sum(0) / (math.sqrt(2 * math.pi) * std * following)
+    return torch.where(side > 0, tail, 1 - tail), slope
+
+
+def _beyond_stirling(x: Tensor) -> Tensor:
+    """log Γ(x) less (x - ½) log x - x, which tends to ½ log 2π."""
+    x = x.clamp_max(_STIRLING_FROM)
+    return x.lgamma() - (x - 0.5).xlogy(x) + x
 
 
 def log_predictive(likelihood: Likelihood, y: Tensor, latent: Moments) -> Tensor:
@@ -109,55 +133,56 @@ def log_predictive(likelihood: Likelihood, y: Tensor, latent: Moments) -> Tensor
     return each.logsumexp(0) - 0.5 * math.log(2 * math.pi)
 
 
-@torch.no_grad()
-def quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[float]) -> Tensor:
-    """The quantiles of an equal mixture, one row for each level. Members lie along the first axis of ``latent``."""
-    count = min(max(_SHARED_NODES // len(members), _FEWEST_NODES), _NODES)
+def quantiles(dispersions: Tensor, latent: Moments, levels: Sequence[float]) -> Tensor:
+    """The quantiles of an equal mixture, one row for each level. Members lie along the first axis of each tensor."""
     found = latent.mean.new_empty(len(levels), latent.mean.shape[1])
-    for rows in linalg.spans(found.shape[1], max(_NUMBERS // (count * len(levels)), 1)):
-        found[:, rows] = _quantiles(members, Moments(latent.mean[:, rows], latent.variance[:, rows]), levels, count)
-    return found.abs()  # Rounding up can give a negative zero.
+    with torch.inference_mode():  # On a few rows, autograd's records would take a fifth of the time.
+        dispersions, stds = dispersions.clamp_min(_LEAST_DISPERSION)[:, None], latent.std
+        for rows in linalg.spans(found.shape[1], max(_NUMBERS // (_NODES * len(levels) * len(stds)), 1)):
+            wanted = stds.new_tensor(levels).repeat_interleave(rows.stop - rows.start)
+            mean, std = (torch.cat([values[:, rows]] * len(levels), 1) for values in (latent.mean, stds))
+            found[:, rows] = _search(dispersions, mean, std, wanted).view(len(levels), -1)
+    return found.abs_()  # Rounding up can give a negative zero.
 
 
-def _quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[float], count: int) -> Tensor:
-    wanted = latent.mean.new_tensor(levels).repeat_interleave(latent.mean.shape[1])
-    means, variances = latent.mean.repeat(1, len(levels)), latent.variance.repeat(1, len(levels))
-
-    def mixture(k: Tensor, rows: Tensor) -> Tensor:
-        total = torch.zeros_like(k)
-        for index, member in enumerate(members):
-            own = Moments(means[index, rows], variances[index, rows])
-            total += cdf(member, k, own, count, (index + 0.5) / len(members))
-        return total / len(members)
-
-    # The first guess treats log(y + 1) as normal.
-    centre = means.mean(0).clamp_max(_LARGEST_LOG)
-    typical = centre.exp().clamp_max(_LARGEST_COUNT) + 1
-    spread = variances.mean(0) + means.var(0, correction=0) + 1 / members[0].expansion(typical, typical.log()).curvature
-    return _search(mixture, wanted, centre, spread.sqrt()).reshape(len(levels), -1)
+def _guess(dispersions: Tensor, mean: Tensor, std: Tensor, z: Tensor) -> Tensor:
+    """Of log(k + 1) at the normal quantile z, by Cornish and Fisher's expansion for the log of a gamma variable."""
+    counted = mean.sigmoid()  # The mean count over one more than itself.
+    relative = (counted * (1 - counted * (1 - dispersions))).clamp_max(1)  # The relative variance of y + 1 given f.
+    squared = relative * relative
+    variance = (counted * std).square() + relative + squared / 2 + 1e-300
+    each = softplus(mean) - relative / 2 + z * variance.sqrt() - squared / variance * ((z * z - 1) / 6)
+    return each.mean(0)
 
 
-def _search(below: Callable[[Tensor, Tensor], Tensor], wanted: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
-    """The least whole k ≥ 0 whose probability ``below(k, rows)`` reaches the wanted one.
+def _search(dispersions: Tensor, mean: Tensor, std: Tensor, wanted: Tensor) -> Tensor:
+    """For each column, the least whole k ≥ 0 whose probability reaches the wanted one.
 
-    The normal quantile of that probability is nearly straight in x = log(k + 1), so secant steps soon find it.
+    The normal quantile of that probability is nearly straight in log(k + 1), so Newton's method soon finds it.
     """
     found, rows = torch.empty_like(wanted), torch.arange(len(wanted), device=wanted.device)
     low, high = torch.full_like(wanted, -1), torch.full_like(wanted, math.exp(_LARGEST_LOG))
-    x, error, steps = centre, -torch.special.ndtri(wanted), 0
-    while len(rows):
-        middle = ((low + 1.5).log() + (high + 0.5).log()) / 2
-        aim = (x - error * spread).clamp_max(_LARGEST_LOG).nan_to_num(0) if steps < _SECANT_STEPS else middle
-        margin = (_RELATIVE_WIDTH / 2 * aim.exp()).floor().clamp_min(1)
-        k = aim.expm1().ceil().clamp(low + margin, (high - margin).maximum(low + 1))
-        probability = below(k, rows)
-        reached = probability >= wanted[rows]
-        low, high = torch.where(reached, low, k), torch.where(reached, k, high)
-        new_error = torch.special.ndtri(probability.clamp(1e-15, 1 - 1e-15)) - torch.special.ndtri(wanted[rows])
-        if steps:
-            secant = (k.log1p() - x) / (new_error - error)
-            spread = torch.where((secant > 0) & secant.isfinite(), secant, 2 * spread)
-        found[rows], steps = high, steps + 1
-        open_ = (high - low > (_RELATIVE_WIDTH * high).clamp_min(1)).nonzero()[:, 0]
-        rows, low, high, x, error, spread = (v[open_] for v in (rows, low, high, k.log1p(), new_error, spread))
+    z = torch.special.ndtri(wanted)
+    aim = _guess(dispersions, mean, std, z).expm1() - 0.5
+    for steps in itertools.count():
+        k = aim.nan_to_num(0).floor().minimum(high - 2).maximum(low + 1)
+        up_to, following = (part.mean(0) for part in probabilities(dispersions, k, mean, std))
+        reached = up_to >= wanted
+        next_reached = up_to + following >= wanted
+        low, high = torch.where(reached, low, k + ~next_reached), torch.where(next_reached, k + ~reached, high)
+        at = torch.special.ndtri(up_to.add(following, alpha=0.5).clamp(1e-15, 1 - 1e-15))
+        error, middle = z - at, k + 1.5
+        move = error * (-0.5 * at * at).exp() / (math.sqrt(2 * math.pi) * middle * following)
+        aim = middle * move.clamp(-_LONGEST_STEP, _LONGEST_STEP).exp() - 1
+        # Where the probabilities are level, a small error does not make a small step.
+        close = error.abs().maximum(move.abs()) < _LAST_STEP
+        found[rows] = torch.where(close, aim.ceil().maximum(low + 1).minimum(high), high)
+        open_ = (~close & (high - low > (_RELATIVE_WIDTH * high).clamp_min(1))).nonzero()[:, 0]
+        if not len(open_):
+            break
+        if steps >= _NEWTON_STEPS:
+            aim = ((low + 2) * high).sqrt() - 1
+        if len(open_) < len(rows):
+            rows, low, high, aim, wanted, z = (v[open_] for v in (rows, low, high, aim, wanted, z))
+            mean, std = mean[:, open_], std[:, open_]
     return found

@@ -56,7 +56,7 @@ def is_binary(distribution: Distribution) -> bool:
     return isinstance(support(distribution), type(torch.distributions.constraints.boolean))
 
 
-def _bounds(distribution: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
+def bounds(distribution: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
     ends = (0, 1) if is_binary(distribution) else (-math.inf, math.inf)
     low, high = (getattr(support(distribution), *end) for end in zip(("lower_bound", "upper_bound"), ends, strict=True))
     return like.new_zeros(()) + low, like.new_zeros(()) + high
@@ -64,7 +64,7 @@ def _bounds(distribution: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def cdf_of(distribution: Distribution, like: Tensor) -> Callable[[Tensor], Tensor]:
     """The distribution function on the whole real line: the distribution's own if it has one, or else a table's."""
-    low, high = _bounds(distribution, like)
+    low, high = bounds(distribution, like)
 
     def own(y: Tensor) -> Tensor:
         with validation(False):
@@ -132,7 +132,7 @@ class Table:
     @staticmethod
     def _sum(distribution: Distribution, draws: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The sum over whole numbers. It is exact where the points are consecutive, and interpolates elsewhere."""
-        low, high = _bounds(distribution, draws)
+        low, high = bounds(distribution, draws)
         # Tails fall off well within three times the greatest draw, plus a few for a distribution that is nearly all 0.
         if (count := float((3 * (draws - low) + 20).minimum(high - low + 1).max())) <= TABLE_POINTS:
             y = low + torch.arange(count, dtype=t.dtype, device=t.device).reshape(-1, *t.shape[1:])

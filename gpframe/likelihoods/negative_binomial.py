@@ -62,12 +62,13 @@ class NegativeBinomial(Likelihood):
         return counts.moments(latent, self.dispersion)
 
     def cdf(self, f: Tensor) -> Callable[[Tensor], Tensor]:
-        known = Moments(f, torch.zeros_like(f))
-        return lambda y: counts.cdf(self, y.floor().clamp(0, 1e300), known).masked_fill(y < 0, 0)
+        dispersion, std = self._like(f).dispersion.detach(), torch.zeros_like(f)
+        return lambda y: counts.probabilities(dispersion, y.floor().clamp(0, 1e300), f.detach(), std)[0] * (y >= 0)
 
     @classmethod
     def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
-        return counts.quantiles(members, latent, levels)
+        dispersions = torch.stack([member._like(latent.mean).dispersion for member in members])
+        return counts.quantiles(dispersions, latent, levels)
 
     def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
         return counts.log_predictive(self, y, latent)

@@ -49,7 +49,7 @@ class Poisson(Likelihood):
 
     @classmethod
     def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
-        return counts.quantiles(members, latent, levels)
+        return counts.quantiles(latent.mean.new_zeros(len(members)), latent, levels)
 
     def log_predictive(self, y: Tensor, latent: Moments) -> Tensor:
         return counts.log_predictive(self, y, latent)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.likelihoods import distributions
+from gpframe.likelihoods import distributions, panels
 from gpframe.moments import Moments
 
 if TYPE_CHECKING:
@@ -79,6 +79,16 @@ def hermite(z: Tensor) -> Tensor:
 
 def quantiles(members: Sequence[Likelihood], latent: Moments, levels: Sequence[float]) -> Tensor:
     """The quantiles of an equal mixture, one row for each level. Members lie along the first axis of ``latent``."""
+    if torch.is_grad_enabled() and (latent.mean.requires_grad or latent.variance.requires_grad):
+        return _by_bisection(members, latent, levels)
+    found = panels.quantiles(members, latent, levels)
+    if (left := found[0].isnan()).any():
+        found[:, left] = _by_bisection(members, Moments(latent.mean[:, left], latent.variance[:, left]), levels)
+    return found
+
+
+def _by_bisection(members: Sequence[Likelihood], latent: Moments, levels: Sequence[float]) -> Tensor:
+    """The same from each row's own distribution functions. It is slower, but differentiable, and allows for jumps."""
     with torch.no_grad():
         needed = _nodes_needed(members[0], latent.mean[0], latent.std[0])
     counts = needed.clamp_max(max(_MOST_NODES // len(members), _FEWEST_NODES))

@@ -1,5 +1,6 @@
 """Noise with heavy tails."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -17,10 +18,15 @@ from gpframe.moments import Moments, normal_quantile
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.hyperparameters import Hyper
 
-# Quantiles treat the noise as a mixture of about this many normals, which the draws of the hyperparameters share.
-_NORMALS = 512
-# They are found for this many rows at once, to bound the memory.
-_QUANTILE_ROWS = 4096
+# Quantiles treat the noise as a mixture of normals, evenly spaced in their log precision. This spacing, in standard
+# deviations of that log, gives a probability to about 1e-6.
+_SPACING = 0.65
+# The spacing is at most this, since the log's distribution is skewed when the degrees of freedom are few.
+_WIDEST_SPACING = 0.5
+# The normals that are left out weigh about this share of the smallest tail that is asked for.
+_LEFT_OUT = 1e-5
+# Quantiles are found for this many normals times rows at once, which stay in the processor's cache.
+_NUMBERS = 2**16
 
 
 class StudentT(Likelihood):
@@ -74,14 +80,22 @@ class StudentT(Likelihood):
     @classmethod
     def quantiles(cls, members: Sequence[Self], latent: Moments, levels: Sequence[float]) -> Tensor:
         """Student's t is itself a mixture of normals, over a gamma-distributed precision."""
-        from scipy.special import gammaincinv
-
-        df, count = members[0].df, max(_NORMALS // len(members), 4) * len(members)
-        factors = latent.mean.new_tensor(df / 2 / gammaincinv(df / 2, (np.arange(count) + 0.5) / count))
-        noise = factors.reshape(-1, len(members), 1) * torch.stack([member.noise_var for member in members])[:, None]
-        found = latent.mean.new_empty(len(levels), latent.mean.shape[1])
-        for rows in linalg.spans(found.shape[1], _QUANTILE_ROWS):
-            variances = latent.variance[:, rows] + noise
-            normals = Moments(latent.mean[:, rows].expand_as(variances).flatten(0, 1), variances.flatten(0, 1))
-            found[:, rows] = torch.stack([normal_quantile(normals, level) for level in levels])
+        factors, weights = map(latent.mean.new_tensor, _normals(members[0].df, min(*levels, 1 - max(levels))))
+        noise = factors[:, None, None] * torch.stack([member.noise_var for member in members])[:, None]
+        weights = (weights / len(members)).repeat_interleave(len(members))[:, None, None]
+        wanted, found = weights.new_tensor(levels)[:, None], weights.new_empty(len(levels), latent.mean.shape[1])
+        for rows in linalg.spans(found.shape[1], max(_NUMBERS // (len(weights) * len(levels)), 1)):
+            means, variances = latent.mean[:, rows].repeat(len(factors), 1), latent.variance[:, rows] + noise
+            found[:, rows] = normal_quantile(Moments(means[:, None], variances.flatten(0, 1)[:, None]), wanted, weights)
         return found
+
+
+@functools.lru_cache
+def _normals(df: float, tail: float) -> tuple[np.ndarray, np.ndarray]:
+    """Variances and weights of normals that mix to Student's t: the trapezoid rule in u, the log of their precision."""
+    shape, depth = df / 2, -math.log(_LEFT_OUT * tail)
+    step, reach = min(_SPACING / math.sqrt(shape), _WIDEST_SPACING), depth / shape + math.sqrt(2 * depth / shape)
+    u = step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1)
+    logs = shape * (u - np.expm1(u))
+    weights = np.exp(logs[kept := logs > -depth])
+    return np.exp(-u[kept]), weights / weights.sum()
