@@ -47,7 +47,7 @@ class SeveralOutputs:
     def by_name(self) -> dict[Hashable, "GPRegressor"]:
         return {name: self.regressor(output, latent=True) for output, name in enumerate(self.names)}
 
-    def all(self, latent: bool = False) -> list["GPRegressor"]:
+    def regressors(self, latent: bool = False) -> list["GPRegressor"]:
         for output in range(len(self.names)):
             if (key := (output, latent or not self.fit.shares_noise)) not in self._regressors:
                 self._regressors[key] = self.regressor(*key)
@@ -55,7 +55,7 @@ class SeveralOutputs:
 
     def attributes(self) -> dict[str, Any]:
         """The components are those of the best-measured output. Values by name have an axis for the outputs."""
-        each = self.all(latent=True)
+        each = self.regressors(latent=True)
         lead = each[self.fit.lead]
         draws = [own.samples_ for own in each]
         elbos = [fit.result.elbo for fit in self.fit.independent_fits()]
@@ -80,7 +80,7 @@ class SeveralOutputs:
         Unless it needs the ``whole`` of X, it gets a chunk at a time, so that coupled outputs can share their work.
         """
         with contextlib.nullcontext() if isinstance(X, Tensor) else torch.inference_mode():
-            rows, regressors, chunks = self.read(X), self.all(latent), []
+            rows, regressors, chunks = self.read(X), self.regressors(latent), []
             shares = {name: self._shares(values, name, len(rows)) for name, values in by_row.items()}
             size = len(rows) if whole else linalg.chunk_rows(len(self.table.X), self.table.X.device)
             for span in linalg.spans(len(rows), size):
@@ -121,7 +121,10 @@ class SeveralOutputs:
         return self.each(X, job, latent, **given)[0]
 
     def predict_gradient(self, X: Any, return_std: bool = False, **given: Any) -> Any:
-        found = self.each(X, lambda own, rows: own.predict_gradient(rows, return_std=return_std, **given), latent=True)
+        def job(own: "GPRegressor", rows: Tensor, **shares: Any) -> Any:
+            return own.predict_gradient(rows, return_std=return_std, **shares)
+
+        found = self.each(X, job, latent=True, **given)
         return tuple(found) if return_std else found[0]
 
     def log_predictive_density(self, X: Any, y: Any, **given: Any) -> Any:
@@ -143,20 +146,19 @@ class SeveralOutputs:
         exposures.require_given(exposure, self.table.output(0))
         means = self.predict(to_host(X), exposure=to_host(exposure))
         values = to_host(read_columns(y, self.names, len(means)))
-        weights = to_host(
-            as_vector(np.ones(len(means)) if sample_weight is None else sample_weight, "sample_weight", len(means))
-        )
-        rows = ~np.isnan(values)
-        return float(
-            np.mean(
-                [r2_score(values[r, t], means[r, t], sample_weight=weights[r]) for t, r in enumerate(rows.T) if r.any()]
-            )
-        )
+        weights = np.ones(len(means)) if sample_weight is None else sample_weight
+        weights = to_host(as_vector(weights, "sample_weight", len(means)))
+        scores = [
+            r2_score(values[rows, output], means[rows, output], sample_weight=weights[rows])
+            for output, rows in enumerate(~np.isnan(values.T))
+            if rows.any()
+        ]
+        return float(np.mean(scores))
 
     def components(self, X: Any) -> dict[str, tuple[Any, Any]]:
         """An output whose kernel lacks a component has zeros there."""
         rows = self.read(X)
-        each = [own.components(rows) for own in self.all(latent=True)]
+        each = [own.components(rows) for own in self.regressors(latent=True)]
         absent = (torch.zeros_like(rows[:, 0]),) * 2
         return {
             label: tuple(like(torch.stack([own.get(label, absent)[i] for own in each], -1), X) for i in range(2))
@@ -165,17 +167,14 @@ class SeveralOutputs:
 
     def sample(self, X: Any, num_samples: int = 1, random_state: Any = None) -> Any:
         require_count(num_samples, "num_samples")
-        rng, rows = (
-            options.read_generator(self._blank.random_state if random_state is None else random_state),
-            self.read(X),
-        )
-        for own in self.all(latent=True):
-            own._read(rows)
+        rng = options.read_generator(self._blank.random_state if random_state is None else random_state)
+        rows = self.read(X)
+        self.regressors(latent=True)[self.fit.lead]._read(rows)  # Refuses rows that the kernel is not defined on.
         return like(self.fit.sample(rows, num_samples, rng), X)
 
     def loo(self, level: float = 0.95) -> LeaveOneOut:
         each, measured = [], to_host(self.table.measured)
-        for name, own in zip(self.names, self.all(), strict=True):
+        for name, own in zip(self.names, self.regressors(), strict=True):
             with naming(name):
                 each.append(own.loo(level))
         found = {name: np.array([getattr(own, name) for own in each]) for name in ("rmse", "nlpd", "coverage")}
@@ -204,9 +203,8 @@ class SeveralOutputs:
         mean, std = self.predict(future.rows, return_std=True, **given)
         ends = self.predict_quantiles(future.rows, [(1 - level) / 2, (1 + level) / 2], **given)
         values = to_host(torch.stack([mean, std, ends[:, 0], ends[:, 1]], -1).flatten(1))
-        return pd.DataFrame(
-            values, future.index, pd.MultiIndex.from_product([self.names, ["mean", "std", "lower", "upper"]])
-        )
+        columns = pd.MultiIndex.from_product([self.names, ["mean", "std", "lower", "upper"]])
+        return pd.DataFrame(values, future.index, columns)
 
     def backtest(self, *args: Any, **kwargs: Any) -> Any:
         raise InputError("A backtest is of one output. Fit that output alone, or take it from model.outputs_")
@@ -219,10 +217,10 @@ class SeveralOutputs:
 
     def importance(self) -> dict[Any, float]:
         """The average of each output's shares."""
-        return dict(pd.DataFrame([own.importance() for own in self.all(latent=True)]).mean().items())
+        return dict(pd.DataFrame([own.importance() for own in self.regressors(latent=True)]).mean().items())
 
     def feature_importances_(self) -> np.ndarray:
-        return np.mean([own.feature_importances_ for own in self.all(latent=True)], 0)
+        return np.mean([own.feature_importances_ for own in self.regressors(latent=True)], 0)
 
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         return export.outputs_tree(self.fit, self.attributes()["samples_"], pointwise)

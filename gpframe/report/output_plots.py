@@ -50,7 +50,9 @@ def draw(
 
     def make(pyplot: Any) -> Any:
         panels = _Panels(pyplot, min(len(fit), _MOST_PANELS))
-        for output, own in enumerate(several.all(latent=kind in ("components", "hyperparameters"))[: panels.count]):
+        for output, own in enumerate(
+            several.regressors(latent=kind in ("components", "hyperparameters"))[: panels.count]
+        ):
             held_out = [rows, None, exposures[output]]
             if values is not None and (kept := (~values[:, output].isnan()).nonzero()[:, 0].tolist()):
                 held_out = [_taken(given, kept) for given in (rows, values[:, output], exposures[output])]

@@ -13,7 +13,7 @@ from gpframe.choice.candidates import Candidate, Logs, Structure, start_from
 from gpframe.choice.kernels import CLEAR, nats
 from gpframe.choice.outputs.coupling import Coupling, Terms
 from gpframe.choice.outputs.links import first_rows, noise_gains
-from gpframe.errors import FactorizationError
+from gpframe.errors import FactorizationError, InputError
 from gpframe.fitting import newton
 from gpframe.fitting.climb import Climber, Optimum
 from gpframe.inference.base import Inference, Mode, Result
@@ -137,8 +137,10 @@ class JointFit:
 
     def _rival(self, own: Trial, terms: Terms, logs: Logs, reason: str) -> Trial:
         try:
+            if not (self.is_complete or isinstance(solver := self.coupling.request.solver, Auto | Exact)):
+                self.coupling.model(terms, own.candidate.model.data, solver, logs)  # The solver may refuse the term.
             rival = self._climb(terms, logs, own.places, own.candidate.best.value - _PRIOR_HEIGHTS)
-        except FactorizationError:
+        except (FactorizationError, InputError):
             return own
         if not (gain := rival.candidate.evidence - own.candidate.evidence) > CLEAR:
             return own

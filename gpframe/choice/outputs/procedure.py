@@ -128,6 +128,10 @@ class _Procedure:
         if not _can_lead(self.alone(outputs[0]).fit):
             self._note(outputs, "The kernel's variance is fixed, so {} cannot be coupled, though they are related")
             return
+        given = self.request.likelihood
+        if isinstance(given, Flexible) and True in (given.settings.varying_noise, given.settings.heavy_tails):
+            self._note(outputs, "A joint model cannot have the noise that was asked for, so {} are not coupled")
+            return
         counts = np.array([len(self.alone(output).rows) for output in outputs])
         fits = [self.alone(output).fit for output in outputs]
         noise = np.array([fit.model.noise_var(fit.result.x) / float(fit.model.guess.var()) for fit in fits])
@@ -137,7 +141,7 @@ class _Procedure:
         trials = []
         # A transform that suits one output alone may bend what was a straight relation to the others.
         for transforms in dict.fromkeys([tuple(map(_plain_transform, fits)), (None,) * len(fits)]):
-            if any(transforms) or not self._names_transform():
+            if any(transforms) or not isinstance(given, Flexible) or given.settings.transform in ("auto", "none"):
                 joint = JointFit(Coupling.of(self.request, self.table, fits, start, transforms), self.ranks)
                 try:
                     trials.append((joint, joint.on_sample()))
@@ -148,10 +152,6 @@ class _Procedure:
             return
         joint, trial = max(trials, key=lambda pair: _mean_score(*pair)) if len(trials) > 1 else trials[0]
         self._finish(joint, joint.completed(trial), lambda group: linked)
-
-    def _names_transform(self) -> bool:
-        given = self.request.likelihood
-        return isinstance(given, Flexible) and given.settings.transform not in ("auto", "none")
 
     def _rough_correlation(self, outputs: Sequence[int]) -> np.ndarray:
         """Of each output's values with the predictions of those before it, which were measured more often."""
@@ -178,10 +178,7 @@ class _Procedure:
         outputs, solver = list(joint.coupling.start.outputs), joint.final_solver()
         if solver is None or (joint.is_complete and _is_series(joint.coupling.lead)):
             self.correlation[np.ix_(outputs, outputs)] = joint.at_mode(trial).correlation(trial.candidate.best.x)
-            self._note(
-                outputs,
-                "Since {} share all their rows, coupling would gain little, and each has its own fit",
-            )
+            self._note(outputs, "Since {} share all their rows, coupling would gain little, and each has its own fit")
             return
         group = joint.finished(trial := joint.learnt(trial), self.quick, solver)
         support = doubted(group)
