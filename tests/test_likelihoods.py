@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import special, stats
 from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.gaussian_process import kernels as sk
 from support import GRID, METHODS, SOLVERS, build, differences, rmse, table, wave
@@ -122,3 +122,47 @@ def test_a_classifier_takes_updates_and_draws_itself():
 def test_impossible_observations_are_named(estimator, y, message):
     with pytest.raises(gp.InputError, match=message):
         estimator.fit(X, y)
+
+
+@pytest.mark.parametrize("df", [2.1, 4, 300])
+def test_student_t_quantiles_match_scipy_far_into_the_tails(df):
+    likelihood, levels, (z, weights) = gp.StudentT(df), [1e-5, 0.025, 0.7], special.roots_hermitenorm(150)
+    likelihood, stds = likelihood.bind(likelihood.flat_params()), np.array([1e-3, 0.3, 1.5])
+    latent = gp.Moments(torch.ones(1, 3).double(), torch.tensor(stds**2)[None])
+    for level, ends in zip(levels, likelihood.quantiles([likelihood], latent, levels).numpy(), strict=True):
+        np.testing.assert_allclose(weights @ stats.t.cdf(ends - 1 - stds * z[:, None], df) / weights.sum(), level, 1e-4)
+
+
+def many_classes(rows):
+    rng, labels = np.random.default_rng(0), np.arange(rows) % 40
+    return rng.normal(size=(40, 4))[labels] + 0.3 * rng.normal(size=(rows, 4)), labels
+
+
+def test_classes_that_share_their_work_predict_nearly_as_if_each_were_fitted_alone(monkeypatch, tmp_path):
+    (rows, labels), kernel = many_classes(300), gp.Matern(length_scale=3.0, signal_var=40.0)
+    alone = gp.GPClassifier(kernel, inference=None).fit(rows[:240], labels[:240])
+    expected, held_out = alone.predict_proba(rows[240:]), alone.loo().log_loss
+    monkeypatch.setattr("gpframe.model.latent.classes._FEWEST_KEPT", 1)
+    shared = gp.GPClassifier(kernel, inference=None).fit(rows[:240], labels[:240])
+    assert sum(one.nbytes() for one in shared._fit.ensemble.members[0].posteriors) < 4.1 * 8 * 240**2
+    found = shared.predict_proba(rows[240:])
+    np.testing.assert_allclose(found, expected, atol=0.05)
+    assert np.log(found / expected)[np.arange(60), labels[240:]].mean() > -0.01
+    assert shared.loo().log_loss == pytest.approx(held_out, rel=0.05)
+    shared.save(tmp_path / "model.gpf")
+    np.testing.assert_allclose(gp.load(tmp_path / "model.gpf").predict_proba(rows[240:]), found, atol=1e-5)
+    for _ in range(2):
+        shared.predict_proba(point := torch.tensor(rows[240:241], requires_grad=True))[0, 0].backward()
+    step = np.array([1e-5, 0, 0, 0])
+    slope = np.diff(shared.predict_proba(rows[240] + [-step, step])[:, 0])[0] / 2e-5
+    assert point.grad[0, 0].item() == pytest.approx(slope, rel=1e-3)
+
+
+def test_hyperparameters_from_the_largest_classes_serve_them_all(monkeypatch):
+    monkeypatch.setattr("gpframe.model.points._MOST_TUNING_CLASSES", 12)
+    rows, labels = many_classes(600)
+    rows = np.column_stack([rows, np.random.default_rng(1).normal(0, 3, 600)])
+    model = gp.GPClassifier().fit(rows[:200], labels[:200])
+    means = np.array([rows[:200, :4][labels[:200] == label].mean(0) for label in range(40)])
+    nearest = np.square(rows[200:, None, :4] - means).sum(2).argmin(1)  # Nearly the best rule, without the idle column.
+    assert model.score(rows[200:], labels[200:]) > np.mean(nearest == labels[200:]) - 0.06

@@ -21,7 +21,7 @@ from gpframe.means import Mean
 from gpframe.posterior import probabilities
 from gpframe.solvers.base import Solver
 
-# Each class costs a factorisation at every step.
+# More distinct values than this are likelier to be measurements than labels.
 MAX_CLASSES = 200
 
 

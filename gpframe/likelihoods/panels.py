@@ -120,9 +120,10 @@ class _Axis:
             return np.unique(edges)
         first, *others, last = np.sort(edges).clip(self.low, self.high + 1).tolist()
         found = [float(math.floor(first))]
-        for edge, rounded in [*((edge, round) for edge in others), (last, math.ceil)]:
+        for edge in (*others, last):
             if edge > found[-1]:
-                found.append(found[-1] + _NODES * 2.0 ** max(rounded(math.log2((edge - found[-1]) / _NODES)), 0))
+                power = math.log2((edge - found[-1]) / _NODES)
+                found.append(found[-1] + _NODES * 2.0 ** max(math.ceil(power) if edge == last else round(power), 0))
         return np.array(found)
 
     def nodes(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model import mean_fit, noise_slopes
-from gpframe.model.latent import laplace, variational
+from gpframe.model.latent import classes, laplace, variational
 from gpframe.model.latent.ascent import Ascent
 from gpframe.solvers.base import Need, Posterior, Targets
 from gpframe.solvers.factorization import Factorization
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 # A likelihood's noise stays above this share of the mean's prior variance, and so clear of the solvers' own floor.
 _LEAST_NOISE = 1e-10
+# The classes share the hyperparameters, so these are learnt from the largest classes alone: as many as make this many
+# latent values, within these limits.
+_TUNING_VALUES, _FEWEST_TUNING_CLASSES, _MOST_TUNING_CLASSES = 24_000, 12, 32
 
 
 @dataclass(frozen=True)
@@ -120,17 +123,29 @@ class GaussianPoint(Point):
         return [self.evaluation.posterior()]
 
 
+def tuning_outputs(outputs: Sequence[Tensor]) -> list[int]:
+    """Which latent functions the hyperparameters are learnt from. Each is fitted to all the rows."""
+    most = min(max(_TUNING_VALUES // len(outputs[0]), _FEWEST_TUNING_CLASSES), _MOST_TUNING_CLASSES)
+    if len(outputs) <= most:
+        return list(range(len(outputs)))
+    # The first is always among them, since the search looks for patterns in its residuals.
+    sizes = torch.stack([*outputs]).sum(1).tolist()
+    # Neighbouring labels are often alike, so classes of one size are taken in a shuffled order.
+    others = (np.random.default_rng(0).permutation(len(outputs) - 1) + 1).tolist()
+    return [0, *sorted(others, key=lambda index: -sizes[index])[: most - 1]]
+
+
 class LatentPoint(Point):
     """The latent functions are independent given the hyperparameters, so their evidence adds.
 
-    They are fitted one after another, so that only one factor is held however many classes there are.
+    They are fitted one after another, so that only one factor is held. The posteriors of many classes share their work.
     """
 
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
         self.model, self.local, self._logs = model, model.with_mean_at(x), model.kernel_logs(x)
         self._params = model.data.y.new_tensor(model.space.full(x)[model.likelihood_span])
         self._slopes, total = list[Slope](), 0.0
-        for ascent, value in self._modes(need, 0):
+        for ascent, value in self._modes(need, 0, tuning=True):
             total += value
             if need is not Need.VALUE:
                 self._slopes.append(self._slope_at_mode(ascent))
@@ -144,12 +159,13 @@ class LatentPoint(Point):
             params = torch.cat([params[:-1], torch.logaddexp(2 * params[-1:], floor) / 2])
         return self.model.likelihood.bind(params)
 
-    def _modes(self, need: Need, group: int) -> Iterator[tuple[Ascent, float]]:
+    def _modes(self, need: Need, group: int, tuning: bool = False) -> Iterator[tuple[Ascent, float]]:
         """Each latent function at its mode on one group of rows, and its evidence there."""
         model, likelihood, (plan, rows) = self.model, self._bound(self._params), self.local.plan.groups()[group]
         outputs = likelihood.outputs(model.data.y[rows])
         log_exposure = None if model.data.log_exposure is None else model.data.log_exposure[rows]
-        for index, y in enumerate(outputs):
+        for index in tuning_outputs(outputs) if tuning else range(len(outputs)):
+            y = outputs[index]
             if (start := model.latest_targets.get((group, index))) is None:
                 known = torch.full_like(y, model.signal_variance / 4)
                 start = Targets(model.guess[rows] if len(outputs) == 1 else 4 * y - 2, known)
@@ -182,7 +198,7 @@ class LatentPoint(Point):
 
     @property
     def log_marginal_likelihood(self) -> float:
-        """Of all the rows, where the value may be that of the rows to tune on."""
+        """Of all the rows and classes, where the value may be that of those to tune on."""
         return sum(value for group in self._groups for _, value in self._modes(Need.VALUE, group))
 
     def _likelihood_slope(self, rough: bool) -> Slope:
@@ -194,9 +210,14 @@ class LatentPoint(Point):
 
     @functools.cached_property
     def targets(self) -> Sequence[Targets]:
+        outputs = self.model.likelihood.outputs(self.model.data.y)
+        if classes.kept_rows(self.local.plan, len(outputs)):
+            return classes.sites(self.local.plan, self._bound(self._params), self._logs, torch.stack(outputs))
         found = [[variational.refine(ascent) for ascent, _ in self._modes(Need.CURVATURE, g)] for g in self._groups]
         rows = [rows for _, rows in self.local.plan.groups()]
         return [variational.Sites.joined([*parts], rows) for parts in zip(*found, strict=True)]
 
     def posteriors(self) -> list[Posterior]:
-        return [self.local.plan.at(self._logs, targets).posterior() for targets in self.targets]
+        plan, logs = self.local.plan, self._logs
+        shared = classes.shared_posteriors(plan, logs, self.targets)
+        return shared or [plan.at(logs, targets).posterior() for targets in self.targets]

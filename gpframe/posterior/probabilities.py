@@ -51,8 +51,12 @@ def _scores(likelihood: Likelihood, latents: Iterable[Moments]) -> Tensor:
 
 def predict(fit: Fitted, X: Tensor, sharpness: float) -> Tensor:
     def shares(member: Member, likelihood: Likelihood, rows: Tensor, _: object) -> Moments:
-        latents = (latent_moments(posterior, rows, Uncertainty.VARIANCE) for posterior in member.posteriors)
-        return Moments((sharpness * _scores(likelihood, latents)).softmax(1))
+        pieces = []
+        # All the classes take one chunk of rows in turn, since they may share its covariances.
+        for chunk in rows.split(linalg.chunk_rows(member.posteriors[0].row_cost(), fit.model.space.device)):
+            latents = (latent_moments(posterior, chunk, Uncertainty.VARIANCE) for posterior in member.posteriors)
+            pieces.append((sharpness * _scores(likelihood, latents)).softmax(1))
+        return Moments(torch.cat(pieces))
 
     return fit.ensemble.averaged(X, Uncertainty.NONE, shares).mean
 

@@ -43,13 +43,22 @@ class Ascent:
         self._log_exposure = log_exposure
         mean = plan.problem.mean
         self.least_precision = _LEAST_PRECISION / mean.variance
-        self._offset = mean.offset(plan.problem.X)
+        self._offset = mean.offset(plan.problem.X).repeat(len(y) // len(plan.problem.X))
         # Large counts make the objective a small difference of terms of about this size.
         self._magnitude = float(y.abs() @ y.abs().log1p()) if likelihood.is_discrete(y) else 0.0
         self.factorize(targets)
-        self.a = self.gaussian.alpha
-        self.f = targets.y - targets.known * self.a
+        self.f, self.a = self._start(targets)
         self.average_over(None)
+
+    def _start(self, targets: Targets) -> tuple[Tensor, Tensor]:
+        a = self.gaussian.alpha
+        return targets.y - targets.known * a, a
+
+    def variances(self) -> Tensor:
+        return self.gaussian.variances()
+
+    def unexplained(self) -> Tensor | float:
+        return self.gaussian.unexplained()
 
     def average_over(self, variance: Tensor | None) -> None:
         self.variance = variance

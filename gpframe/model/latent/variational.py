@@ -50,14 +50,15 @@ def refine(ascent: Ascent) -> Sites:
     safe, rate = ascent.likelihood.safe_variance(ascent.y), torch.full_like(ascent.f, _FIRST_RATE)
     used, last_move = torch.zeros_like(rate), torch.zeros_like(rate)
     for _ in range(_MOST_ROUNDS):
-        variance, precision = ascent.gaussian.variances().clamp_min(0), 1 / ascent.targets.known
+        variance, precision = ascent.variances().clamp_min(0), 1 / ascent.targets.known
         ascent.average_over(used := variance.minimum(2 * used + safe))
         found = _find_means(ascent)
         wanted = ascent.local.precision + ascent.least_precision
         move = wanted - precision
         # Precision times variance is a row's share of the effective degrees of freedom.
         if found and (used == variance).all() and move.abs() @ variance < _TOLERANCE * (wanted @ variance):
-            return Sites(*_centred(ascent, precision), cavity=_cavity(ascent, variance, precision))
+            without = cavity(Moments(ascent.f, variance), ascent.a, precision, ascent.unexplained())
+            return Sites(*_centred(ascent, precision), cavity=without)
         # A row whose precision swings to and fro slows down. So does one whose variance is far beyond the safe one,
         # since its averaged curvature is then very sensitive to that variance.
         rate, last_move = torch.where(move * last_move < 0, rate / 2, (1.2 * rate).clamp_max(_FIRST_RATE)), move
@@ -78,8 +79,8 @@ def _centred(ascent: Ascent, precision: Tensor) -> tuple[Tensor, Tensor]:
     return ascent.f + ascent.a / precision, 1 / precision
 
 
-def _cavity(ascent: Ascent, variance: Tensor, precision: Tensor) -> Moments:
+def cavity(posterior: Moments, a: Tensor, precision: Tensor, unexplained: Tensor | float = 0.0) -> Moments:
     """Each row's normal with its own pseudo-observation divided out."""
-    reducible = variance - (leftover := ascent.gaussian.unexplained())
+    reducible = posterior.variance - unexplained
     without = reducible / (1 - reducible * precision).clamp_min(1e-12)
-    return Moments(ascent.f - without * ascent.a, without + leftover)
+    return Moments(posterior.mean - without * a, without + unexplained)
