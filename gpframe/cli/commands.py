@@ -1,4 +1,4 @@
-"""The commands. Each imports only what it needs."""
+"""The commands. Each imports for itself whatever ``predict``, the quickest, does not need."""
 
 import argparse
 import dataclasses
@@ -8,8 +8,11 @@ import sys
 import textwrap
 from typing import Any
 
-import gpframe as gp
+import pandas as pd
+
 from gpframe.errors import InputError
+from gpframe.estimators.holder import FitHolder
+from gpframe.estimators.loading import load_to_predict
 
 
 def describe(args: argparse.Namespace) -> None:
@@ -54,8 +57,6 @@ def check(args: argparse.Namespace) -> int:
 
 
 def fit(args: argparse.Namespace) -> None:
-    import pandas as pd
-
     from gpframe.cli import slopes, training
     from gpframe.report.plots import usual_kind
 
@@ -120,7 +121,7 @@ def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
     from gpframe.cli.cells import note
 
     if args.exposure is not None:
-        if isinstance(model, gp.GPClassifier):
+        if hasattr(model, "classes_"):
             raise InputError("A classifier takes no --exposure")
         return table.exposure(args.exposure)
     if (trained := table.trained.exposure) and trained.casefold() in map(str.casefold, table.cells.columns):
@@ -131,13 +132,11 @@ def _new_exposure(args: argparse.Namespace, table: Any, model: Any) -> Any:
 
 
 def predict(args: argparse.Namespace) -> None:
-    import pandas as pd
-
     from gpframe.cli import cells, slopes
     from gpframe.cli.tables import Style, Table
 
-    model = gp.load(args.model, args.device)
-    if not isinstance(model, gp.GPRegressor | gp.GPClassifier):
+    model = load_to_predict(args.model, args.device)
+    if not isinstance(model, FitHolder):
         raise InputError(f"{args.model} was saved by {type(model).__name__}. Open it in Python, with gp.load")
     layout = _training_rows(model).layout
     names = [str(name) for name in layout.names or ()]
@@ -153,7 +152,7 @@ def predict(args: argparse.Namespace) -> None:
             )
     pairs = zip(names, layout.columns, strict=True)
     X = pd.DataFrame({c.name if layout.names else n: table.input_column(n, c.kind, c.categories) for n, c in pairs})
-    if isinstance(model, gp.GPClassifier):
+    if hasattr(model, "classes_"):
         if args.gradients:
             raise InputError("A classifier takes no --gradients")
         found = model.predict_proba(X)

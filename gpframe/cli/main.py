@@ -1,11 +1,13 @@
 """Arguments and error reporting. Nothing heavy is imported until a command runs."""
 
 import argparse
+import contextlib
+import gc
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpframe import __version__
 
@@ -101,13 +103,25 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """For a process of our own. Imported objects last to its end, and searching them for cycles takes 0.3 s."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A pipe on Windows would otherwise use the local code page.
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     args = _parser().parse_args(argv)
     try:
-        from gpframe.cli import commands
+        with _uncollected() if argv is None else contextlib.nullcontext():
+            from gpframe.cli import commands
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"gpframe: warning: {message}", file=sys.stderr)

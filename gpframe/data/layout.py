@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,12 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe import devices, linalg
 from gpframe.data import ragged, sequences
 from gpframe.data.inputs import as_matrix
 from gpframe.errors import InputError, InputTypeError, unknown, warn
 
 # More distinct values than this make an identifier, not a category.
 MAX_CATEGORIES = 1000
+# Queries become indicators about this many numbers at a time, which is 64 MiB.
+_CHUNK_NUMBERS = 2**23
 #: The fields of a column that hold sequences. A model file has them as tensors, and not in its header.
 OWNED = ("entries", "added")
 # Text such as 1,5 or 12 kg or CHF 9.50 or 3/4/2020 or 4 Mar 2020 or 2020-W05, which would make poor categories.
@@ -193,6 +196,24 @@ class Layout:
         """Rows with these columns, matched by name where both sides have names. A tensor is taken as encoded."""
         if self.flags:
             return self.with_flags(self.unflagged.read(table, what, owner, known_only, allow_nan))
+        return self._reader(table, what, owner, known_only, allow_nan)[1](slice(None))
+
+    def read_chunks(self, table: Any, what: str, owner: str) -> tuple[int, Iterator[tuple[slice, Tensor]]]:
+        """The number of rows, and the rows in chunks with their places. Cells may be missing.
+
+        Every cell is checked first. Only indicators make the numbers larger than the table, so only they need chunks.
+        """
+        if isinstance(table, Tensor) or self.unflagged.count == len(self.columns):
+            rows = self.read(table, what, owner, allow_nan=True)
+            return len(rows), iter([(slice(None), rows)])
+        count, take = self.unflagged._reader(table, what, owner, False, True)
+        spans = list(linalg.spans(count, max(_CHUNK_NUMBERS // self.count, 1))) or [slice(None)]
+        return count, ((span, self.with_flags(take(span)) if self.flags else take(span)) for span in spans)
+
+    def _reader(
+        self, table: Any, what: str, owner: str, known_only: bool, allow_nan: bool
+    ) -> tuple[int, Callable[[slice], Tensor]]:
+        """The number of rows, and a function that gives any span of them as numbers."""
         one_column = self.keys and self.count == 1 and ragged.is_one_column(table)
         table = ragged.as_series(table, what) if one_column else _as_pandas(table)
         if self.names is not None and _is_frame(table) and tuple(table.columns) != self.names:
@@ -202,11 +223,26 @@ class Layout:
         if self.plain or isinstance(table, Tensor):
             matrix = as_matrix(table, what, allow_nan=allow_nan)
             self._require_width(matrix.shape[1], self.count, table, what, owner)
-            return matrix if self.plain else self.owning(self._with_whole_cells_missing(matrix))
+            matrix = matrix if self.plain else self.owning(self._with_whole_cells_missing(matrix))
+            return len(matrix), lambda span: matrix if span == slice(None) else matrix[span]
         frame = _as_frame(table, what)
         self._require_width(frame.shape[1], len(self.columns), table, what, owner)
         pieces = [_encode(c, frame.iloc[:, i], what, known_only, allow_nan) for i, c in enumerate(self.columns)]
-        return self.owning(torch.cat(pieces, 1))
+        return len(frame), functools.partial(self._expanded, pieces, what)
+
+    def _expanded(self, pieces: Sequence[Tensor], what: str, span: slice) -> Tensor:
+        """Some rows, from one number for each cell. A category's is the place of its indicator."""
+        count = len(pieces[0][span])
+        job = f"Encoding {count:,} rows of {what} as {self.count:,} numbers each"
+        devices.require_memory(8 * count * self.count, pieces[0].device, job, "Pass fewer rows at once")
+        X = pieces[0].new_zeros(count, self.count)
+        for column, piece, own in zip(self.columns, pieces, X.split([c.width for c in self.columns], 1), strict=True):
+            if column.kind == "category":
+                own.scatter_(1, piece[span].nan_to_num().long(), 1.0)
+                own[piece[span, 0].isnan()] = math.nan
+            else:
+                own.copy_(piece[span])
+        return self.owning(X)
 
     def owning(self, X: Tensor) -> Tensor:
         """The same rows, whose sequences now last as long as this very tensor does."""
@@ -416,7 +452,7 @@ def _encode(column: Column, series: Any, what: str, known_only: bool, allow_nan:
         return ragged.owning(torch.from_numpy(np.array([entry.key for entry in entries])[:, None]), entries)
     bad = missing = series.isna().to_numpy()
     if allow_nan and len(missing) and missing.all():  # Such a column may come with any dtype.
-        return torch.full((len(series), column.width), math.nan, dtype=torch.float64)
+        return torch.full((len(series), 1), math.nan, dtype=torch.float64)
     if column.kind == "number":
         return as_matrix(series.to_frame(column.name), f"Column {column.name!r} of {what}", allow_nan=allow_nan)
     if column.kind == "category":
@@ -426,7 +462,7 @@ def _encode(column: Column, series: Any, what: str, known_only: bool, allow_nan:
             if known_only:
                 raise InputError(f"{message}. Fit again to add a category")
             warn(f"{message}, so it is treated as a new category")
-        numbers = np.eye(column.width)[codes]
+        numbers = (codes[:, None] % column.width).astype(float)
         numbers[missing] = np.nan
     elif series.dtype.kind in "biuf" or (column.kind == "duration") != (series.dtype.kind == "m"):
         raise InputTypeError(f"Column {column.name or 0!r} of {what} must hold {column.kind}s, as it did in training")

@@ -3,24 +3,22 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.exceptions import NotFittedError
-from torch import Tensor
 
 from gpframe import devices
 from gpframe.choice import procedure
 from gpframe.choice.request import Request
 from gpframe.data.dataset import Data
-from gpframe.data.imputation import check_filled, has_gaps
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError, warn
 from gpframe.estimators import options
 from gpframe.estimators.conventions import Estimator
+from gpframe.estimators.holder import FitHolder, for_several_outputs
 from gpframe.files import storage
 from gpframe.fitting import checks
 from gpframe.fitting.climb import Tick
@@ -40,22 +38,8 @@ from gpframe.report.progress import progress_bar
 from gpframe.report.summary import Summary, summarize
 from gpframe.solvers.base import Solver
 
-M = TypeVar("M", bound=Callable[..., Any])
 
-
-def for_several_outputs(method: M) -> M:
-    """A model of several outputs answers by the method of the same name in :class:`SeveralOutputs`."""
-
-    @functools.wraps(method)
-    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (several := vars(self).get("_several")) is None:
-            return method(self, *args, **kwargs)
-        return getattr(several, method.__name__)(*args, **kwargs)
-
-    return cast(M, either)
-
-
-class GPEstimator(Estimator):
+class GPEstimator(FitHolder, Estimator):
     kernel: Kernel | str | None
     kernel_choice: str | None
     kernel_settings: Mapping[str, Any] | None
@@ -137,45 +121,10 @@ class GPEstimator(Estimator):
         self.__dict__.pop("csv_style_", None)  # It described the file behind an earlier fit.
         return fit
 
-    def _forget(self) -> None:
-        """Drop what an earlier fit left, which a fit of another kind would not replace."""
-        for name in ("_fit", "_several", "output_correlation_", "output_names_"):
-            self.__dict__.pop(name, None)
-
-    def _adopt(self, fit: Fitted) -> Self:
-        self._forget()
-        self.kernel_, self.mean_, self.likelihood_ = fit.components()
-        self.hyperparameters_, self.samples_ = fit.hyperparameters(), fit.samples()
-        self._fit, self.solver_, self.elbo_ = fit, fit.model.solver, fit.result.elbo
-        self._record_columns(fit.model.data.layout)
-        return self
-
-    @property
-    def _fitted(self) -> Fitted:
-        if "_several" in vars(self):
-            raise InputError("This needs a model of one output. Take one from model.outputs_")
-        if "_fit" not in vars(self):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit(X, y) first")
-        return self._fit
-
     def _whole_fit(self, job: str) -> Fitted:
         if isinstance(self._fitted.ensemble, OutputEnsemble):
             raise InputError(f"This output is fitted together with others, so {job} the whole model")
         return self._fit
-
-    def _read(self, X: Any) -> Tensor:
-        model = self._fitted.model
-        rows = model.data.layout.read(X, "X", type(self).__name__, allow_nan=True)
-
-        def check(rows: Tensor) -> None:
-            model.kernel.check(rows)
-            model.mean_function.check(rows)
-
-        if has_gaps(rows):
-            check_filled(check, model.data.imputer.expected(rows.detach().to(model.space.device)))
-        else:
-            check(rows)
-        return rows
 
     @torch.inference_mode(False)
     @without_autocast

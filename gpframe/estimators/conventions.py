@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import BaseEstimator
 
-from gpframe.data.layout import Layout
 from gpframe.errors import InputError, unknown
 from gpframe.estimators import options
+from gpframe.estimators.holder import HasColumns
 from gpframe.inference.methods import read_method
 from gpframe.kernels.base import Kernel
 from gpframe.parameters import naming
@@ -20,7 +19,7 @@ from gpframe.plugins.hookspecs import KINDS
 from gpframe.solvers.base import Solver
 
 
-class Estimator(BaseEstimator):
+class Estimator(HasColumns, BaseEstimator):
     """A kernel's own ``get_params`` is a list of logs, so scikit-learn cannot descend into it unaided."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -60,12 +59,6 @@ class Estimator(BaseEstimator):
         if changes := {key: value for key, value in changes.items() if value is not current[key]}:
             part = _rebuilt(part, changes) if isinstance(part, Component) else type(part)(**current | changes)
         super().set_params(**spent, **{name: part})
-
-    def _record_columns(self, layout: Layout) -> None:
-        self.n_features_in_ = len(layout.columns)
-        self.__dict__.pop("feature_names_in_", None)
-        if layout.names and all(isinstance(name, str) for name in layout.names):
-            self.feature_names_in_ = np.array(layout.names, dtype=object)
 
 
 def _arguments(part: Any) -> dict[str, Any]:

@@ -7,9 +7,6 @@ from sklearn.exceptions import NotFittedError
 
 from gpframe.files import storage
 
-#: The attribute of a model file that holds a front's name and state.
-STORED_AS = "front"
-
 
 class NotFittedYetError(NotFittedError, RuntimeError):
     """Both scikit-learn's error and the RuntimeError that xGPR and LightGP raise."""
@@ -38,5 +35,5 @@ class Front:
         # A user's subclass is stored as the class that it extends.
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("gpframe."))
         model = self._model
-        attributes = model._stored() | {STORED_AS: [ours.__name__, self._state()]}
+        attributes = model._stored() | {storage.FRONT: [ours.__name__, self._state()]}
         storage.write(path, type(model).__name__, model.get_params(deep=False), attributes, model._fitted)

@@ -1,38 +1,53 @@
 """Open a saved model."""
 
 import os
+import pkgutil
 from typing import Any
 
 import torch
 
 from gpframe.devices import without_autocast
 from gpframe.errors import ModelFileError
-from gpframe.estimators import front
-from gpframe.estimators.classifier import GPClassifier
-from gpframe.estimators.lightgp.models import GPExact, GPSparse
-from gpframe.estimators.regressor import GPRegressor
-from gpframe.estimators.xgpr.classification import xGPDiscriminant
-from gpframe.estimators.xgpr.regression import xGPRegression
+from gpframe.estimators.predictor import Predictor
 from gpframe.files import storage
 
-ESTIMATORS: dict[str, Any] = {cls.__name__: cls for cls in (GPRegressor, GPClassifier)}
-FRONTS: dict[str, Any] = {cls.__name__: cls for cls in (GPExact, GPSparse, xGPRegression, xGPDiscriminant)}
+# The public classes that a file may name. Each is imported only when a file does.
+_ESTIMATORS = ("GPRegressor", "GPClassifier")
+_FRONTS = ("GPExact", "GPSparse", "xGPRegression", "xGPDiscriminant")
 
 
 @torch.inference_mode(False)
 @without_autocast
 def load(path: str | os.PathLike, device: str | torch.device = "cpu") -> Any:
     """The model that ``save`` wrote, on this device whichever it was fitted on. No code in the file is run."""
+    return _built(storage.read(path, device), path, device)
+
+
+def load_to_predict(path: str | os.PathLike, device: str | torch.device) -> Any:
+    """The same, but a regressor comes as a :class:`Predictor`."""
     stored = storage.read(path, device)
-    if stored.kind not in ESTIMATORS:
+    if stored.kind != "GPRegressor" or storage.FRONT in stored.attributes:
+        return _built(stored, path, device)
+    predictor = Predictor()
+    vars(predictor).update(stored.arguments)
+    return _filled(predictor, stored)
+
+
+def _built(stored: storage.Stored, path: str | os.PathLike, device: str | torch.device) -> Any:
+    if stored.kind not in _ESTIMATORS:
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it holds an unknown estimator, {stored.kind}")
-    estimator = ESTIMATORS[stored.kind](**stored.arguments | {"device": device})
-    vars(estimator).update({name: value for name, value in stored.attributes.items() if name.endswith("_")})
-    estimator._adopt(stored.fit)
-    if front.STORED_AS not in stored.attributes:
+    estimator = _filled(pkgutil.resolve_name(f"gpframe:{stored.kind}")(**stored.arguments | {"device": device}), stored)
+    if storage.FRONT not in stored.attributes:
         return estimator
     try:
-        name, state = stored.attributes[front.STORED_AS]
-        return FRONTS[name]._restored(state, estimator)
+        name, state = stored.attributes[storage.FRONT]
+        if name not in _FRONTS:
+            raise KeyError(name)
+        return pkgutil.resolve_name(f"gpframe:{name}")._restored(state, estimator)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(f"Cannot load {os.fspath(path)!r}: it is damaged ({error!r})") from error
+
+
+def _filled(model: Any, stored: storage.Stored) -> Any:
+    vars(model).update({name: value for name, value in stored.attributes.items() if name.endswith("_")})
+    return model._adopt(stored.fit)

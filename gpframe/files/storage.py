@@ -13,6 +13,9 @@ from gpframe.posterior import values
 from gpframe.posterior.fitted import Fitted
 from gpframe.posterior.outputs import Outputs
 
+#: The attribute that holds the name and state of a class with another library's calls.
+FRONT = "front"
+
 
 @dataclass(frozen=True)
 class Stored:
