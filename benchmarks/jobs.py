@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
@@ -105,11 +106,18 @@ def our_jobs(model: gp.GPRegressor, X: np.ndarray, y: np.ndarray, queries: np.nd
         **predictions(partial(model.predict, return_std=True), queries),
         "components": partial(model.components, queries[:200]),
         "sample": partial(model.sample, queries[:200], 10),
-        "loo": model.loo,
+        "condition and loo": lambda: fixed.fit(X, y).loo(),
+        "loo again": model.loo,
         "update": lambda: copy.copy(model).update(queries[:1], y[:1]).predict(queries[1:2]),
         "save": partial(model.save, FILE),
         "load": partial(gp.load, FILE),
+        "load and predict five rows": lambda: gp.load(FILE).predict(queries[:5], return_std=True),
     }
+
+
+def gpy_loo(model: Any) -> object:
+    """GPy reads it off the inverse, which it forms whenever it conditions."""
+    return model.inference_method.LOO(model.kern, model.X, model.Y, model.likelihood, model.posterior)
 
 
 def peer_jobs(kernel: str, X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> dict[str, Jobs]:
@@ -130,14 +138,12 @@ def peer_jobs(kernel: str, X: np.ndarray, y: np.ndarray, queries: np.ndarray) ->
             sk.name: partial(sk.model.sample_y, queries[:200], 10),
             gpy.name: on_new_rows(partial(inside.posterior_samples_f, size=10), queries[:200]),
         },
-        "loo": {
-            gpy.name: partial(
-                inside.inference_method.LOO, inside.kern, X, y[:, None], inside.likelihood, inside.posterior
-            )
-        },
+        "condition and loo": {gpy.name: lambda: gpy_loo(PEERS[1](kernel, X, y).model)},
+        "loo again": {gpy.name: partial(gpy_loo, inside)},
         "update": {torch_peer.name: partial(torch_peer.model.get_fantasy_model, *new)},
         "save": {"joblib": partial(joblib.dump, sk.model, path)},
         "load": {"joblib": partial(joblib.load, path)},
+        "load and predict five rows": {"joblib": lambda: joblib.load(path).predict(queries[:5], return_std=True)},
     }
 
 
@@ -234,6 +240,23 @@ def interfaces(args: argparse.Namespace) -> None:
     compare(["Python", "import GPRegressor"], python("-c", "from gpframe import GPRegressor"), imports)
 
 
+def answers(args: argparse.Namespace) -> None:
+    """What a fitted exact model is asked most often, from Python and from the command line."""
+    row("Rows", "Job", "gpframe (ms)", "Beside", "Milliseconds", "Ratio")
+    for n in (300, 1000, 3000):
+        (X, y), queries = problem(n), problem(5, seed=1)[0]
+        model = gp.GPRegressor(KERNELS["default"], inference=None, noise_var=0.01, solver="exact", device=args.device)
+        ours, peers = our_jobs(model.fit(X, y), X, y, queries), peer_jobs("default", X, y, queries)
+        peers["load and predict five rows"] = {"conditioning": ours["condition"]}
+        for job in ("load and predict five rows", "predict one row", "condition and loo", "loo again"):
+            compare([n, job], ours[job], peers[job])
+    X, y = problem(100)
+    gp.GPRegressor().fit(X, y).save(FILE)
+    pd.DataFrame(X[:10], columns=list("abcd")).to_csv(table := FILE.with_suffix(".csv"), index=False)
+    beside = {"import torch": python("-c", "import torch")}
+    compare([len(X), "gpframe predict"], python("-m", "gpframe", "predict", FILE, table), beside, 0.2)
+
+
 def rates(args: argparse.Namespace) -> None:
     """Conditioning, in useful floating-point operations a second, beside a plain matrix product."""
     row("Job", "Seconds", "GFLOP/s")
@@ -257,6 +280,7 @@ if __name__ == "__main__":
         "small": small,
         "estimator": estimator,
         "interfaces": interfaces,
+        "answers": answers,
         "within": within,
         "rates": rates,
     }

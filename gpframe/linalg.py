@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,8 @@ _PANEL = 128
 _ALIGNMENT = 16
 # Rows of these lengths all fall on the same cache sets, which makes LAPACK twice as slow.
 _ALIASED_SIZES = range(512, 4097, 512)
+# torch starts a tensor at a multiple of this many bytes, and LAPACK's last digits depend on where its input starts.
+_START_BYTES = 64
 _CPU = torch.device("cpu")
 
 # glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
@@ -123,6 +126,25 @@ def invert_(L: Tensor) -> Tensor:
     return L
 
 
+def inverse_diagonal(L: Tensor) -> Tensor:
+    """The diagonal of (L Lᵀ)⁻¹, as the squared lengths of L⁻¹'s columns. It is half the work of :func:`invert_`."""
+    n, found = len(L), []
+    panels = list(spans(n, 2 * _PANEL * device_factor(L.device)))
+    corners = [
+        torch.linalg.solve_triangular(L[p, p], torch.eye(p.stop - p.start, dtype=L.dtype, device=L.device), upper=False)
+        for p in panels
+    ]
+    for first, columns in enumerate(panels):
+        inverse = L.new_empty(n - columns.start, len(corners[first]))
+        inverse[: len(corners[first])] = corners[first]
+        for rows, corner in zip(panels[first + 1 :], corners[first + 1 :], strict=True):
+            done = rows.start - columns.start
+            known = (L[rows, columns.start : rows.start] @ inverse[:done]).neg_()
+            torch.mm(corner, known, out=inverse[done : done + len(corner)])
+        found.append(inverse.square_().sum(0))
+    return torch.cat(found)
+
+
 def add_lower_gram_(total: Tensor, A: Tensor) -> None:
     """Add AᵀA to the lower triangle of ``total``, at little over half the cost of the full product."""
     for panel in spans(A.shape[1], 2 * _PANEL * device_factor(A.device)):
@@ -183,6 +205,36 @@ class Triangle:
         for band in self.bands:
             whole[band.shape[1] - len(band) : band.shape[1], : band.shape[1]] = band
         return whole
+
+    def packed(self) -> dict[str, Tensor]:
+        """Views that leave out most of the zeros, named by their band and their first row in it."""
+        return {
+            f"{index}/{rows.start}": band[rows, : band.shape[1] - len(band) + rows.stop]
+            for index, band in enumerate(self.bands)
+            for rows in spans(len(band), _PANEL)
+        }
+
+    @classmethod
+    def unpacked(cls, panels: Mapping[str, Tensor]) -> "Triangle":
+        """From :meth:`packed`, with the same bands, so that it solves to the same last digit."""
+        places = sorted((*map(int, name.split("/")), panel) for name, panel in panels.items())
+        bands = []
+        for _, group in itertools.groupby(places, lambda place: place[0]):
+            own = [(start, panel) for _, start, panel in group]
+            start, last = own[-1]
+            bands.append(band := _large_zeros(start + len(last), last.shape[1], last))
+            for start, panel in own:
+                band[start : start + len(panel), : panel.shape[1]] = panel
+        return cls(tuple(bands))
+
+
+def _large_zeros(height: int, width: int, like: Tensor) -> Tensor:
+    """numpy asks the system for huge pages, which it hands out zeroed at several times the rate of small ones."""
+    if like.device != _CPU:
+        return like.new_zeros(height, width)
+    size = height * width * like.element_size()
+    block = np.zeros(size + _START_BYTES, np.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % _START_BYTES :][:size]).view(like.dtype).view(height, width)
 
 
 def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -205,11 +205,16 @@ class GPEstimator(FitHolder, Estimator):
         """Fitted attributes that do not follow from the fit."""
         return {}
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write everything to one file, which :func:`load` opens. An old file is replaced whole or not at all."""
+    def save(self, path: str | os.PathLike, *, compact: bool = False) -> None:
+        """Write everything to one file, which :func:`load` opens. An old file is replaced whole or not at all.
+
+        Args:
+            compact: Leave out an exact model's Cholesky factor, which takes 4n² bytes. The loaded model then
+                factorises again when it first needs a variance.
+        """
         # A subclass of ours is stored as the class that it extends.
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("gpframe."))
         arguments = {name: getattr(self, name) for name in inspect.signature(ours).parameters}
         style = {"csv_style_": self.csv_style_} if hasattr(self, "csv_style_") else {}
         fit = vars(self)["_several"].fit if "_several" in vars(self) else self._whole_fit("save")
-        storage.write(path, ours.__name__, arguments, self._stored() | style, fit)
+        storage.write(path, ours.__name__, arguments, self._stored() | style, fit, compact)

@@ -10,27 +10,48 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from gpframe.errors import ModelFileError
 from gpframe.files import migrations
+from gpframe.solvers.exact import FACTOR
 
 FORMAT = 4
+
+
+def is_bulk(name: str) -> bool:
+    """Whether a tensor is a piece of a Cholesky factor, beside which the rest of a file is tiny."""
+    return f"/{FACTOR}" in name
+
+
+def _margins(matrix: np.ndarray) -> np.ndarray:
+    """The sums of each row's and each column's bit patterns, which take a fraction of the time of SHA-256.
+
+    Damage escapes them only if it cancels in every row and in every column that it touches.
+    """
+    words = matrix.view(f"<u{matrix.itemsize}")
+    return np.concatenate([words.sum(axis, dtype=words.dtype) for axis in (0, 1)])
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.numpy().ravel().data)
+        values = tensor.numpy()
+        digest.update((_margins(values) if is_bulk(name) and values.ndim == 2 else values).ravel().data)
     return digest.hexdigest()
 
 
 def write(path: str | os.PathLike, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     text = json.dumps(header)
-    owned = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    owned = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
     metadata = {"gpframe_format": str(FORMAT), "header": text, "sha256": _checksum(text, owned)}
     try:
         _replace(Path(path), safetensors.torch.save(owned, metadata))
@@ -80,20 +101,31 @@ def _remove_leftovers(folder: Path) -> None:
                 leftover.unlink()
 
 
+def _contents(path: str | os.PathLike) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """Bulk tensors may be views of the file, so whoever keeps one has to copy it."""
+    with open(path, "rb") as file:
+        # safetensors maps only files whose names are UTF-8. Through the descriptor it maps the very file that is open,
+        # even if a save replaces it meanwhile.
+        if sys.platform == "linux" and os.path.exists(opened := f"/proc/self/fd/{file.fileno()}"):
+            tensors = safetensors.torch.load_file(opened)
+        else:
+            tensors = safetensors.torch.load(file.read())
+            file.seek(0)
+        # A safetensors file starts with eight bytes that give the length of its JSON.
+        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__") or {}
+    return metadata, {name: tensor if is_bulk(name) else tensor.clone() for name, tensor in tensors.items()}
+
+
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header, in the current format whichever the file has, and the tensors."""
     if not os.path.isfile(path):
         raise ModelFileError("it is not a regular file" if os.path.exists(path) else "there is no such file")
     try:
-        # Python reads the file, because safetensors opens only those whose names are UTF-8.
-        content = Path(path).read_bytes()
-        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
+        metadata, tensors = _contents(path)
     except OSError as error:
         raise ModelFileError(error.strerror or str(error)) from error
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise ModelFileError(f"it is damaged, or is not a gpframe model ({error})") from None
-    # A safetensors file starts with eight bytes that give the length of its JSON.
-    metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
     version = metadata.get("gpframe_format", "")
     if not version.isdecimal():
         raise ModelFileError("it is damaged, or is not a gpframe model (it has no format number)")

@@ -26,6 +26,7 @@ from gpframe.parameters.space import Space
 from gpframe.posterior.ensemble import Ensemble, Member
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Targets
+from gpframe.solvers.exact import ExactPosterior
 
 
 def facts_of(fit: Fitted) -> dict[str, Any]:
@@ -93,8 +94,9 @@ def tensors_of(fit: Fitted) -> dict[str, Tensor]:
     for index, member in enumerate(members):
         if not model.likelihood.conjugate:
             found[f"pseudo/{index}"] = torch.stack([torch.stack([t.y, t.known]) for t in member.targets])
-        for output, posterior in enumerate(member.posteriors if model.data.stream or len(members) == 1 else ()):
-            found |= {f"posterior/{index}/{output}/{name}": tensor for name, tensor in posterior.state().items()}
+        for output, posterior in enumerate(member.posteriors):
+            if model.data.stream or len(members) == 1 or isinstance(posterior, ExactPosterior):
+                found |= {f"posterior/{index}/{output}/{name}": tensor for name, tensor in posterior.state().items()}
     return {
         name: value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         for name, value in found.items()
@@ -154,14 +156,16 @@ def restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: to
             raise InputError(
                 f"{component.name()} no longer gives the values that it did. Install the plugin version that saved it"
             )
-    members: list[Member] = []
+    members, first_has_state = list[Member](), bool(group("posterior/0/"))
     for index, x in enumerate(tensors["members"].cpu().numpy()):
         pseudo = tensors.get(f"pseudo/{index}")
         targets = [model.targets(x)] if pseudo is None else [Targets(y, known) for y, known in pseudo]
-        plan = model.with_mean_at(x).plan
+        plan, states = model.with_mean_at(x).plan, group(f"posterior/{index}/")
+        # If the first member has a state and this one has none, the saved model did not keep its posteriors either.
+        kept = not members or (members[-1].posteriors and (states or not first_has_state))
         posteriors = [
-            plan.restore(model.kernel_logs(x), one, group(f"posterior/{index}/{output}/"))
-            for output, one in enumerate(targets if not members or members[-1].posteriors else ())
+            plan.restore(model.kernel_logs(x), one, under(f"{output}/", states))
+            for output, one in enumerate(targets if kept else ())
         ]
         members.append(Ensemble.member(model, index, x, targets, posteriors))
     model.plan.clear_cache()

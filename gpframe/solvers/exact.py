@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,6 +45,10 @@ _KEPT_NUMBERS = 2**22
 _KEPT_NUMBERS_LATENT = 2**25
 # Rows are left out this many at a time: enough for a solve to run at full speed, and little memory beside the factor.
 _HELD_OUT_AT_ONCE = 256
+# With fewer rows, factorising again takes a few milliseconds, which is not worth a larger file.
+_FEWEST_ROWS_SAVED = 500
+#: How the names of the factor's pieces begin in a posterior's state. It can be restored without them.
+FACTOR = "factor/"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,6 +133,13 @@ class ExactPlan(Plan):
     def evaluate(self, kernel: Kernel, y: Tensor, noise: Tensor, need: Need) -> "ExactEvaluation":
         return ExactEvaluation(self, kernel, y, noise, need)
 
+    def restore(self, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> Posterior:
+        # A latent function's predictions all need the factor, so there is nothing to gain by putting it off.
+        if not state or (self.problem.latent and not _panels(state)):
+            return super().restore(params, targets, state)
+        factors = _SavedFactors(self, params, targets, state)
+        return ExactPosterior(self.problem, factors.kernel, factors, state["noise"], float(state["jitter"]))
+
 
 def noisy_covariance(problem: Problem, params: Tensor, noise: Tensor) -> Tensor:
     K = problem.kernel.bind(params).matrix(problem.X, problem.X)
@@ -145,7 +157,8 @@ class _Factors:
         self.L, self.y = L, y
         self.whitened = L.solve(columns)
         half_log_det = L.half_log_det()
-        self.regression = Regression(problem.mean, self.whitened.mT @ self.whitened)
+        self.gram = self.whitened.mT @ self.whitened
+        self.regression = Regression(problem.mean, self.gram)
         constant = 0.5 * y.shape[0] * math.log(2 * math.pi)
         self.value = (
             self.regression.value - (half_log_det if half_log_det.requires_grad else half_log_det.item()) - constant
@@ -155,7 +168,32 @@ class _Factors:
     def U(self) -> Tensor:
         """P is K⁻¹ less the outer products of all its columns but the last, which is α."""
         with torch.inference_mode(False):
-            return self.L.solve_transposed(self.whitened @ self.regression.transform)
+            # It lies column by column however many bands there are, and so does a model file's.
+            return self.L.solve_transposed(self.whitened @ self.regression.transform).mT.contiguous().mT
+
+
+def _panels(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(FACTOR): panel for name, panel in state.items() if name.startswith(FACTOR)}
+
+
+class _SavedFactors(_Factors):
+    """From :meth:`ExactPosterior.state`. If the file left the factor out, it is found when a variance needs it."""
+
+    def __init__(self, plan: ExactPlan, params: Tensor, targets: Targets, state: Mapping[str, Tensor]) -> None:
+        self._source, self.kernel = (plan, params, targets), plan.problem.kernel.bind(params)
+        self.y, self.U, self.gram, self.value = targets.y, state["U"].mT, state["gram"], float(state["value"])
+        self.regression = Regression(plan.problem.mean, self.gram)
+        if panels := _panels(state):
+            self.L = linalg.Triangle.unpacked(panels)
+
+    @functools.cached_property
+    @devices.without_autocast
+    def L(self) -> linalg.Triangle:  # type: ignore[override]
+        plan, params, targets = self._source
+        with torch.inference_mode(False):
+            posterior = cast(ExactPosterior, plan.at(params, targets).posterior())
+        plan.clear_cache()
+        return posterior.factors.L
 
 
 class ExactEvaluation(Factorization):
@@ -276,7 +314,15 @@ class ExactPosterior(Posterior):
         return float(self.factors.value)
 
     def nbytes(self) -> int:
-        return sum(band.nbytes for band in self.factors.L.bands)
+        return len(self.noise) ** 2 * self.problem.dtype.itemsize
+
+    def state(self) -> dict[str, Tensor]:
+        factors, number = self.factors, self.noise.new_tensor
+        found = {"U": factors.U.mT, "gram": factors.gram, "noise": self.noise}
+        found |= {"value": number(float(factors.value)), "jitter": number(self.jitter)}
+        if len(self.noise) >= _FEWEST_ROWS_SAVED and "L" in vars(factors):
+            found |= {FACTOR + name: panel for name, panel in factors.L.packed().items()}
+        return found
 
     def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
         cross, spread = part.cross(self.kernel, X, self.problem.X, self.kernel), None
@@ -293,10 +339,17 @@ class ExactPosterior(Posterior):
         devices.require_memory(_PEAK * self.nbytes(), self.noise.device, "Leaving each row out", way_out)
         return linalg.invert_(self.factors.L.dense())
 
+    @functools.cached_property
+    def _precisions(self) -> Tensor:
+        """The diagonal of P."""
+        L = self.factors.L
+        with torch.inference_mode(False):
+            diagonal = linalg.inverse_diagonal(L.bands[0] if len(L.bands) == 1 else L.dense())
+            return diagonal - linalg.outer(self.factors.U[:, :-1])
+
     def leave_one_out(self) -> Moments:
-        U = self.factors.U
-        precision = self._inverse().diagonal() - linalg.outer(U[:, :-1])
-        return Moments(self.factors.y - U[:, -1] / precision, 1 / precision - self.noise)
+        precision = self._precisions
+        return Moments(self.factors.y - self.factors.U[:, -1] / precision, 1 / precision - self.noise)
 
     def leave_sets_out(self, sets: Tensor) -> Moments:
         """The same, given only the rows outside each row's set. ``sets`` lists each set's rows, padded with -1."""
