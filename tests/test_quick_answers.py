@@ -137,3 +137,9 @@ def test_categories_are_encoded_in_chunks_with_the_same_results(monkeypatch):
     frame.loc[50, "x"] = np.inf
     with pytest.raises(gp.InputError, match="row 50"):
         model.predict(frame)
+
+
+def test_an_update_that_moves_a_linear_term_s_origin_survives_saving(tmp_path):
+    model, (X, y) = gp.GPRegressor(gp.RBF() + gp.Linear(), inference=None).fit(*rows(40)), rows(9, 1)
+    model.update(X + 3, y).save(file := tmp_path / "model.gpf")
+    np.testing.assert_allclose(gp.load(file).predict(X, True), model.predict(X, True), atol=1e-9)

@@ -47,6 +47,8 @@ _KEPT_NUMBERS_LATENT = 2**25
 _HELD_OUT_AT_ONCE = 256
 # With fewer rows, factorising again takes a few milliseconds, which is not worth a larger file.
 _FEWEST_ROWS_SAVED = 500
+# Two kernels of one formula that agree among this many rows are taken to be the same.
+_PROBED_ROWS = 8
 #: How the names of the factor's pieces begin in a posterior's state. It can be restored without them.
 FACTOR = "factor/"
 
@@ -317,7 +319,10 @@ class ExactPosterior(Posterior):
         return len(self.noise) ** 2 * self.problem.dtype.itemsize
 
     def state(self) -> dict[str, Tensor]:
-        factors, number = self.factors, self.noise.new_tensor
+        factors, number, X = self.factors, self.noise.new_tensor, self.problem.X[:_PROBED_ROWS]
+        # An update moves the origin of a linear term, which a loaded model would use, but not that of this kernel.
+        if not torch.equal(self.kernel.matrix(X, X), self.problem.kernel.bind(self.kernel.bound_params()).matrix(X, X)):
+            return {}
         found = {"U": factors.U.mT, "gram": factors.gram, "noise": self.noise}
         found |= {"value": number(float(factors.value)), "jitter": number(self.jitter)}
         if len(self.noise) >= _FEWEST_ROWS_SAVED and "L" in vars(factors):
