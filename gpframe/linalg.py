@@ -217,13 +217,15 @@ class Triangle:
     @classmethod
     def unpacked(cls, panels: Mapping[str, Tensor]) -> "Triangle":
         """From :meth:`packed`, with the same bands, so that it solves to the same last digit."""
-        places = sorted((*map(int, name.split("/")), panel) for name, panel in panels.items())
+        by_band: dict[int, dict[int, Tensor]] = {}
+        for name, panel in panels.items():
+            index, start = map(int, name.split("/"))
+            by_band.setdefault(index, {})[start] = panel
         bands = []
-        for _, group in itertools.groupby(places, lambda place: place[0]):
-            own = [(start, panel) for _, start, panel in group]
-            start, last = own[-1]
-            bands.append(band := _large_zeros(start + len(last), last.shape[1], last))
-            for start, panel in own:
+        for _, own in sorted(by_band.items()):
+            last = own[max(own)]
+            bands.append(band := _large_zeros(max(own) + len(last), last.shape[1], last))
+            for start, panel in own.items():
                 band[start : start + len(panel), : panel.shape[1]] = panel
         return cls(tuple(bands))
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 import gpframe as gp
 from gpframe import linalg
 from gpframe.data import layout
+from gpframe.estimators.loading import load_to_predict
 from gpframe.files import storage
 from gpframe.solvers.exact import ExactPlan
 
@@ -143,3 +145,12 @@ def test_an_update_that_moves_a_linear_term_s_origin_survives_saving(tmp_path):
     model, (X, y) = gp.GPRegressor(gp.RBF() + gp.Linear(), inference=None).fit(*rows(40)), rows(9, 1)
     model.update(X + 3, y).save(file := tmp_path / "model.gpf")
     np.testing.assert_allclose(gp.load(file).predict(X, True), model.predict(X, True), atol=1e-9)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("stored/*-exact.gpf")), ids=lambda file: file.stem)
+def test_the_command_line_s_predictor_answers_as_the_regressor_does_from_older_files(file):
+    predictor, model = load_to_predict(file, "cpu"), gp.load(file)
+    X = model._fitted.model.data.X[:3]
+    assert not isinstance(predictor, gp.GPRegressor)
+    assert predictor.predict(X).equal(model.predict(X))
+    assert predictor.predict_gradient(X).nan_to_num().equal(model.predict_gradient(X).nan_to_num())

@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 
 from gpframe.errors import InputError
-from gpframe.estimators.holder import FitHolder
 from gpframe.estimators.loading import load_to_predict
 
 
@@ -136,8 +135,6 @@ def predict(args: argparse.Namespace) -> None:
     from gpframe.cli.tables import Style, Table
 
     model = load_to_predict(args.model, args.device)
-    if not isinstance(model, FitHolder):
-        raise InputError(f"{args.model} was saved by {type(model).__name__}. Open it in Python, with gp.load")
     layout = _training_rows(model).layout
     names = [str(name) for name in layout.names or ()]
     table = Table.read(args, names, Style(**getattr(model, "csv_style_", {})))

@@ -65,7 +65,15 @@ class FitHolder(HasColumns):
     def _read_chunks(self, X: Any) -> tuple[int, Iterator[tuple[slice, Tensor]]]:
         """The number of rows, and the rows in chunks with their places, as :meth:`Layout.read_chunks` gives them."""
         count, chunks = self._fitted.model.data.layout.read_chunks(X, "X", type(self).__name__)
-        return count, ((span, self._checked(rows)) for span, rows in chunks)
+        return count, ((span, self._checked_from(span.start, rows)) for span, rows in chunks)
+
+    def _checked_from(self, first: int | None, rows: Tensor) -> Tensor:
+        try:
+            return self._checked(rows)
+        except InputError as error:
+            if not first:
+                raise
+            raise type(error)(f"{error} (these rows are counted from X's row {first})") from None
 
     def _checked(self, rows: Tensor) -> Tensor:
         model = self._fit.model

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpframe.devices import without_autocast
-from gpframe.errors import ModelFileError
+from gpframe.errors import InputError, ModelFileError
 from gpframe.estimators.predictor import Predictor
 from gpframe.files import storage
 
@@ -24,10 +24,13 @@ def load(path: str | os.PathLike, device: str | torch.device = "cpu") -> Any:
 
 
 def load_to_predict(path: str | os.PathLike, device: str | torch.device) -> Any:
-    """The same, but a regressor comes as a :class:`Predictor`."""
+    """The same for the command line, which takes only our own estimators. A regressor comes as a Predictor."""
     stored = storage.read(path, device)
     if stored.kind != "GPRegressor" or storage.FRONT in stored.attributes:
-        return _built(stored, path, device)
+        model = _built(stored, path, device)
+        if storage.FRONT in stored.attributes:
+            raise InputError(f"{os.fspath(path)} was saved by {type(model).__name__}. Open it in Python, with gp.load")
+        return model
     predictor = Predictor()
     vars(predictor).update(stored.arguments)
     return _filled(predictor, stored)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class Predictor(FitHolder):
             return super()._adopt(fit)
         from gpframe.estimators.outputs import SeveralOutputs
 
-        several = SeveralOutputs(self, fit)
+        several = SeveralOutputs(cast(Any, self), fit)
         attributes = several.attributes()
         self._forget()
         self.__dict__.update(attributes, _several=several)
