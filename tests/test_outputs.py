@@ -134,6 +134,17 @@ def test_many_complete_outputs_share_their_rows_and_beat_separate_fits(many):
     np.testing.assert_allclose(sum(part[0] for part in many.components(new[:4]).values()), mean, rtol=1e-6)
 
 
+def test_outputs_beyond_one_joint_model_are_taken_in_batches_and_keep_their_correlations(monkeypatch):
+    monkeypatch.setattr("gpframe.choice.outputs.procedure._MOST_TOGETHER", 6)
+    X, Y, new, F, _ = mixed(120, 12)
+    model = gp.GPRegressor("RBF(ard=True)", inference="map").fit(X, Y)
+    assert "in 2 batches" in model.summary()
+    assert (rmse(model.predict(new), F) < 0.15 * F.std(0)).all()
+    close = np.abs(expected := np.corrcoef(F.T)) > 0.95
+    assert close.sum() > 24
+    np.testing.assert_allclose(model.output_correlation_[close], expected[close], atol=0.15)
+
+
 def test_an_output_with_other_length_scales_among_many_gets_its_own_fit():
     X, Y, new, *_ = mixed(120, 6)
     odd = np.sin(25 * X[:, 0]) + 0.05 * np.random.default_rng(1).normal(size=120)

@@ -103,7 +103,7 @@ class JointFit:
         model = self.coupling.model(terms, data, Kronecker() if self.is_separable else Exact(), logs)
         climber, x = Climber(model, np.random.default_rng(request.seed), request.tick), start_from(model, logs)
         tolerance = _ENOUGH_EACH * len(x)
-        costly = self.is_separable and len(places[0]) > _SAMPLE_ROWS
+        costly = self.is_separable and len(places[0]) > _SAMPLE_ROWS and not model.learns_mean
         best = _climb_coupling(model, x, tolerance) if costly else None
         if best is None or not best.converged:
             best = climber.climb(model, best.x if best else x, to_beat=to_beat, tolerance=tolerance)

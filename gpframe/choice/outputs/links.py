@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gpframe.data.outputs import Table
 from gpframe.model.joint import Model
+from gpframe.posterior.ensemble import Ensemble
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Uncertainty
 from gpframe.solvers.exact import Exact
@@ -44,11 +45,11 @@ class Alone:
         rows, kept_as = table.rows_of(output), fit.model.data.kept_as
         return cls(fit, rows if kept_as is None else rows[np.unique(kept_as.cpu(), return_index=True)[1].tolist()])
 
-    def predicted(self, X: Tensor) -> Tensor:
-        """The latent mean at rows of the user's table, at the mode alone."""
-        ensemble, layout = self.fit.ensemble, self.fit.model.data.layout
-        first = type(ensemble)(ensemble.model, ensemble.members[:1])
-        return first.latent(layout.with_flags(X), Uncertainty.NONE).mean
+
+def predicted(fit: Fitted, X: Tensor) -> Tensor:
+    """The latent mean at rows of the user's table, at the mode alone."""
+    first = Ensemble(fit.model, fit.ensemble.members[:1])
+    return first.latent(fit.model.data.layout.with_flags(X), Uncertainty.NONE).mean
 
 
 def first_rows(rows: Tensor, ranks: Tensor, count: int) -> Tensor:
@@ -74,10 +75,10 @@ def groups_of(table: Table, alone: Mapping[int, Alone], ranks: Tensor) -> list[d
         return []
     places = {t: first_rows(alone[t].rows, ranks, _ROWS) for t in outputs}
     rows, where = torch.cat([alone[t].rows[places[t]] for t in outputs]).unique(return_inverse=True)
-    predicted = torch.stack([alone[t].predicted(table.X[rows]) for t in outputs], 1)
-    gains, residuals = np.zeros((len(outputs), len(outputs))), torch.zeros_like(predicted)
+    means = torch.stack([predicted(alone[t].fit, table.X[rows]) for t in outputs], 1)
+    gains, residuals = np.zeros((len(outputs), len(outputs))), torch.zeros_like(means)
     for index, (t, own) in enumerate(zip(outputs, where.split([len(places[t]) for t in outputs]), strict=True)):
-        gains[index], residuals[own, index] = _tested(alone[t].fit, places[t], predicted[own])
+        gains[index], residuals[own, index] = _tested(alone[t].fit, places[t], means[own])
     excess = np.maximum(np.maximum(gains, gains.T), noise_gains(residuals)) - LINKED - math.log(len(outputs) - 1)
     np.fill_diagonal(excess, 0)
     count, labels = connected_components(excess > 0, directed=False)

@@ -5,6 +5,7 @@ unless the joint one predicts its left-out rows about as well or better, so that
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,8 @@ _COMPARED_ROWS = 1000
 _STANDARD_ERRORS = 1.5
 # Correlations are guessed from this many rows of each output.
 _GUESS_ROWS = 300
+# A joint fit's cost grows as the cube of its outputs. Beyond this many, more of them add time and hardly any accuracy.
+_MOST_TOGETHER = 50
 # Many outputs are tried together this often, each time without those that did not belong.
 _ATTEMPTS = 4
 # This share of many outputs may stay in their group, though they would do better alone, without misleading it.
@@ -71,6 +74,8 @@ class _Procedure:
     served: set[int] = field(default_factory=set)
     reasons: list[str] = field(default_factory=list)
     _alone: dict[int, Alone] = field(default_factory=dict)
+    #: Each set of outputs that was too large for one group, as its batches.
+    _split: list[list[list[int]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.correlation = np.eye(len(self.table.names))
@@ -84,11 +89,12 @@ class _Procedure:
 
     def run(self) -> Outputs:
         outputs = range(len(self.table.names))
-        together = self._many(many.candidates(self.request, self.table))
+        together = [t for batch in self._batches(many.candidates(self.request, self.table)) for t in self._many(batch)]
         rest = {output: self.alone(output) for output in outputs if output not in together}
         related = links.groups_of(self.table, rest, self.ranks)
         for group in related:
-            self._couple(group)
+            for batch in self._batches(list(group)):
+                self._couple({output: group[output] for output in batch})
         if apart := [output for output in rest if not any(output in group for group in related)]:
             self._note(apart, "No other output clearly tells anything about {}, so there is no coupling")
         separate = {
@@ -96,7 +102,28 @@ class _Procedure:
             for output in outputs
             if output not in self.served
         }
-        return Outputs(self.table, separate, self.groups, self.correlation, tuple(self.reasons))
+        found = Outputs(self.table, separate, self.groups, self.correlation, tuple(self.reasons))
+        for batches in self._split:
+            self._correlate_predictions(found, batches)
+        return found
+
+    def _batches(self, outputs: list[int]) -> list[list[int]]:
+        count = math.ceil(len(outputs) / _MOST_TOGETHER)
+        batches = [outputs[start::count] for start in range(count)]
+        if count > 1:
+            self._split.append(batches)
+            self.reasons.append(
+                f"{len(outputs)} outputs are too many for one joint model, so they are taken in {count} batches. "
+                "Between batches, the correlations are those of the predictions, and samples are independent"
+            )
+        return batches
+
+    def _correlate_predictions(self, found: Outputs, batches: list[list[int]]) -> None:
+        outputs, rows = list(itertools.chain(*batches)), self.table.X[self.ranks.argsort()[:_GUESS_ROWS]]
+        predicted = torch.stack([links.predicted(found.view(output), rows) for output in outputs])
+        labels, places = np.repeat(range(len(batches)), [*map(len, batches)]), np.ix_(outputs, outputs)
+        between = predicted.corrcoef().nan_to_num(0).numpy(force=True)
+        self.correlation[places] = np.where(labels == labels[:, None], self.correlation[places], between)
 
     def _note(self, outputs: Sequence[int], sentence: str) -> None:
         self.reasons.append(sentence.replace("{}", listed([self.table.title(output) for output in sorted(outputs)])))
@@ -159,7 +186,7 @@ class _Procedure:
         places = [links.first_rows(self.alone(output).rows, self.ranks, _GUESS_ROWS) for output in outputs]
         rows = [self.alone(output).rows[own] for output, own in zip(outputs, places, strict=True)]
         distinct, where = torch.cat(rows).unique(return_inverse=True)
-        predicted = torch.stack([self.alone(output).predicted(self.table.X[distinct]) for output in outputs])
+        predicted = torch.stack([links.predicted(self.alone(output).fit, self.table.X[distinct]) for output in outputs])
         for index, own in enumerate(where.split([len(each) for each in rows])):
             alone = self.alone(outputs[index])
             as_often = len(alone.rows) == len(self.alone(outputs[0]).rows)
