@@ -19,6 +19,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.model.joint import Model
 from gpframe.model.points import Point
 from gpframe.moments import Moments
+from gpframe.parameters.matrices import identity
 
 #: Unconstrained values by the hyperparameters' names.
 Logs = Mapping[str, np.ndarray]
@@ -120,7 +121,7 @@ class Fitter:
                 return self._as_given(structure, model, before.reasons)
             if self.pilot is None:
                 return Candidate(structure, model, climber.climb(model, x, to_beat=to_beat), before.reasons)
-            start = Tuned(self.pilot.model, Optimum(x, -math.inf, False, np.eye(len(x))))
+            start = Tuned(self.pilot.model, Optimum(x, -math.inf, False, identity(len(x))))
             scored = model.solver.score(ModelTuner(model, climber), start)
         except FactorizationError:
             return None

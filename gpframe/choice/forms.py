@@ -46,8 +46,9 @@ class Forms:
 
     def __init__(self, data: Data) -> None:
         self.data, layout, X = data, data.layout, data.X.cpu().numpy()
+        first = {source: place for place, source in reversed(list(enumerate(layout.sources)))}
         #: Each column's first number, unless it is a category.
-        self._places = {layout.sources.index(i): i for i, c in enumerate(layout.columns) if c.kind != "category"}
+        self._places = {first[i]: i for i, c in enumerate(layout.columns) if c.kind != "category"}
         self._log_scales = np.zeros((3, len(layout.columns)))
         for place in np.flatnonzero(np.abs(_skewness(X)) > max(_SKEWED, _SIGNIFICANT * math.sqrt(6 / len(X)))).tolist():
             if place in self._places and len(np.unique(X[:, place])) >= _FEWEST_VALUES:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
-from gpframe.fitting import newton
+from gpframe.fitting import newton, wide
 from gpframe.model.joint import Model
 from gpframe.model.points import Point
+from gpframe.parameters.matrices import Matrix
 from gpframe.solvers.base import Need
 
 #: Called at every step with what is being worked on.
@@ -30,6 +32,7 @@ class Climber:
     """``order`` shuffles the rows. Every subset is a prefix of it, so that a smaller is part of a larger."""
 
     def __init__(self, model: Model, rng: np.random.Generator, tick: Tick) -> None:
+        wide.check(model)
         self.order, self.tick = torch.as_tensor(rng.permutation(len(model.data)), device=model.data.y.device), tick
 
     def climb(
@@ -37,16 +40,16 @@ class Climber:
         model: Model,
         x: np.ndarray,
         last: bool = False,
-        information: np.ndarray | None = None,
+        information: Matrix | None = None,
         enough: float = _ENOUGH,
         to_beat: float = -math.inf,
         tolerance: float | None = None,
     ) -> Optimum:
         """The ``last`` climb of a fit is precise. Any other stops when a step promises under ``tolerance`` nats."""
 
-        def evaluate(x: np.ndarray, need: Need) -> Point:
+        def evaluate(kind: Callable[[Model, np.ndarray, Need], newton.P], x: np.ndarray, need: Need) -> newton.P:
             self.tick(f"{model.solver} on {len(model.data):,} rows")
-            return model.at(x, need)
+            return kind(model, x, need)
 
         if last:
             tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough
@@ -57,7 +60,16 @@ class Climber:
             )
         refresh = math.ceil(model.kernel.linearization_cost() / 5)
         box, units = model.space.box(), _step_units(model, x)
-        return newton.maximize(evaluate, x, box, tolerance, information, refresh, units, to_beat=to_beat)
+        if not wide.is_wide(model):
+            return newton.maximize(
+                partial(evaluate, Model.at), x, box, tolerance, information, refresh, units, to_beat=to_beat
+            )
+        wide.check(model)  # A solver may tune on more rows than its pilot has.
+        information = model.space.low_rank_precision(x) if information is None else information
+        end = newton.maximize(
+            partial(evaluate, wide.WidePoint), x, box, tolerance, information, refresh, units, to_beat=to_beat
+        )
+        return Optimum(end.x, end.value, end.converged, end.information, end.point.point if end.point else None)
 
 
 def _step_units(model: Model, x: np.ndarray) -> np.ndarray:

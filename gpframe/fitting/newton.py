@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpframe.errors import FactorizationError
-from gpframe.model.points import Slope
+from gpframe.parameters.matrices import LowRank, Matrix, identity, is_finite, log_normalizer
 from gpframe.solvers.base import Need
 
 # The trust region's first radius: the largest change of any one log in a step. It spans the gap between trials.
@@ -36,6 +36,17 @@ _FLATTEST = 1e-3
 _DAMPINGS = np.append(0, np.ldexp(1.0, np.arange(np.finfo(float).machep, 1)))[:, None]
 
 
+class Slope(Protocol):
+    @property
+    def gradient(self) -> np.ndarray: ...
+
+    @property
+    def information(self) -> Matrix | None: ...
+
+    @property
+    def rough(self) -> bool: ...
+
+
 class Evaluated(Protocol):
     @property
     def value(self) -> float: ...
@@ -53,13 +64,13 @@ class Optimum(Generic[P]):
     x: np.ndarray
     value: float
     converged: bool
-    information: np.ndarray
+    information: Matrix
     point: P | None = None
 
 
-def log_evidence(value: float, information: np.ndarray) -> float:
+def log_evidence(value: float, information: Matrix) -> float:
     """Laplace's approximation to the log of a density's integral, from its log and its curvature at the mode."""
-    return value - 0.5 * np.linalg.slogdet(information / (2 * math.pi))[1]
+    return value - log_normalizer(information)
 
 
 def attempt(evaluate: Callable[[np.ndarray, Need], P], x: np.ndarray, need: Need) -> P | None:
@@ -76,7 +87,7 @@ def maximize(
     x: np.ndarray,
     box: tuple[np.ndarray, np.ndarray],
     tolerance: float,
-    information: np.ndarray | None = None,
+    information: Matrix | None = None,
     refresh: int = 1,
     units: np.ndarray | None = None,
     max_steps: int = 200,
@@ -94,7 +105,7 @@ def maximize(
     x = np.clip(x, low, high)
     point: P | None = evaluate(x, Need.CURVATURE)
     assert point is not None
-    B = np.eye(len(x)) if information is None else information
+    B = identity(len(x)) if information is None else information
     value, gain, radius, rough, jagged = point.value, math.inf, _FIRST_RADIUS, True, False
     before: tuple[np.ndarray, Slope] | None = None
     secant: tuple[np.ndarray, np.ndarray] | None = None
@@ -151,9 +162,9 @@ def maximize(
     return Optimum(x, value, False, B, point)
 
 
-def _curvature(B: np.ndarray, offered: np.ndarray | None, secant: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+def _curvature(B: Matrix, offered: Matrix | None, secant: tuple[np.ndarray, np.ndarray] | None) -> Matrix:
     """The offered curvature, or else the old one, corrected by the last step and its change of gradient."""
-    if offered is None or not np.isfinite(offered).all():
+    if offered is None or not is_finite(offered):
         offered = B
     if secant is None:
         return offered
@@ -163,7 +174,7 @@ def _curvature(B: np.ndarray, offered: np.ndarray | None, secant: tuple[np.ndarr
     return bfgs(B if too_stiff else offered, s, change)
 
 
-def bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
+def bfgs(B: Matrix, s: np.ndarray, change: np.ndarray) -> Matrix:
     """Make B agree with one step's change of gradient, with Powell's damping to keep it positive."""
     Bs = B @ s
     expected, seen = s @ Bs, s @ change
@@ -172,11 +183,19 @@ def bfgs(B: np.ndarray, s: np.ndarray, change: np.ndarray) -> np.ndarray:
     if seen < _POWELL * expected:
         weight = (1 - _POWELL) * expected / (expected - seen)
         change = weight * change + (1 - weight) * Bs
+    if isinstance(B, LowRank):
+        return B.plus(np.stack([Bs, change]), [-1 / expected, 1 / (s @ change)])
     return B - np.outer(Bs, Bs) / expected + np.outer(change, change) / (s @ change)
 
 
-def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> Callable[[float], np.ndarray]:
-    """A function that gives Levenberg's step within a radius, which is Newton's own if that is short enough."""
+def _axes(B: Matrix, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Curvatures, conjugate directions that hold every step, and the scales in which those are unit vectors."""
+    if isinstance(B, LowRank):
+        found = B.spectrum(moving)
+        # The curvature is the same in all other directions, so only the gradient's own part in them is needed.
+        rest = g * found.scale - found.axes @ (g * found.scale) @ found.axes
+        rest /= max(float(np.linalg.norm(rest)), _FLATTEST)
+        return np.append(found.values, found.rest), np.vstack([found.axes, rest]) * found.scale, found.scale
     # Smaller units for the stiffest logs, such as a noise-free period, or eigh would lose the others in rounding.
     scale = np.minimum(units, np.sqrt(_STIFFEST / (np.abs(B.diagonal()) + 1)))
     # numpy's own eigh would wake its threads, which then spin and slow torch's down.
@@ -184,14 +203,21 @@ def _damped_steps(B: np.ndarray, g: np.ndarray, moving: np.ndarray, units: np.nd
     curvatures, axes = (part.numpy() for part in torch.linalg.eigh(scaled))
     directions = np.zeros((len(axes), len(g)))
     directions[:, moving] = axes.T * scale[moving]
+    return curvatures, directions, scale
+
+
+def _damped_steps(B: Matrix, g: np.ndarray, moving: np.ndarray, units: np.ndarray) -> Callable[[float], np.ndarray]:
+    """A function that gives Levenberg's step within a radius, which is Newton's own if that is short enough."""
+    curvatures, directions, scale = _axes(B, g, moving, units)
     slopes, curvatures = directions @ g, np.maximum(np.abs(curvatures), _FLATTEST)
     whole = (slopes / curvatures) @ directions
 
     def within(radius: float) -> np.ndarray:
         if (np.abs(whole) <= radius * units).all():
             return whole
-        # With a damping of |g| / radius, the step is sure to be short enough.
-        steps = (slopes / (curvatures + _DAMPINGS * np.linalg.norm(slopes) / radius)) @ directions
+        # With this damping, the step is sure to be short enough.
+        largest = np.linalg.norm(slopes) / radius * (scale / units).max(initial=1.0)
+        steps = (slopes / (curvatures + _DAMPINGS * largest)) @ directions
         return steps[np.argmax(np.append((np.abs(steps[:-1]) <= radius * units).all(1), True))]
 
     return within

@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 
 from gpframe.errors import FactorizationError
-from gpframe.fitting import newton
+from gpframe.fitting import newton, wide
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.fitting.hops import climb_gain, length_hops, patterned_column, random_hops
 from gpframe.fitting.starts import Start, first_starts
@@ -21,6 +21,7 @@ from gpframe.fitting.trials import FINE_STEP, LENGTH_STEP, SEARCH_ROWS, Trials, 
 from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.model import scales
 from gpframe.model.joint import Model
+from gpframe.parameters.matrices import identity
 from gpframe.solvers.base import Need
 from gpframe.solvers.exact import Exact
 
@@ -60,13 +61,14 @@ class ModeFinder:
         if start is None:
             self._search()
         elif seen_rows is not None and seen_rows < len(self.model.data):
-            ladder, self.best = self.ladder(), Optimum(start, -math.inf, False, np.eye(len(start)))
+            ladder, self.best = self.ladder(), Optimum(start, -math.inf, False, identity(len(start)))
             self._carry([rung for rung in ladder[:-1] if len(rung.data) > seen_rows] + ladder[-1:], len(ladder[0].data))
         elif self.is_pilot:
             # A climb on the pilot's few rows could lose the start's fine structure, so they give only the curvature.
-            point = newton.attempt(self.top.at, start, Need.CURVATURE)
+            evaluate = functools.partial(wide.WidePoint, self.top) if wide.is_wide(self.top) else self.top.at
+            point: newton.Evaluated | None = newton.attempt(evaluate, start, Need.CURVATURE)
             information = point.slope(rough=True).information if point else None
-            self.best = Optimum(start, -math.inf, False, np.eye(len(start)) if information is None else information)
+            self.best = Optimum(start, -math.inf, False, identity(len(start)) if information is None else information)
         else:
             self.best = self.climber.climb(self.model, start, last=True, enough=_WARM_ENOUGH)
         return self.best

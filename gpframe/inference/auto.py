@@ -13,10 +13,11 @@ import numpy as np
 from gpframe.fitting import newton
 from gpframe.fitting.climb import Tick
 from gpframe.inference.base import Inference, Mode, Result
-from gpframe.inference.laplace import inverse_root, unbounded
-from gpframe.inference.normals import Normal, sigma_points
+from gpframe.inference.laplace import inverse_root, unbounded, widths
+from gpframe.inference.normals import sigma_points
 from gpframe.inference.target import Target
 from gpframe.model.joint import Model
+from gpframe.parameters.matrices import LowRank, Matrix, identity, solve
 
 # With less than this share of the variance left out, a 95% interval loses under a quarter of a point of coverage.
 _NEGLIGIBLE = 0.02
@@ -53,9 +54,10 @@ class AutoInference(Inference):
         # The mode is a member too, and adds no spread. And with n rows the posterior is more like Student's t than a
         # normal, which makes its variance larger by about 2/n.
         widening = math.sqrt((1 + 0.5 / pairs) * (1 + 2 / mode.rows))
-        points, target = widening * sigma_points(pairs, varied.sum()), Target(mode.model, tick, "averaging")
-        centre, information, _ = unbounded(target, mode)
-        offsets, placed_at = self._offsets(target, Normal(centre, _root(information, varied)), information, points)
+        centre, information, _ = unbounded(target := Target(mode.model, tick, "averaging"), mode)
+        root = _root(information, varied)
+        points = widening * sigma_points(pairs, root.shape[1])
+        offsets, placed_at = self._offsets(target, centre, root, information, points)
         top, members = target.value(centre), [mode.x]
         for offset, z in zip(offsets, points, strict=True):
             u = _typical(target, centre, offset, top, z)
@@ -63,10 +65,10 @@ class AutoInference(Inference):
         return Result(mode.x, mode.converged, members=np.array(members), placed_at=placed_at)
 
     def _offsets(
-        self, target: Target, normal: Normal, information: np.ndarray, points: np.ndarray
+        self, target: Target, centre: np.ndarray, root: Matrix, information: Matrix, points: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each member's offset from the mode, and the mode that they were worked out for."""
-        return np.array([normal.root @ _tilted(target, normal, z) for z in points]), normal.loc
+        return np.array([root @ _tilted(target, centre, root, z) for z in points]), centre
 
     def after(self, earlier: Result) -> Inference:
         return _Continued(earlier)
@@ -79,13 +81,13 @@ class _Continued(AutoInference):
     earlier: Result
 
     def _offsets(
-        self, target: Target, normal: Normal, information: np.ndarray, points: np.ndarray
+        self, target: Target, centre: np.ndarray, root: Matrix, information: Matrix, points: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        members, then, now = self.earlier.members, self.earlier.placed_at, normal.loc
+        members, then, now = self.earlier.members, self.earlier.placed_at, centre
         alike = members is not None and members[1:].shape == (len(points), len(now)) and not target.bounded.any()
         if alike and members is not None and then is not None and (now - then) @ information @ (now - then) < 1:
             return members[1:] - members[0], then
-        return super()._offsets(target, normal, information, points)
+        return super()._offsets(target, centre, root, information, points)
 
 
 def _varied(model: Model) -> np.ndarray:
@@ -99,8 +101,12 @@ def _varied(model: Model) -> np.ndarray:
     return ~amplitudes | model.likelihood.additive
 
 
-def _root(information: np.ndarray, varied: np.ndarray) -> np.ndarray:
+def _root(information: Matrix, varied: np.ndarray) -> Matrix:
     """A root of the varied values' covariance given the others, with a row of zeros for each of those."""
+    if isinstance(information, LowRank):
+        found = information.spectrum(varied)
+        own, rest = widths(found.values), widths(np.array(found.rest))
+        return LowRank(found.scale * rest, found.axes * found.scale, (own - rest)[:, None] * found.axes)
     root = np.zeros((len(varied), varied.sum()))
     root[varied] = inverse_root(information[varied][:, varied])
     return root
@@ -108,20 +114,23 @@ def _root(information: np.ndarray, varied: np.ndarray) -> np.ndarray:
 
 def effective_number(mode: Mode, varied: np.ndarray) -> float:
     """How many of the varied hyperparameters the rows determine, and not the prior."""
-    root = _root(mode.information, varied)
-    left_to_prior = (mode.model.space.prior_precision(mode.x) @ root * root).sum(0)
+    root, space = _root(mode.information, varied), mode.model.space
+    if isinstance(root, LowRank):
+        left_to_prior = (root.T @ (space.low_rank_precision(mode.x) @ root)).diagonal()[varied]
+    else:
+        left_to_prior = (space.prior_precision(mode.x) @ root * root).sum(0)
     return float(np.clip(1 - left_to_prior, 0, 1).sum())
 
 
-def _tilted(target: Target, normal: Normal, z: np.ndarray) -> np.ndarray:
+def _tilted(target: Target, centre: np.ndarray, root: Matrix, z: np.ndarray) -> np.ndarray:
     """Half a quasi-Newton step from z towards the mode of the posterior times exp(z·w), in whitened coordinates w.
 
     If the normal is right, that mode is z itself. Otherwise it is further out along a flat tail, and nearer under a
     cliff. Where the normal's variance is off by a factor, the mode moves by that factor, and a draw should move by only
     its root. Hence the half.
     """
-    gradient = target.at(normal.unstandardize(z)).gradient @ normal.root
-    step = np.linalg.lstsq(newton.bfgs(np.eye(len(z)), z, -gradient), gradient + z)[0]
+    gradient = target.at(centre + z @ root.T).gradient @ root
+    step = solve(newton.bfgs(identity(len(z)), z, -gradient), gradient + z)
     return z + 0.5 * step / max(1, np.linalg.norm(step) / np.linalg.norm(z))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpframe.fitting.climb import Tick
 from gpframe.model.joint import Model
+from gpframe.parameters.matrices import Matrix
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Mode:
 
     model: Model
     x: np.ndarray
-    information: np.ndarray
+    information: Matrix
     converged: bool
     rows: int
     others: tuple["Mode", ...] = ()

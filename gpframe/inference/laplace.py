@@ -12,6 +12,7 @@ from gpframe.fitting.climb import Tick
 from gpframe.inference.base import Inference, Mode, Result
 from gpframe.inference.normals import Mixture, Normal, normal_draws
 from gpframe.inference.target import Target
+from gpframe.parameters.matrices import Matrix, dense
 
 # The Hessian's difference step, in rough posterior standard deviations: well above the gradient's rounding.
 _STEP = 0.05
@@ -66,7 +67,7 @@ def _coincide(a: Normal, b: Normal) -> bool:
     return bool(max(np.linalg.norm(a.standardize(b.loc)), np.linalg.norm(b.standardize(a.loc))) < 1)
 
 
-def unbounded(target: Target, mode: Mode) -> tuple[np.ndarray, np.ndarray, bool]:
+def unbounded(target: Target, mode: Mode) -> tuple[np.ndarray, Matrix, bool]:
     """The mode in the target's unbounded space, the information there, and whether it was reached."""
     if not target.bounded.any():
         return mode.x, mode.information, mode.converged
@@ -78,7 +79,7 @@ def unbounded(target: Target, mode: Mode) -> tuple[np.ndarray, np.ndarray, bool]
 
 def _at_mode(target: Target, mode: Mode) -> tuple[Normal, bool]:
     u, information, converged = unbounded(target, mode)
-    rough = inverse_root(information)
+    rough = inverse_root(information := dense(information))
     columns = []
     for axis in rough.T:
         ahead, behind = target.at(u + _STEP * axis), target.at(u - _STEP * axis)
@@ -92,7 +93,12 @@ def inverse_root(precision: np.ndarray) -> np.ndarray:
     """The symmetric root, which unlike the eigenvectors moves smoothly with the data."""
     # numpy's own eigh would wake its threads, which then spin and slow torch's down.
     curvatures, axes = (part.numpy() for part in torch.linalg.eigh(torch.from_numpy(precision)))
-    return axes / np.sqrt(np.maximum(np.abs(curvatures), _WIDEST**-2)) @ axes.T
+    return axes * widths(curvatures) @ axes.T
+
+
+def widths(curvatures: np.ndarray) -> np.ndarray:
+    """The standard deviations that go with these curvatures."""
+    return np.maximum(np.abs(curvatures), _WIDEST**-2) ** -0.5
 
 
 def sample(

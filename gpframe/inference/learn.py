@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from gpframe.errors import TooLargeError
 from gpframe.fitting.climb import Climber, Tick
 from gpframe.fitting.modes import find_modes
 from gpframe.fitting.search import ModeFinder
 from gpframe.fitting.tuning import ModelTuner, Tuned
+from gpframe.fitting.wide import MOST_DENSE
 from gpframe.inference.base import Inference, Mode, Result
 from gpframe.model import scales
 from gpframe.model.joint import Model
@@ -34,6 +36,11 @@ def learn(
 ) -> Learnt:
     if method is None or not len(model.space.free):
         return Learnt(model.settled(np.empty(0)), Result(np.empty(0)))
+    if method.seeks_modes and (size := len(model.space.free)) > MOST_DENSE:
+        raise TooLargeError(
+            f"inference={method.name!r} handles at most {MOST_DENSE:,} hyperparameters, and this model has {size:,}. "
+            "Use inference='auto' or 'map', or a kernel with ard=False"
+        )
     finder = ModeFinder(model, climber := Climber(model, rng, tick))
     whole, found = model, Tuned(finder.top, finder.find(start, seen_rows))
     if finder.is_pilot:

@@ -1,13 +1,16 @@
 """A model's hyperparameters: their names, which are free, and the prior on those."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpframe.errors import InputError, InputTypeError, unknown
+from gpframe.parameters.matrices import ALWAYS_DENSE, LowRank, Matrix, dense, log_normalizer
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import Prior, default_prior
 
@@ -73,14 +76,21 @@ class Space:
         self._general = [slot for slot in self.free_slots if not precision[slot.start]]
         #: The prior's support.
         self.lower, self.upper = lower[self.free], upper[self.free]
-        matrix = np.diag(precision)
+        self.centre, self._normal = typical[self.free], LowRank.of(precision[self.free])
         for slot in self.free_slots:
             own, shared = (width**2 for width in widths[slot.name])
             if shared and slot.name not in priors:
-                matrix[slot.span, slot.span] -= shared / own / (own + slot.size * shared)
-        self.centre, self.precision = typical[self.free], matrix[np.ix_(self.free, self.free)]
-        closed = np.flatnonzero(precision)
-        self._constant = 0.5 * np.linalg.slogdet(matrix[np.ix_(closed, closed)] / (2 * math.pi))[1]
+                shift = (slot.start <= self.free) & (self.free < slot.span.stop)
+                self._normal = self._normal.plus(1.0 * shift[None], -shared / own / (own + slot.size * shared))
+        self._quickest: Matrix = self._normal if len(self.free) > ALWAYS_DENSE else self.precision
+        closed = self._normal.base > 0
+        parts = self._normal.base, self._normal.left, self._normal.right
+        self._constant = log_normalizer(LowRank(*(part[..., closed] for part in parts)))
+
+    @functools.cached_property
+    def precision(self) -> np.ndarray:
+        """Of the normal priors, with zeros for the others."""
+        return dense(self._normal)
 
     def changed(self, **changes: Any) -> "Space":
         """A copy with some of the constructor's arguments replaced."""
@@ -139,14 +149,14 @@ class Space:
         return own or default_prior(slot, self.typical[slot.span], self.widths[slot.name][0], self.device)
 
     def log_prior(self, x: np.ndarray) -> float:
-        value = self._constant - 0.5 * (x - self.centre) @ self.precision @ (x - self.centre)
+        value = self._constant - 0.5 * (x - self.centre) @ self._quickest @ (x - self.centre)
         if not self._general:
             return value
         inside = (self.lower <= x).all() and (x <= self.upper).all()
         return value + float(self._own(torch.tensor(self.full(x), device=self.device))) if inside else -math.inf
 
     def prior_gradient(self, x: np.ndarray) -> np.ndarray:
-        gradient = self.precision @ (self.centre - x)
+        gradient = self._quickest @ (self.centre - x)
         if self._general:
             logs = torch.tensor(self.full(x), device=self.device, requires_grad=True)
             if (density := self._own(logs)).requires_grad:
@@ -155,12 +165,18 @@ class Space:
 
     def prior_precision(self, x: np.ndarray) -> np.ndarray:
         """A positive estimate of minus the log prior's Hessian."""
-        if not self._general:
-            return self.precision
+        return self.precision + np.diag(self._bend(x)) if self._general else self.precision
+
+    def low_rank_precision(self, x: np.ndarray) -> LowRank:
+        """The same, without the dense matrix."""
+        return replace(self._normal, base=self._normal.base + self._bend(x)) if self._general else self._normal
+
+    def _bend(self, x: np.ndarray) -> np.ndarray:
+        """The curvature of the priors that are not normal, by differences."""
         step = np.where(x + 1e-5 < self.upper, 1e-5, -1e-5)
-        step[self.precision.diagonal() > 0] = 0
+        step[self._normal.base > 0] = 0
         bend = np.divide(self.prior_gradient(x) - self.prior_gradient(x + step), step, out=0 * x, where=step != 0)
-        return self.precision + np.diag(np.fmax(bend, 0.01) * (step != 0))
+        return np.fmax(bend, 0.01) * (step != 0)
 
     def _own(self, logs: torch.Tensor) -> torch.Tensor:
         return torch.stack([self.own_priors[slot.name].log_prob(slot.take(logs)) for slot in self._general]).sum()
