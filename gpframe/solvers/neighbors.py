@@ -48,7 +48,9 @@ _FIRST_CONDITIONALS = 1500
 _HELD_OUT_ROWS = 600
 # In many columns, an exact fit of this many rows may tune better than the conditionals do.
 _EXACT_TUNING_ROWS = 4000
-# It is tried up to this many rows. Beyond that, so small a share of them misses their detail.
+# The two are compared with at most this many neighbours. The 500 that may predict would cost several times as much.
+_COMPARED_NEIGHBOURS = 200
+# The exact fit is tried up to this many rows. Beyond that, so small a share of them misses their detail.
 _EXACT_TUNING_UP_TO = 25_000
 
 
@@ -93,10 +95,13 @@ class Neighbors(Solver):
         fit = tuner.climb(self, n, self.score(tuner, start) if n > _FIRST_CONDITIONALS else start, rounds=2)
         if n > _EXACT_TUNING_UP_TO or problem.X.shape[1] < _COLUMNS[0] or problem.latent:
             return fit
-        if (own := _held_out_errors(fit.evaluation())) is None:
+        if (own := _held_out_errors(fit.evaluation(), _COMPARED_NEIGHBOURS)) is None:
             return fit
-        exact = Exact(_EXACT_TUNING_ROWS).tune(tuner, start)
-        other = _held_out_errors(tuner.evaluate(self, n, exact).evaluation())
+        # From the optimum of half the rows, about half a nat is left for each hyperparameter. One Newton step from
+        # there is as good an estimate as the optimum itself, so the climb goes on only if far more is left.
+        half = Exact(_EXACT_TUNING_ROWS // 2).tune(tuner, start)
+        exact = tuner.climb(Exact(), _EXACT_TUNING_ROWS, half, tolerance=problem.kernel.num_params())
+        other = _held_out_errors(tuner.evaluate(self, n, exact).evaluation(), _COMPARED_NEIGHBOURS)
         return exact if other is not None and other.mean.norm() < own.mean.norm() else fit
 
     def on_all_rows(self, problem: Problem) -> Solver:
@@ -130,8 +135,6 @@ class NeighborsPlan(Plan):
             found = NeighborIndex(problem.bound_kernel(), problem.X[order]).earlier(rows, m)
             blocks = torch.cat([order[None, : m + 1], order[torch.column_stack([found, found.new_tensor(rows)])]])
         self.blocks, self.weights = blocks, problem.X.new_ones(len(blocks)) if weights is None else weights
-        #: The latest held-out errors and their hyperparameters. Tuning and calibration ask for the same ones.
-        self.held_out: tuple[list[float], Moments] | None = None
 
     @functools.cached_property
     def search(self) -> NeighborIndex:
@@ -194,17 +197,15 @@ def _sampled(rng: np.random.Generator, places: np.ndarray, count: int, columns: 
     return places[taken], count / len(places) / chances
 
 
-def _held_out_errors(evaluation: Evaluation) -> Moments | None:
+def _held_out_errors(evaluation: Evaluation, most_neighbors: int | None = None) -> Moments | None:
     """The errors in predicting some rows from the others, and their predicted variances. None if rows are few."""
     y, n = evaluation.y, len(evaluation.y)
     if not isinstance(evaluation, NeighborsEvaluation) or n < _HELD_OUT_ROWS + evaluation.posterior().count // 4:
         return None
     rows = torch.arange(_HELD_OUT_ROWS, device=y.device) * n // _HELD_OUT_ROWS
-    plan, key = evaluation.plan, [*evaluation.kernel.bound_params().tolist(), float(evaluation.noise[0])]
-    if plan.held_out is None or plan.held_out[0] != key:
-        found = evaluation.posterior().held_out(rows)
-        plan.held_out = key, Moments(y[rows] - found.mean, found.variance.relu() + evaluation.noise[rows])
-    return plan.held_out[1]
+    posterior = evaluation.posterior()
+    found = posterior.held_out(rows, min(posterior.count, most_neighbors or n))
+    return Moments(y[rows] - found.mean, found.variance.relu() + evaluation.noise[rows])
 
 
 def _batches(count: int, size: int, device: torch.device) -> Iterator[slice]:
@@ -321,14 +322,11 @@ class NeighborsPosterior(Posterior):
 
     def _all_held_out(self, neighbors: int) -> Moments:
         batches = torch.arange(len(self.problem.X), device=self.y.device).split(4096)
-        parts = [self._held_out(rows, neighbors) for rows in batches]
+        parts = [self.held_out(rows, neighbors) for rows in batches]
         return Moments(torch.cat([part.mean for part in parts]), torch.cat([part.variance for part in parts]))
 
-    def held_out(self, rows: Tensor) -> Moments:
-        return self._held_out(rows, self.count)
-
-    def _held_out(self, rows: Tensor, neighbors: int) -> Moments:
-        X, count = self.problem.X[rows], min(neighbors + 1, len(self.problem.X))
+    def held_out(self, rows: Tensor, neighbors: int | None = None) -> Moments:
+        X, count = self.problem.X[rows], min((neighbors or self.count) + 1, len(self.problem.X))
         near = self.plan.search.nearest(X, count)
         own = near == rows[:, None]
         own[:, -1] |= ~own.any(1)  # Among many equal rows, a row may miss its own list.
