@@ -168,7 +168,9 @@ class NeighborsPlan(Plan):
             return None
         squares = errors.mean**2 / errors.variance
         factor, standard_error = float(squares.mean()), float(squares.std()) / math.sqrt(len(squares))
-        return Calibration(factor, factor) if abs(factor - 1) > 3 * standard_error else None
+        # Errors that are small by chance have a small standard error too, so a factor below 1 is judged by its log.
+        gap = -factor * math.log(factor) if 0 < factor < 1 else abs(factor - 1)
+        return Calibration(factor, factor) if gap > 3 * standard_error else None
 
     def state(self) -> dict[str, Tensor]:
         if self.plain:
