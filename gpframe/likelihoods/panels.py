@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 _TOLERANCE = 2e-6
 # It is also at most this share of the smallest tail that is asked for.
 _TAIL_TOLERANCE = 1e-3
+# A polynomial's last coefficient can understate its error. It is held to this share of the tolerance in a row whose
+# probabilities do not add up.
+_STRICTER = 0.01
 # A panel has this many nodes, which meet the tolerance on two standard deviations of a normal.
 _NODES = 10
 # They lie at Chebyshev's points, as shares of the panel.
@@ -219,10 +222,10 @@ def _solve(
             density.addmm_(weights, axis.densities(member, nodes.flatten(), f), alpha=1 / len(members))
         coefficients = density.view(-1, *nodes.shape).transpose(0, 1) @ to_coefficients.mT
         masses = 2 * coefficients[..., ::2].sum(2)  # The odd degrees rise by 2 across a panel, and the even by 0.
-        rough = coefficients[..., -1].abs() > tolerance
+        short = ~((masses.sum(0) - 1).abs() <= tolerance)
+        rough = coefficients[..., -1].abs() > torch.where(short, _STRICTER * tolerance, tolerance)
         if axis.transform is None:  # Where every whole number is a node, nothing is interpolated.
             rough &= torch.as_tensor(edges[1:, None] - edges[:-1, None] > _NODES, device=mean.device)
-        short = ~((masses.sum(0) - 1).abs() <= tolerance)
         unsolved = rough.any(0) | short
         if not unsolved.any():
             return _invert(axis, edges, coefficients, masses, levels)
