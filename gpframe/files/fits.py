@@ -19,6 +19,7 @@ from gpframe.kernels.sequences import roughly
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.means import MeanBasis
 from gpframe.model.joint import Model
+from gpframe.model.latent.classes import shared_posteriors
 from gpframe.parameters.component import Component
 from gpframe.parameters.naming import joint_slots
 from gpframe.parameters.priors import read_priors
@@ -163,9 +164,9 @@ def restore(header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: to
         plan, states = model.with_mean_at(x).plan, group(f"posterior/{index}/")
         # If the first member has a state and this one has none, the saved model did not keep its posteriors either.
         kept = not members or (members[-1].posteriors and (states or not first_has_state))
-        posteriors = [
-            plan.restore(model.kernel_logs(x), one, under(f"{output}/", states))
-            for output, one in enumerate(targets if kept else ())
+        logs, wanted = model.kernel_logs(x), targets if kept else []
+        posteriors = shared_posteriors(plan, logs, wanted) or [
+            plan.restore(logs, one, under(f"{output}/", states)) for output, one in enumerate(wanted)
         ]
         members.append(Ensemble.member(model, index, x, targets, posteriors))
     model.plan.clear_cache()

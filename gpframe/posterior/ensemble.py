@@ -19,6 +19,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.model.gaps import gap_variances
 from gpframe.model.joint import Model
+from gpframe.model.latent.classes import shared_posteriors
 from gpframe.moments import Moments, mix, normal_quantile
 from gpframe.posterior import fillings
 from gpframe.posterior.fillings import Rows
@@ -117,7 +118,8 @@ class Ensemble:
             return member
         with torch.inference_mode(False):
             logs, plan = self.model.kernel_logs(member.x), self.model.with_mean_at(member.x).plan
-            return replace(member, posteriors=[plan.at(logs, t).posterior() for t in member.targets])
+            shared = shared_posteriors(plan, logs, member.targets)
+            return replace(member, posteriors=shared or [plan.at(logs, t).posterior() for t in member.targets])
 
     @functools.cached_property
     def likelihoods(self) -> list[Likelihood]:
