@@ -8,12 +8,13 @@ import torch
 from sklearn.base import ClassifierMixin
 
 from gpframe import devices
-from gpframe.data.inputs import like, to_host
+from gpframe.data.inputs import to_host
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError
 from gpframe.estimators import options
 from gpframe.estimators.base import GPEstimator
 from gpframe.estimators.datasets import read_data, warn_of_column_y
+from gpframe.estimators.predictor import ClassPredictor
 from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.logistic import Logistic
@@ -25,7 +26,7 @@ from gpframe.solvers.base import Solver
 MAX_CLASSES = 200
 
 
-class GPClassifier(ClassifierMixin, GPEstimator):
+class GPClassifier(ClassPredictor, ClassifierMixin, GPEstimator):
     """Gaussian-process classification, with a logistic link and a variational posterior on the latent values.
 
     With more than two classes, each has a latent function against the rest, and all share one kernel.
@@ -69,15 +70,6 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         self.sharpness_ = 1.0 if self.inference is None else probabilities.calibrate(fit)
         self.classes_ = classes
         return self._adopt(fit)
-
-    def predict_proba(self, X: Any) -> Any:
-        """Each class's probability, shaped (len(X), classes)."""
-        return like(probabilities.predict(self._fitted, self._read(X), self.sharpness_), X)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label."""
-        found = probabilities.predict(self._fitted, self._read(X), self.sharpness_)
-        return self.classes_[found.argmax(1).cpu().numpy()]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the labels that are predicted correctly."""

@@ -8,11 +8,11 @@ import torch
 
 from gpframe.devices import without_autocast
 from gpframe.errors import InputError, ModelFileError
-from gpframe.estimators.predictor import Predictor
+from gpframe.estimators.predictor import ClassPredictor, Predictor
 from gpframe.files import storage
 
 # The public classes that a file may name. Each is imported only when a file does.
-_ESTIMATORS = ("GPRegressor", "GPClassifier")
+_ESTIMATORS = {"GPRegressor": Predictor, "GPClassifier": ClassPredictor}
 _FRONTS = ("GPExact", "GPSparse", "xGPRegression", "xGPDiscriminant")
 
 
@@ -24,14 +24,12 @@ def load(path: str | os.PathLike, device: str | torch.device = "cpu") -> Any:
 
 
 def load_to_predict(path: str | os.PathLike, device: str | torch.device) -> Any:
-    """The same for the command line, which takes only our own estimators. A regressor comes as a Predictor."""
+    """The same for the command line, which takes only our own estimators. Each comes as its predictor."""
     stored = storage.read(path, device)
-    if stored.kind != "GPRegressor" or storage.FRONT in stored.attributes:
-        model = _built(stored, path, device)
-        if storage.FRONT in stored.attributes:
-            raise InputError(f"{os.fspath(path)} was saved by {type(model).__name__}. Open it in Python, with gp.load")
-        return model
-    predictor = Predictor()
+    if stored.kind not in _ESTIMATORS or storage.FRONT in stored.attributes:
+        name = type(_built(stored, path, device)).__name__
+        raise InputError(f"{os.fspath(path)} was saved by {name}. Open it in Python, with gp.load")
+    predictor = _ESTIMATORS[stored.kind]()
     vars(predictor).update(stored.arguments)
     return _filled(predictor, stored)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,18 +80,30 @@ class SeveralOutputs:
         Unless it needs the ``whole`` of X, it gets a chunk at a time, so that coupled outputs can share their work.
         """
         with contextlib.nullcontext() if isinstance(X, Tensor) else torch.inference_mode():
-            rows, regressors, chunks = self.read(X), self.regressors(latent), []
-            shares = {name: self._shares(values, name, len(rows)) for name, values in by_row.items()}
-            size = len(rows) if whole else linalg.chunk_rows(len(self.table.X), self.table.X.device)
-            for span in linalg.spans(len(rows), size):
+            count, pieces = self._pieces(X, whole)
+            regressors, chunks = self.regressors(latent), []
+            shares = {name: self._shares(values, name, count) for name, values in by_row.items()}
+            for span, rows in pieces:
                 found = []
                 for output, own in enumerate(regressors):
                     given = {
                         name: None if (v := values[output]) is None else v[span] for name, values in shares.items()
                     }
-                    found.append(result if isinstance(result := job(own, rows[span], **given), Sequence) else [result])
+                    found.append(result if isinstance(result := job(own, rows, **given), Sequence) else [result])
                 chunks.append([torch.stack(parts, -1) for parts in zip(*found, strict=True)])
             return [like(torch.cat(parts), X) for parts in zip(*chunks, strict=True)]
+
+    def _pieces(self, X: Any, whole: bool) -> tuple[int, Iterable[tuple[slice, Tensor]]]:
+        """The number of rows, and the rows in chunks with their places."""
+        if whole:
+            return len(rows := self.read(X)), [(slice(None), rows)]
+        count, chunks = self.table.layout.read_chunks(X, "X", type(self._blank).__name__)
+        size = linalg.chunk_rows(len(self.table.X), self.table.X.device)
+        return count, (
+            (slice(span.start + (outer.start or 0), span.stop + (outer.start or 0)), rows[span])
+            for outer, rows in chunks
+            for span in linalg.spans(len(rows), size)
+        )
 
     def _shares(self, given: Any, what: str, rows: int) -> list[Tensor | None]:
         """For each output, a checked value for each row."""

@@ -1,4 +1,4 @@
-"""The regressor's predictions."""
+"""The estimators' predictions."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model import exposure as exposures
-from gpframe.posterior import components, gradients, loo
+from gpframe.posterior import components, gradients, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.posterior.outputs import Outputs
 from gpframe.solvers.base import Uncertainty
@@ -184,6 +184,25 @@ class Predictor(FitHolder):
         """Predict each training row from all the others, in closed form, and score the predictions."""
         require_share(level, "level")
         return loo.regression(self._fitted, level)
+
+
+class ClassPredictor(FitHolder):
+    """:class:`GPClassifier` less fitting and scikit-learn."""
+
+    classes_: np.ndarray
+    sharpness_: float
+
+    def predict_proba(self, X: Any) -> Any:
+        """Each class's probability, shaped (len(X), classes)."""
+        return like(self._probabilities(X), X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label."""
+        best = self._probabilities(X).argmax(1).cpu().numpy()
+        return self.classes_[best]
+
+    def _probabilities(self, X: Any) -> Tensor:
+        return _joined([probabilities.predict(self._fit, rows, self.sharpness_) for _, rows in self._read_chunks(X)[1]])
 
 
 def _within(
