@@ -151,6 +151,13 @@ def test_format_3_files_keep_opening(name):
     np.testing.assert_allclose([*model.predict(rows, True), *model.predict_interval(rows)], expected[name], rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["outputs", "kronecker", "slopes", "factor", "sequences"])
+def test_format_4_files_keep_opening(name):
+    expected, model = json.loads((STORED / "format-4.json").read_text()), gp.load(STORED / f"format-4-{name}.gpf")
+    rows = expected["strands"] if name == "sequences" else pd.DataFrame(expected["rows"])
+    np.testing.assert_allclose(model.predict(rows, True), expected[name], rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["features", "classifier"])
 def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
     rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])

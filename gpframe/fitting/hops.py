@@ -77,7 +77,9 @@ def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:
         # Where the likelihood has no noise to learn, no mode can take detail for noise by raising it.
         found = highest(_finer(trials, seed, slot)) if trials.model.likelihood.hypers else []
         for side in (-1, 1):
-            found += highest(t for t in earlier if (side * (t.logs - here.logs))[slot.span].min() > FINE_STEP)
+            found += highest(
+                t for t in earlier if (side * (t.logs[slot.span] - here.logs[slot.span])).min() > FINE_STEP
+            )
         yield from (trial for trial in found if _may_lead_elsewhere(trials, trial, here))
 
 
@@ -94,7 +96,7 @@ def patterned_column(point: Point, X: Tensor, least_z: float) -> int | None:
 
 def _finer(trials: Trials, logs: np.ndarray, slot: Slot) -> list[Trial]:
     """Less noise, and one length scale at half steps down to the rows' spacing. Its columns keep their ratios."""
-    stretch = (logs - trials.space.from_data)[slot.span].min()
+    stretch = (logs[slot.span] - trials.space.from_data[slot.span]).min()
     top, room = logs[slot.span] - max(stretch, 0), trials.depths[slot.name] + min(stretch, 0)
     shrinkages = FINE_STEP * np.arange(1, int(room / FINE_STEP) + 1)
     return [trials.score(trials.noisier(changed(logs, slot.span, top - less), -1)) for less in shrinkages]

@@ -178,16 +178,19 @@ class LatentPoint(Point):
 
     def _slope_at_mode(self, ascent: Ascent) -> Slope:
         model, size = self.model, len(self.model.space.given)
-        gradient, information = np.zeros(size), np.zeros((size, size))
+        gradient, of_mean = np.zeros(size), np.empty((0, 0))
         moving = laplace.Sensitivity(ascent, self._bound, self._params)
         gradient[model.likelihood_span] = moving.likelihood_gradient().cpu().numpy()
         if model.learns_mean:
             gradient[model.mean_span] = self._mean_gradient(ascent.plan.problem.X, *moving.mean_gradients())
-            information[model.mean_span, model.mean_span] = mean_fit.information(ascent.gaussian).cpu().numpy()
+            of_mean = mean_fit.information(ascent.gaussian).cpu().numpy()
         found, kernel = ascent.gaussian.shifted_gradient(moving.u), slice(len(model.anchor))
         gradient[kernel] = found.kernel.cpu().numpy()
         if found.information is None:
             return Slope(gradient)
+        information = np.zeros((size, size))
+        if model.learns_mean:
+            information[model.mean_span, model.mean_span] = of_mean
         information[kernel, kernel] = found.information[kernel, kernel].cpu().numpy()
         information[model.likelihood_span, model.likelihood_span] = moving.likelihood_information()
         return Slope(gradient, information)
