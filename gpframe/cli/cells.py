@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from gpframe.cli.spelling import is_number
-from gpframe.data.layout import QUANTITY
+from gpframe.data.columns import QUANTITY
 from gpframe.errors import InputError
 
 # The header is looked for among this many rows, so that a long file is not parsed once for each separator.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from gpframe.data.layout import has_zone, iso_dates
+from gpframe.data.columns import has_zone, iso_dates
 from gpframe.errors import warn
 
 try:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from gpframe.cli import cells, spelling
-from gpframe.data.layout import QUANTITY, describe_column, has_zone, holds_bands, zone_of
+from gpframe.data.columns import QUANTITY, describe_column, has_zone, holds_bands, zone_of
 from gpframe.errors import InputError, unknown
 
 # What spreadsheets call a row that adds up the others.

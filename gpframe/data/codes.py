@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 
 
 class Coding:

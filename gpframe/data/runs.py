@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.data.columns import Column
 from gpframe.data.dataset import Data
+from gpframe.data.frames import as_pandas
 from gpframe.data.inputs import as_matrix, as_variances
-from gpframe.data.layout import Column, Layout, _as_pandas
+from gpframe.data.layout import Layout
 from gpframe.data.slopes import require_no_sequences
 from gpframe.errors import InputError, unknown
 
@@ -179,7 +181,7 @@ def _with_rows(values: Any, what: str, rows: int) -> Tensor:
 
 def _slopes(dy: Any, layout: Layout, rows: int) -> Tensor:
     """With a column for each of X's. Named columns are matched to X's names, and may leave some out."""
-    count, dy = len(layout.columns), _as_pandas(dy)
+    count, dy = len(layout.columns), as_pandas(dy)
     if dy is None:
         return torch.full((rows, count), torch.nan, dtype=torch.float64)
     given, names = _with_rows(dy, "dy", rows), list(getattr(dy, "columns", ()))

@@ -8,7 +8,8 @@ import pandas as pd
 from torch import Tensor
 
 from gpframe.data import steps
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 from gpframe.data.steps import DAY, HOUR
 from gpframe.errors import InputError
 

@@ -14,7 +14,7 @@ import pyro.distributions
 import torch
 from torch.distributions import Distribution, Transform
 
-from gpframe.data.layout import OWNED, Column
+from gpframe.data.columns import OWNED, Column
 from gpframe.errors import InputError, ModelFileError, PluginError, warn
 from gpframe.inference.methods import METHODS
 from gpframe.likelihoods.noise import Noise, NoiseCurve

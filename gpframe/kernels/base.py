@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
+from gpframe.data.columns import Column
 from gpframe.data.inputs import like
-from gpframe.data.layout import Column, Layout, with_sequences
+from gpframe.data.layout import Layout, with_sequences
 from gpframe.errors import InputError, InputTypeError
 from gpframe.kernels import markov, shortcuts, tangents
 from gpframe.kernels.distances import Pairs

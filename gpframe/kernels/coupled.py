@@ -10,7 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.compose import ProductKernel
 from gpframe.kernels.coregion import Coregion

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 from gpframe.errors import InputError
 from gpframe.kernels.stationary import RBF
 from gpframe.kernels.warp import InputWarp

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gpframe import linalg
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 from gpframe.data.slopes import indexed, require_no_sequences, slope_places
 from gpframe.errors import InputError, warn
 from gpframe.kernels.base import Kernel

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpframe.data.layout import Column, Layout
+from gpframe.data.columns import Column
+from gpframe.data.layout import Layout
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.sphere import Sphere
