@@ -68,8 +68,10 @@ class Table:
     def title(self, output: int) -> str:
         return f"output {name}" if isinstance(name := self.names[output], int) else str(name)
 
-    def rows_of(self, output: int) -> Tensor:
-        return self.measured[:, output].nonzero()[:, 0]
+    def rows_of(self, output: int, kept_as: Tensor | None = None) -> Tensor:
+        """Where it was measured. If a fit has merged copies as in ``kept_as``, only the first row of each set."""
+        rows = self.measured[:, output].nonzero()[:, 0]
+        return rows if kept_as is None else rows[np.unique(kept_as.cpu(), return_index=True)[1].tolist()]
 
     def usual_y_var(self, output: int) -> float:
         return float(self.y_var[self.rows_of(output), output].mean())

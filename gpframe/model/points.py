@@ -221,6 +221,4 @@ class LatentPoint(Point):
         return [variational.Sites.joined([*parts], rows) for parts in zip(*found, strict=True)]
 
     def posteriors(self) -> list[Posterior]:
-        plan, logs = self.local.plan, self._logs
-        shared = classes.shared_posteriors(plan, logs, self.targets)
-        return shared or [plan.at(logs, targets).posterior() for targets in self.targets]
+        return classes.posteriors(self.local.plan, self._logs, self.targets)

@@ -19,7 +19,7 @@ from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
 from gpframe.model.gaps import gap_variances
 from gpframe.model.joint import Model
-from gpframe.model.latent.classes import shared_posteriors
+from gpframe.model.latent import classes
 from gpframe.moments import Moments, mix, normal_quantile
 from gpframe.posterior import fillings
 from gpframe.posterior.fillings import Rows
@@ -118,8 +118,7 @@ class Ensemble:
             return member
         with torch.inference_mode(False):
             logs, plan = self.model.kernel_logs(member.x), self.model.with_mean_at(member.x).plan
-            shared = shared_posteriors(plan, logs, member.targets)
-            return replace(member, posteriors=shared or [plan.at(logs, t).posterior() for t in member.targets])
+            return replace(member, posteriors=classes.posteriors(plan, logs, member.targets))
 
     @functools.cached_property
     def likelihoods(self) -> list[Likelihood]:

@@ -122,14 +122,13 @@ class Coupling:
         """``fits`` are the separate ones in the group's order. Only the lead must have one."""
         parts, rows = [], []
         for output, fit, transform in zip(start.outputs, fits, transforms, strict=True):
-            data, own = table.output(output).filled(), table.rows_of(output)
-            if fit and (kept_as := fit.model.data.kept_as) is not None:
-                data, own = data.merged(kept := kept_as.cpu().numpy()), own[np.unique(kept, True)[1].tolist()]
+            data, kept_as = table.output(output).filled(), fit.model.data.kept_as if fit else None
+            data = data if kept_as is None else data.merged(kept_as.cpu().numpy())
             data = flexible(transform).normalized(data, None) if transform else data
             if fit and fit.model.data.gap_var is not None:
                 data = replace(data, gap_var=fit.model.data.gap_var * _spread(data.y) ** 2 / fit.model.data.y.var())
             parts.append(data)
-            rows.append(own)
+            rows.append(table.rows_of(output, kept_as))
         assert fits[0] is not None
         return cls(request, fits[0], start, parts, rows, tuple(transforms))
 
@@ -141,9 +140,9 @@ class Coupling:
     @functools.cached_property
     def scales(self) -> tuple[float, ...]:
         """y can be divided only if it is the function plus noise. Otherwise the coupling allows for the spreads."""
-        return tuple(
-            (self.spreads / self.spreads[0] if self.lead.model.likelihood.additive else self.spreads**0).tolist()
-        )
+        if not self.lead.model.likelihood.additive:
+            return (1.0,) * len(self.parts)
+        return tuple((self.spreads / self.spreads[0]).tolist())
 
     @property
     def measurements(self) -> int:

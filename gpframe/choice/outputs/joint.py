@@ -166,12 +166,8 @@ class JointFit:
 
     def finished(self, trial: Trial, method: Inference, solver: Solver) -> Group:
         """Run the inference method on the rows of a ``learnt`` trial, and condition on all the rows."""
-        coupling, request, model, best = (
-            self.coupling,
-            self.coupling.request,
-            trial.candidate.model,
-            trial.candidate.best,
-        )
+        coupling, request = self.coupling, self.coupling.request
+        model, best = trial.candidate.model, trial.candidate.best
         # Whether to average over the hyperparameters is a question for the output that has the fewest rows.
         rows = len(coupling.parts) * min(map(len, coupling.parts))
         mode = Mode(model, best.x, best.information, best.converged, rows)

@@ -42,8 +42,7 @@ class Alone:
 
     @classmethod
     def of(cls, fit: Fitted, table: Table, output: int) -> "Alone":
-        rows, kept_as = table.rows_of(output), fit.model.data.kept_as
-        return cls(fit, rows if kept_as is None else rows[np.unique(kept_as.cpu(), return_index=True)[1].tolist()])
+        return cls(fit, table.rows_of(output, fit.model.data.kept_as))
 
 
 def predicted(fit: Fitted, X: Tensor) -> Tensor:

@@ -65,6 +65,11 @@ def shared_posteriors(plan: Plan, logs: Tensor, targets: Sequence[Targets]) -> l
     return [_ClassPosterior(shared, index) for index in range(len(targets))]
 
 
+def posteriors(plan: Plan, logs: Tensor, targets: Sequence[Targets]) -> list[Posterior]:
+    """One for each latent function: shared where many classes allow that, and otherwise the plan's own."""
+    return shared_posteriors(plan, logs, targets) or [plan.at(logs, one).posterior() for one in targets]
+
+
 class _Prior:
     def __init__(self, plan: Plan, logs: Tensor) -> None:
         self.plan, self.logs, self.problem, self.kernel = plan, logs, plan.problem, plan.problem.kernel.bind(logs)
