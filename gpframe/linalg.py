@@ -20,6 +20,8 @@ _CHUNK_NUMBERS = 2**20
 _GPU_FACTOR = 4
 # Wide enough for matrix products to run at full rate.
 _PANEL = 128
+# Up to this many rows, the work that wide panels waste on their own triangles outweighs their higher rate.
+_MOST_ROWS_IN_NARROW_PANELS, _NARROW_PANEL = 1000, 48
 # Matrix products are a tenth quicker on sizes that are multiples of this.
 _ALIGNMENT = 16
 # Rows of these lengths all fall on the same cache sets, which makes LAPACK twice as slow.
@@ -111,18 +113,22 @@ def invert_(L: Tensor) -> Tensor:
     Takahashi's recurrence, from the last panel to the first. It has LAPACK's operation count, but
     nearly all of it in large matrix products, and needs no second matrix.
     """
-    n = L.shape[0]
-    for panel in reversed(list(spans(n, _PANEL * device_factor(L.device)))):
-        rest, block = slice(panel.stop, None), L[panel, panel]
-        identity = torch.eye(panel.stop - panel.start, dtype=L.dtype, device=L.device)
+    n, factor = L.shape[0], device_factor(L.device)
+    width = (_PANEL if n > _MOST_ROWS_IN_NARROW_PANELS else _NARROW_PANEL) * factor
+    starts = range(0, n - _PANEL * factor, width)
+    last = L[len(starts) * width :, len(starts) * width :]
+    last.copy_(torch.cholesky_inverse(last.mT, upper=True).mT)
+    identity = torch.eye(width if starts else 0, dtype=L.dtype, device=L.device)
+    for start in reversed(starts):
+        sizes = [width, n - start - width]
+        (block, beside), (below, rest) = (
+            rows.split_with_sizes(sizes, 1) for rows in L[start:, start:].split_with_sizes(sizes)
+        )
         corner = torch.linalg.solve_triangular(block, identity, upper=False)
-        torch.mm(corner.mT, corner, out=block)
-        if panel.stop < n:
-            below = L[rest, panel]
-            U = (below @ corner).neg_().mT
-            beside = torch.mm(U, L[rest, rest], out=L[panel, rest]).mT
-            block.addmm_(U, beside)
-            below.copy_(beside)
+        U = corner.mT.mm(below.mT).neg_()
+        mirrored = torch.mm(U, rest, out=beside).mT
+        torch.mm(corner.mT, corner, out=block).addmm_(U, mirrored)
+        below.copy_(mirrored)
     return L
 
 

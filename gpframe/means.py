@@ -164,14 +164,11 @@ class Regression:
         self.mean, q = mean, mean.size
         library: Any = torch if gram.requires_grad else np
         G: Any = gram if gram.requires_grad else gram.cpu().numpy()
-        linalg.require_factor(not library.isfinite(G).all())
+        linalg.require_factor(not math.isfinite(G.sum().item()))
         precision = G[:q, :q]
         if not mean.flat:
             precision = precision + library.diag(0 * precision.diagonal() + 1 / mean.variance)
-        try:
-            self._root = library.linalg.inv(library.linalg.cholesky(precision))
-        except library.linalg.LinAlgError:
-            linalg.require_factor(True)
+        self._root = _inverse_root(precision, library)
         self._score = self._root @ G[q, :q]
         #: rᵀα, the residual sum of squares in the metric of K.
         self.residual = G[q, q] - self._score @ self._score
@@ -202,6 +199,17 @@ class Regression:
         """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀ[U α]."""
         mixed = torch.addmm(explained, basis, self._from_basis)
         return mixed.select(1, -1), mixed.narrow(1, 0, basis.shape[1])
+
+
+def _inverse_root(precision: Any, library: Any) -> Any:
+    """The inverse of the Cholesky factor. Most means have one coefficient or none, which needs no LAPACK."""
+    if len(precision) <= 1:
+        linalg.require_factor(len(precision) and precision[0, 0] <= 0)
+        return precision**-0.5
+    try:
+        return library.linalg.inv(library.linalg.cholesky(precision))
+    except library.linalg.LinAlgError:
+        linalg.require_factor(True)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Weighted distances between rows, exactly zero for equal rows."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.weak import WeakIdKeyDictionary
 
 # Up to here, subtracting column by column is as quick as a matrix product.
 _FEW_COLUMNS = 3
@@ -18,6 +18,8 @@ _FEW_NUMBERS = 2**15
 _FARTHEST = 40.0
 # Below this share of |z|², a squared distance from the product has lost more than half of its digits.
 _CANCELLED = 1e-8
+# Which columns are that far is remembered for this many sets of weights, which is one for each term of a long sum.
+_VERDICTS_KEPT = 16
 
 
 class Pairs:
@@ -38,8 +40,7 @@ class Pairs:
         self.known: dict[object, Any] = {}
 
     def tile(self, rows: slice, columns: slice) -> "Pairs":
-        X1, X2 = self.X1[..., rows, :], self.X2[..., columns, :]
-        return self if (X1.shape, X2.shape) == (self.X1.shape, self.X2.shape) else Pairs(X1, X2, self._whole or self)
+        return Pairs(self.X1[..., rows, :], self.X2[..., columns, :], self._whole or self)
 
     def select(self, columns: Sequence[int] | None) -> "Pairs":
         if columns is None:
@@ -62,13 +63,13 @@ class Pairs:
         if self._squares is not None:
             return self._squares.matmul(each)
         if len(far := self._subtracted(weights)) == d:
-            return _ColumnSum.apply(self.X1, self.X2, each, 2)
+            return _column_sum(self.X1, self.X2, each, 2)
         Z = self._centred * each.sqrt()
         moving = tracked(self.X1, self.X2)
         by_product = _by_product_or_gaps if moving else _by_product
         if not far:
             return by_product(Z, rows)
-        r2 = _ColumnSum.apply(self.X1[..., far], self.X2[..., far], each[far], 2)
+        r2 = _column_sum(self.X1[..., far], self.X2[..., far], each[far], 2)
         rest = by_product(Z[..., [k for k in range(d) if k not in far]], rows)
         return r2 + (rest if moving else rest.clamp_min(0))
 
@@ -104,28 +105,34 @@ class Pairs:
         return first, torch.cat([torch.ones_like(second[..., :1]), -2 * second, second * second], -1)
 
     @functools.cached_property
-    def _heaviest(self) -> tuple[Tensor, WeakIdKeyDictionary]:
-        """The largest weights that the product can take, and the verdicts on those in use."""
-        return (_FARTHEST / self._centred.detach().abs().flatten(0, -2).amax(0)) ** 2, WeakIdKeyDictionary()
+    def _reach(self) -> tuple[Tensor, collections.deque[tuple[Tensor, list[int]]]]:
+        """Each column's greatest squared distance from the centre, and the verdicts on the latest weights."""
+        centred = self._centred.detach()
+        return (centred * centred).flatten(0, -2).amax(0), collections.deque(maxlen=_VERDICTS_KEPT)
 
     def _subtracted(self, weights: Tensor) -> list[int]:
         """The columns whose differences are taken one by one."""
         if (d := self.X1.shape[-1]) <= _FEW_COLUMNS:
             return list(range(d))
-        heaviest, verdicts = (self._whole or self)._heaviest
-        if (far := verdicts.get(weights)) is None:
-            far = verdicts[weights] = [k for k, wide in enumerate((weights > heaviest).tolist()) if wide]
+        reach, verdicts = (self._whole or self)._reach
+        for judged, far in tuple(verdicts):
+            if judged is weights:
+                return far
+        far = [k for k, span in enumerate((weights * reach).tolist()) if span > _FARTHEST**2]
+        verdicts.appendleft((weights, far))
         return far
 
 
 def tracked(*inputs: Tensor) -> bool:
     """Whether derivatives are being taken in any of these, in reverse or in forward mode."""
+    if torch.is_inference_mode_enabled():
+        return False
     return any(X.requires_grad or forward_ad.unpack_dual(X).tangent is not None for X in inputs)
 
 
 def manhattan_distance(X1: Tensor, X2: Tensor, length_scale: Tensor) -> Tensor:
     """Σ |x - x'| / ℓ for each pair of rows."""
-    return _ColumnSum.apply(X1, X2, length_scale.reciprocal().expand(X1.shape[-1]), 1)
+    return _column_sum(X1, X2, length_scale.reciprocal().expand(X1.shape[-1]), 1)
 
 
 def decay(x: Tensor, rate: float = 1.0) -> Tensor:
@@ -153,15 +160,28 @@ def _by_product_or_gaps(Z: Tensor, rows: int) -> Tensor:
 
 
 def _gaps(X1: Tensor, X2: Tensor, k: int) -> Tensor:
-    return X1[..., :, None, k] - X2[..., None, :, k].contiguous()
+    return X1.narrow(-1, k, 1) - X2.narrow(-1, k, 1).mT.contiguous()
 
 
 def _powers_of_gaps(X1: Tensor, X2: Tensor, columns: Sequence[int], power: int) -> Iterator[Tensor]:
     return (gaps.mul_(gaps) if power == 2 else gaps.abs_() for gaps in (_gaps(X1, X2, k) for k in columns))
 
 
+def _column_sum(X1: Tensor, X2: Tensor, weights: Tensor, power: int) -> Tensor:
+    """Σₖ wₖ |xₖ - x'ₖ|^power."""
+    return (_ColumnSum.apply if tracked(X1, X2, weights) else _sum_in_place)(X1, X2, weights, power)
+
+
+def _sum_in_place(X1: Tensor, X2: Tensor, weights: Tensor, power: int) -> Tensor:
+    terms = zip(_powers_of_gaps(X1, X2, range(weights.shape[0]), power), weights.unbind(), strict=True)
+    total = Tensor.mul_(*next(terms))
+    for term, weight in terms:
+        total.addcmul_(term, weight)
+    return total
+
+
 class _ColumnSum(torch.autograd.Function):
-    """Σₖ wₖ |xₖ - x'ₖ|^power. Autograd would store a matrix for each column; this recomputes them.
+    """Autograd would store a matrix for each column. This recomputes them.
 
     The backward pass is made of differentiable operations, so higher derivatives are right too.
     """
@@ -170,11 +190,7 @@ class _ColumnSum(torch.autograd.Function):
     def forward(ctx: Any, X1: Tensor, X2: Tensor, weights: Tensor, power: int) -> Tensor:
         ctx.save_for_backward(X1, X2, weights)
         ctx.power = power
-        terms = _powers_of_gaps(X1, X2, range(len(weights)), power)
-        total = next(terms).mul_(weights[0])
-        for term, weight in zip(terms, weights[1:], strict=True):
-            total.addcmul_(term, weight)
-        return total
+        return _sum_in_place(X1, X2, weights, power)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -136,35 +136,34 @@ class Radial(Kernel):
     def _bind(self, params: Tensor, start: int) -> tuple[Self, int]:
         twin, stop = super()._bind(params, start)
         twin._weights = twin.length_scale.pow(-2)
-        if "_separable" not in vars(self):
-            self._separable = twin._separable = twin._is_separable()
-        # Then the profile is the same at every bind.
-        constant = self._separable and len(self.hypers) == len(Radial.hypers)
-        if not (constant and "_origin" in vars(self)):
-            twin._origin = twin._probe(params.new_tensor([0.0, _NEAREST]), constant)
-            if constant:
-                self._origin = twin._origin
+        no_others = len(self.hypers) == len(Radial.hypers)
+        if no_others and vars(self).get("_separable"):  # Then the profile is the same at every bind.
+            return twin, stop
+        origin = twin._separate_origin(no_others)
+        twin._origin = origin or twin._probe(False)
+        if origin and no_others:
+            self._origin = origin
+        self._separable = twin._separable = origin is not None
         return twin, stop
 
-    @torch.no_grad()
-    def _is_separable(self) -> bool:
+    def _separate_origin(self, constant: bool) -> _Origin | None:
+        """The profile's origin, if it can be found without the length scales and the variance."""
         first = list(self.hypers.items())[: len(Radial.hypers)]
         if self.parts or [name for name, hyper in first if hyper.is_positive] != list(Radial.hypers):
-            return False
+            return None
         without = self._shallow()
         without._values = {name: value for name, value in self._values.items() if name not in Radial.hypers}
         try:
-            without.profile(self._weights.new_ones(1))
+            return without._probe(constant)
         except KeyError:
-            return False
-        return True
+            return None
 
-    @torch.no_grad()
-    def _probe(self, r2: Tensor, constant: bool) -> _Origin:
+    def _probe(self, constant: bool) -> _Origin:
+        r2 = self._weights.new_tensor([0.0, _NEAREST])
         known = self.profile_and_slope(r2) if constant and "profile_and_slope" in self._trusted else None
         peak, edge = (known[0] if known else self.profile(r2)).tolist()
         cusp = peak if math.isfinite(peak) and abs(peak - edge) > 1e-15 else None
-        return _Origin(edge == 1 or cusp == 1, cusp, known is not None and math.isfinite(known[1][0]))
+        return _Origin(edge == 1 or cusp == 1, cusp, known is not None and math.isfinite(known[1].tolist()[0]))
 
     def _slope_limit(self) -> _Limit | None:
         """None for a rough profile, whose slope grows without bound."""

@@ -15,6 +15,7 @@ from gpframe.data.layout import Layout
 from gpframe.errors import InputError, InputTypeError, PluginError
 from gpframe.parameters import naming, tensors
 from gpframe.parameters.declaration import Declared
+from gpframe.parameters.hyperparameters import shape_of
 
 #: Far more parts than a useful model has, and few enough to walk by recursion.
 MAX_PARTS = 200
@@ -135,8 +136,10 @@ class Component(Declared):
 
     def flat_params(self, device: torch.device | None = None) -> Tensor:
         """:meth:`get_params` as a tensor, which is differentiable in any tensors that the constructors were given."""
-        flat = torch.tensor(self.get_params(), dtype=torch.float64, device=device or "cpu")
-        return tensors.flat_params(flat, self.slots()) if self.has_tensors() else flat
+        device = device or torch.device("cpu")
+        if self.has_tensors():
+            return tensors.flat_params(self.slots(), device)
+        return torch.tensor(self.get_params(), dtype=torch.float64, device=device)
 
     def has_tensors(self) -> bool:
         """Whether any hyperparameter was given as a tensor with a gradient, or with the axes of Pyro's plates."""
@@ -175,7 +178,7 @@ class Component(Declared):
 
     def _shape(self, name: str) -> tuple[int, ...]:
         """The shape of a hyperparameter in the flat vector, where columns that share a value hold it once."""
-        shape = getattr(self._values[name], "shape", ())
+        shape = shape_of(self._values[name])
         return (max(self.groups) + 1,) if shape and self.groups and self.hypers[name].per_column else shape
 
     # The tree of parts.

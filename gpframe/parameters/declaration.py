@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpframe.errors import InputError, InputTypeError, PluginError, unknown
 from gpframe.parameters import hyperparameters
-from gpframe.parameters.hyperparameters import Hyper, Part, Value
+from gpframe.parameters.hyperparameters import Hyper, Part, Value, shape_of
 from gpframe.parameters.tensors import GivenTensor
 
 # Keywords that need no declaration, and their defaults.
@@ -28,6 +28,8 @@ class Declared:
     part_names: ClassVar[tuple[str, ...]] = ()
     _options: ClassVar[tuple[str, ...]] = tuple(_OPTIONS)
     _signature: ClassVar[inspect.Signature]
+    _by_position: ClassVar[tuple[str, ...]]
+    _by_keyword: ClassVar[tuple[str, ...]]
 
     @classmethod
     def _declare(cls, reserved: set[str]) -> None:
@@ -40,11 +42,14 @@ class Declared:
         taken = {*reserved, *_OPTIONS, *cls.Settings.model_fields, "settings", "given"}
         if clashes := sorted(taken & {*cls.hypers, *cls.part_names}):
             raise PluginError(f"{cls.__name__} cannot name a hyperparameter or part {clashes[0]!r}: the name is in use")
+        cls._by_position = tuple(dict.fromkeys([*cls.part_names, *cls.positional, *cls.hypers]))
         cls._signature = _signature(cls)
+        plain = [name for name in cls._signature.parameters if name not in cls.Settings.model_fields]
+        cls._by_keyword = (*cls.Settings.spellings(), *plain)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         owner = type(self).__name__
-        given = _by_name(owner, self._signature, self.keywords() if kwargs else (), args, kwargs)
+        given = _by_name(owner, self._by_position, self._by_keyword, args, kwargs)
         self._adopt({name: given.pop(name, None) for name in self.part_names})
         self.columns = _column_list(given.pop("columns", None))
         self.label = _label_text(given.pop("label", None))
@@ -67,7 +72,7 @@ class Declared:
         }
         #: The values that were given as tensors with a gradient or with batch axes, as in a Pyro model.
         self._tensors = {name: tensor for name, tensor in tensors.items() if tensor.matters()}
-        self.ard = bool(ard) or any(h.per_column and np.ndim(self._values[n]) for n, h in self.hypers.items())
+        self.ard = bool(ard) or any(h.per_column and shape_of(self._values[n]) for n, h in self.hypers.items())
         if self.ard and self.columns:
             self._spread(self.vector_size(next(h for h in self.hypers.values() if h.per_column)) or len(self.columns))
 
@@ -82,19 +87,18 @@ class Declared:
     @classmethod
     def keywords(cls) -> list[str]:
         """Every keyword that the constructor takes."""
-        plain = [name for name in cls._signature.parameters if name not in cls.Settings.model_fields]
-        return [*cls.Settings.spellings(), *plain]
+        return list(cls._by_keyword)
 
     def vector_size(self, hyper: Hyper) -> int | None:
         """How many values a hyperparameter has, where the settings decide that."""
         if hyper.size is not None:
             return getattr(self.settings, hyper.size)
-        return np.size(hyper.default) if np.ndim(hyper.default) == 1 else None
+        return hyper.shape[0] if len(hyper.shape) == 1 else None
 
     def _spread(self, size: int) -> None:
         self._values = {
             name: _hyper_value(type(self).__name__, hyper, self._values[name], size)
-            if hyper.per_column
+            if hyper.per_column and shape_of(self._values[name]) != (size,)
             else self._values[name]
             for name, hyper in self.hypers.items()
         }
@@ -123,7 +127,7 @@ def _signature(cls: type[Declared]) -> inspect.Signature:
         defaults[name] = ... if field.is_required() else field.get_default(call_default_factory=True)
     per_column = any(hyper.per_column for hyper in cls.hypers.values())
     defaults |= {name: _OPTIONS[name] for name in cls._options if per_column or name != "ard"}
-    positional = dict.fromkeys([*cls.part_names, *cls.positional, *cls.hypers])
+    positional = dict.fromkeys(cls._by_position)
     kinds = {True: inspect.Parameter.POSITIONAL_OR_KEYWORD, False: inspect.Parameter.KEYWORD_ONLY}
     return inspect.Signature(
         [inspect.Parameter(name, kinds[name in positional], default=defaults[name]) for name in positional | defaults]
@@ -132,13 +136,12 @@ def _signature(cls: type[Declared]) -> inspect.Signature:
 
 def _by_name(
     owner: str,
-    signature: inspect.Signature,
+    positional: Sequence[str],
     valid: Sequence[str],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The arguments that were given, all as keywords."""
-    positional = [name for name, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if len(args) > len(positional):
         raise InputTypeError(f"{owner} takes these by position, and no more: ({', '.join(positional)})")
     given = dict(zip(positional, args, strict=False))
@@ -157,18 +160,19 @@ def _hyper_value(owner: str, hyper: Hyper, given: Any, size: int | None) -> Valu
     A matrix may be given in another size than its default's, as a projection is for another number of columns.
     """
     value = hyper.checked(given, f"{owner}: {hyper.name}")
-    if np.ndim(hyper.default) > 1:
-        if np.ndim(value) not in (0, np.ndim(hyper.default)):
-            raise InputError(f"{owner}: {hyper.name} must have {np.ndim(hyper.default)} axes, as its default has")
-        return np.broadcast_to(value, np.shape(value) or np.shape(hyper.default))
-    if np.ndim(value) > 1:
-        raise InputError(f"{owner}: {hyper.name} must be a number or a flat sequence, but has shape {np.shape(value)}")
+    shape = shape_of(value)
+    if len(hyper.shape) > 1:
+        if len(shape) not in (0, len(hyper.shape)):
+            raise InputError(f"{owner}: {hyper.name} must have {len(hyper.shape)} axes, as its default has")
+        return np.broadcast_to(value, shape or hyper.shape)
+    if len(shape) > 1:
+        raise InputError(f"{owner}: {hyper.name} must be a number or a flat sequence, but has shape {shape}")
     if size is None:
-        if np.ndim(value) and not hyper.per_column:
+        if shape and not hyper.per_column:
             raise InputError(f"{owner}: {hyper.name} must be a single number, got {given!r:.80}")
         return value
-    if np.ndim(value) and np.size(value) != size:
-        raise InputError(f"{owner}: {hyper.name} has {np.size(value)} values, but needs 1 or {size}")
+    if shape not in ((), (size,)):
+        raise InputError(f"{owner}: {hyper.name} has {shape[0]} values, but needs 1 or {size}")
     return np.broadcast_to(value, size)
 
 

@@ -55,7 +55,8 @@ class Hyper:
         self.scale: Any = 1.0
         self.unit = unit if (self.is_real if unit == "location" else self.is_positive) else None
         self.default, self.per_column, self.size = self.checked(default, "A Hyper's default"), per_column, size
-        if np.ndim(self.default) > 1 and (per_column or size):
+        self.shape = shape_of(self.default)
+        if len(self.shape) > 1 and (per_column or size):
             raise InputError("A matrix Hyper takes its shape from its default, and so has no per_column or size")
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -114,6 +115,10 @@ class Hyper:
         twin = copy.copy(self)
         twin.centre, twin.scale = np.array(centre), np.array(scale)
         return twin
+
+
+def shape_of(value: Value | Tensor) -> tuple[int, ...]:
+    return getattr(value, "shape", ())
 
 
 def _like(numbers: Any, other: Any) -> Any:

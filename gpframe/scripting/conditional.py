@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gpframe import devices, linalg
 from gpframe.moments import Moments
-from gpframe.scripting.process import Process, batch_shape, each_member
+from gpframe.parameters.tensors import batch_shape
+from gpframe.scripting.process import Process, each_member
 from gpframe.solvers import exact
 from gpframe.solvers.base import Posterior, Uncertainty
 

@@ -1,5 +1,6 @@
 """The distribution of a Gaussian process's observations, for ``pyro.sample``."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +15,17 @@ from gpframe.data.inputs import as_variances, as_vector
 from gpframe.errors import InputError
 from gpframe.kernels.base import Kernel
 from gpframe.means import Mean
-from gpframe.parameters.tensors import fits_plates, joined
+from gpframe.parameters.tensors import batch_shape, fits_plates, joined
 from gpframe.plugins.expressions import resolve
 from gpframe.scripting.conditional import Conditional
 from gpframe.scripting.means import SampledMean
-from gpframe.scripting.process import Process, batch_shape, each_member
+from gpframe.scripting.process import Process, each_member
 from gpframe.scripting.sites import SampledKernel
 from gpframe.solvers import exact
 from gpframe.solvers.base import Solver
+
+# On few rows, building it anew from its name would take a fiftieth of each step's time.
+_EXACT = exact.Exact()
 
 
 class Marginal(dist.TorchDistribution):
@@ -67,19 +71,19 @@ class Marginal(dist.TorchDistribution):
         if self.X.requires_grad and mean.start.directions.numel():
             name = mean.start.function.name()
             raise InputError(f"The {name} mean needs a fixed X. Write the term yourself, and pass it as loc")
-        if not isinstance(y_var, Tensor):
-            y_var = as_variances(y_var, "y_var", n)
-        noise, known, self.loc = (self._tensor(t) for t in (noise_var, y_var, loc))
-        for name, tensor in {"y_var": known, "loc": self.loc}.items():
-            if tensor.ndim and tensor.shape[-1] not in (1, n):
-                raise InputError(f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1")
-        self.noise = noise[..., None] + known
+        noise, self.loc = self._tensor(noise_var), self._by_row(loc, "loc")
+        self.noise = noise.unsqueeze(-1) if noise.ndim else noise
+        if not (isinstance(y_var, float) and y_var == 0):
+            known = y_var if isinstance(y_var, Tensor) else as_variances(y_var, "y_var", n)
+            self.noise = self.noise + self._by_row(known, "y_var")
         self.noise = self.noise.expand(*self.noise.shape[:-1], n)
-        if (self.noise < 0).any():
+        if self.noise.detach().min().item() < 0:
             raise InputError("noise_var and y_var must not be negative")
         if n > 1 and noise.shape == (n,) and self.params.ndim == 1 and not fits_plates(noise.shape):
             raise InputError("noise_var has a value for each row; pass such noise as y_var")
-        self._process = Process.of(self.kernel, self.X, mean, resolve("solver", solver), anchor)
+        self._process = Process.of(
+            self.kernel, self.X, mean, _EXACT if solver == "exact" else resolve("solver", solver), anchor
+        )
         batch = batch_shape(self.params, self.noise, self.loc)
         super().__init__(torch.Size(batch), torch.Size([n]), validate_args=False)
 
@@ -87,6 +91,12 @@ class Marginal(dist.TorchDistribution):
         if not isinstance(values, Tensor | float):
             values = np.array(values, dtype=float)
         return torch.as_tensor(values, dtype=torch.float64, device=self.X.device)
+
+    def _by_row(self, values: Any, name: str) -> Tensor:
+        tensor, n = self._tensor(values), self.X.shape[0]
+        if tensor.ndim and tensor.shape[-1] not in (1, n):
+            raise InputError(f"{name} has shape {tuple(tensor.shape)}; its last axis must be X's {n} rows, or 1")
+        return tensor
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Marginal":
         twin = object.__new__(type(self))
@@ -97,7 +107,7 @@ class Marginal(dist.TorchDistribution):
         y = self._tensor(y)
         if y.shape[-1:] != self.event_shape:
             raise InputError(f"y has shape {tuple(y.shape)}, but its last axis must be X's {len(self.X)} rows")
-        if not (y.requires_grad or y.sum().isfinite()):
+        if not (y.requires_grad or math.isfinite(y.sum().item())):
             each_member(lambda member: as_vector(member, "y", len(self.X)), y)
         return y - self.loc
 

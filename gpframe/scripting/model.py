@@ -22,11 +22,12 @@ from gpframe.model.joint import Model
 from gpframe.parameters.naming import Slot
 from gpframe.parameters.priors import Prior
 from gpframe.parameters.space import Space
+from gpframe.parameters.tensors import batch_shape
 from gpframe.plugins.expressions import as_kernel, resolve
 from gpframe.scripting.latent import latent_prior, sample_non_centred
 from gpframe.scripting.marginal import Marginal
 from gpframe.scripting.means import SampledMean
-from gpframe.scripting.process import batch_shape, each_member
+from gpframe.scripting.process import each_member
 from gpframe.scripting.sites import SampledKernel, sample_params
 from gpframe.solvers.base import Solver
 

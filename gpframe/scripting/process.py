@@ -1,13 +1,11 @@
 """One Gaussian process of a Pyro model, and its log density as a function that autograd can follow."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from pyro.ops.integrator import register_exception_handler
 from torch import Tensor
@@ -16,7 +14,7 @@ from gpframe import devices, linalg
 from gpframe.errors import FactorizationError, InputError
 from gpframe.kernels.base import Kernel
 from gpframe.model import scales
-from gpframe.parameters.tensors import HyperOverflowError
+from gpframe.parameters.tensors import HyperOverflowError, batch_shape
 from gpframe.scripting import anchors
 from gpframe.scripting.means import SampledMean
 from gpframe.solvers import exact
@@ -103,11 +101,6 @@ class Process:
         return plan.at(params, Targets(y.detach(), noise.detach())).posterior()
 
 
-def batch_shape(*tensors: Tensor, start: Sequence[int] = ()) -> tuple[int, ...]:
-    """All the axes but the last, broadcast."""
-    return np.broadcast_shapes(tuple(map(int, start)), *(tuple(map(int, t.shape[:-1])) for t in tensors))
-
-
 def each_member(job: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Run a job on each member of a batch of vectors, and stack the results."""
     if not (batch := batch_shape(*tensors)):
@@ -125,14 +118,15 @@ class _LogDensity(torch.autograd.Function):
         ctx.save_for_backward(params, noise, y, X)
         ctx.process = process
         problem, of_kernel = process.problem(params, y)
-        problem = replace(problem, X=X.detach().requires_grad_(X.requires_grad and process.is_exact))
+        if X.requires_grad:
+            problem = replace(problem, X=X.detach().requires_grad_(process.is_exact))
         plan = process.choice.plan(problem) if process.choice else process.solver.plan(problem)
         need = Need.GRADIENT if any(ctx.needs_input_grad) else Need.VALUE
         evaluation = plan.at(of_kernel, Targets(y.detach(), noise.detach()), need)
-        ctx.evaluation, ctx.gradient = evaluation, functools.cache(evaluation.gradient)
+        ctx.evaluation, ctx.gradient = evaluation, None
         # The variance also sets the height of the flat prior, which must not follow y.
         height = 0.5 * problem.mean.size * math.log(problem.mean.variance / process.mean.start.variance)
-        return y.new_tensor(evaluation.value + height)
+        return y.new_full((), evaluation.value + height)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,7 +142,7 @@ class _LogDensity(torch.autograd.Function):
             value = exact.log_density(replace(problem, X=X), of_kernel, y, noise)
             parts: Sequence[Any] = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
         else:
-            found = ctx.gradient()
+            found = ctx.gradient = ctx.gradient or ctx.evaluation.gradient()
             if found.X is None and ctx.needs_input_grad[3]:
                 raise process.refusal("the gradient in X, which is needed because X has requires_grad=True")
             by_params = found.kernel
@@ -156,5 +150,5 @@ class _LogDensity(torch.autograd.Function):
                 with torch.enable_grad():
                     H = process.mean.at(of_mean := of_mean.detach().requires_grad_(), process.X).basis(process.X)
                 by_params = torch.cat([by_params, *linalg.pullback(H, ctx.evaluation.basis_gradient(found), [of_mean])])
-            parts = by_params, found.noise, found.y, found.X
+            parts = by_params, found.noise, found.y if ctx.needs_input_grad[2] else None, found.X
         return *(None if part is None else grad * part for part in parts), None

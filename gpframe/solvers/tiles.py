@@ -50,4 +50,5 @@ def lower_triangle(X: Tensor) -> Iterator[Tile]:
     pairs, everything = Pairs(X, X), slice(0, len(X))
     for rows, columns in linalg.lower_tiles(len(X), X.device):
         mirrored = min(columns.stop, rows.start) - columns.start
-        yield Tile(rows, columns, pairs.tile(rows, columns), mirrored, rows == columns == everything)
+        whole = rows == columns == everything
+        yield Tile(rows, columns, pairs if whole else pairs.tile(rows, columns), mirrored, whole)
