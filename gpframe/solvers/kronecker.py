@@ -23,6 +23,7 @@ from gpframe.moments import Moments
 from gpframe.solvers.base import Gradient, Need, Plan, Posterior, Problem, Solver, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution, pick
 from gpframe.solvers.factorization import Factorization
+from gpframe.solvers.latest import Latest
 from gpframe.solvers.numerics import left_out_together, rounding_floor
 
 # The peak memory, in units of n² numbers and of the mean's basis.
@@ -230,22 +231,19 @@ class KroneckerPosterior(Posterior):
             #: For each output, the weights of a query's covariances with the rows.
             self._weights, self._gains = (own.B @ own.U[grid]).transpose(0, 1).contiguous(), own.B @ own.V
         self.jitter = float((own.total - own.noise[grid[0]]).max())
-        # Each output is asked about the same rows in turn, and the work on those is nearly all of the cost.
-        self._latest: tuple[Tensor, dict[str, Tensor]] | None = None
+        self._latest = Latest[dict[str, Tensor]]()
 
     def row_cost(self) -> int:
         return len(self.evaluation.Q)
 
     def _known(self, X: Tensor, part: Contribution) -> dict[str, Tensor]:
         """Holds the rows' covariances with the training rows, and whatever else has been found of them."""
-        own, inputs, latest = self.evaluation, X[:, :-2], self._latest
-        reusable = part.whole and not X.requires_grad
-        if reusable and latest and latest[0].shape == inputs.shape and latest[0].equal(inputs):
-            return latest[1]
-        cross = part.combine(lambda summand, rows: pick(own.term.shape, summand).matrix(rows, own.plan.rows), X)
-        known = {"cross": cross}
-        self._latest = (inputs.clone(), known) if reusable else None
-        return known
+        shape, others = self.evaluation.term.shape, self.evaluation.plan.rows
+
+        def work() -> dict[str, Tensor]:
+            return {"cross": part.combine(lambda summand, rows: pick(shape, summand).matrix(rows, others), X)}
+
+        return self._latest.get(X[:, :-2], work) if part.whole and not X.requires_grad else work()
 
     def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
         own, outputs, known, spread = self.evaluation, X[:, -1].detach().long(), self._known(X, part), None
@@ -264,7 +262,7 @@ class KroneckerPosterior(Posterior):
         return self.with_mean(X, part, kriged, spread)
 
     def sample_all(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-        """Joint draws of every output at the user's rows X, shaped (count, T, len(X)), by T small covariances."""
+        """By T small covariances."""
         own, rows = self.evaluation, [stacked(X, t) for t in range(len(self._weights))]
         job, way_out = f"The covariance of {len(X):,} rows", "Ask for fewer rows at once"
         devices.require_memory(8 * _PEAK * len(X) * (len(X) + len(own.Q)), X.device, job, way_out)
@@ -287,6 +285,6 @@ class KroneckerPosterior(Posterior):
         return Moments(own.y - own.U[:, -1] / precision, 1 / precision - self._noise())
 
     def leave_sets_out(self, sets: Tensor) -> Moments:
-        """The same without the rest of each user's row. Those are the only sets that it takes."""
+        """The only sets that it takes are the user's rows."""
         own = self.evaluation
         return left_out_together(own.inverse_blocks(), sets, own.U, own.y, self._noise())

@@ -23,6 +23,7 @@ from gpframe.moments import Moments
 from gpframe.solvers.base import Need, Plan, Posterior, Targets, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.exact import ExactPlan
+from gpframe.solvers.latest import Latest
 
 # The classes' factors together hold this many times n² numbers, which also bounds the cost of a prediction.
 _MATRICES = 4
@@ -163,7 +164,7 @@ class _JointAscent(Ascent):
 
 
 class _Regressions:
-    """Every class's posterior. The latest prediction is kept, since the classes are asked for theirs in turn."""
+    """Every class's posterior."""
 
     def __init__(self, prior: _Prior, targets: Sequence[Targets], count: int) -> None:
         X, noise = prior.problem.X, torch.stack([one.noise for one in targets])
@@ -173,7 +174,7 @@ class _Regressions:
         # The noise of a row that is not kept dwarfs K, so its weight is its residual over that noise.
         weights = (residuals / noise).scatter(1, self.factors.rows, 0.0)
         self.weights = weights + self.factors.solve(residuals - weights @ K)
-        self._latest: tuple[Tensor, Uncertainty, Moments] | None = None
+        self._latest = Latest[Moments]()
 
     def moments(self, X: Tensor, uncertainty: Uncertainty, classes: slice) -> Moments:
         covariances = self.prior.covariances(X)
@@ -185,11 +186,8 @@ class _Regressions:
     def predict(self, X: Tensor, uncertainty: Uncertainty, index: int) -> Moments:
         if X.requires_grad:  # A graph cannot be used again.
             found, index = self.moments(X, uncertainty, slice(index, index + 1)), 0
-        elif (latest := self._latest) and latest[1] is uncertainty and torch.equal(latest[0], X):
-            found = latest[2]
         else:
-            found = self.moments(X, uncertainty, slice(None))
-            self._latest = X.clone(), uncertainty, found
+            found = self._latest.get(X, lambda: self.moments(X, uncertainty, slice(None)), uncertainty)
         return Moments(found.mean[index], None if found.spread is None else found.spread[index])
 
 
