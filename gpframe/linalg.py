@@ -2,11 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from gpframe.errors import FactorizationError
 
 # A float64 tile of 1.5 MiB: a kernel's temporaries stay in cache, and Python's share of the time is small.
 _TILE_ROWS, _TILE_COLUMNS = 256, 768
+TILE_AREA = _TILE_ROWS * _TILE_COLUMNS
 # Rows go through in chunks of about this many numbers, but never so few that products run slowly.
 _CHUNK_NUMBERS = 2**20
 # A GPU wants fewer and larger launches.
@@ -26,8 +25,6 @@ _MOST_ROWS_IN_NARROW_PANELS, _NARROW_PANEL = 1000, 48
 _ALIGNMENT = 16
 # Rows of these lengths all fall on the same cache sets, which makes LAPACK twice as slow.
 _ALIASED_SIZES = range(512, 4097, 512)
-# torch starts a tensor at a multiple of this many bytes, and LAPACK's last digits depend on where its input starts.
-_START_BYTES = 64
 _CPU = torch.device("cpu")
 
 # glibc hands large blocks back to the system until it has seen a larger one freed, so each tile's
@@ -54,7 +51,7 @@ def chunk_rows(width: int, device: torch.device, fewest: int = 256) -> int:
 
 def tiles(height: int, width: int, device: torch.device) -> list[tuple[slice, slice]]:
     """Rows and columns of tiles that cover a matrix."""
-    area = _TILE_ROWS * _TILE_COLUMNS * device_factor(device) ** 2
+    area = TILE_AREA * device_factor(device) ** 2
     if height * width <= area:
         return [(slice(0, height), slice(0, width))]
     wide = min(width, max(_TILE_COLUMNS * device_factor(device), area // height))
@@ -135,7 +132,8 @@ def invert_(L: Tensor) -> Tensor:
 def inverse_diagonal(L: Tensor) -> Tensor:
     """The diagonal of (L Lᵀ)⁻¹, as the squared lengths of L⁻¹'s columns. It is half the work of :func:`invert_`."""
     n, found = len(L), []
-    panels = list(spans(n, 2 * _PANEL * device_factor(L.device)))
+    width = _NARROW_PANEL * (4 if n > _MOST_ROWS_IN_NARROW_PANELS else 2) * device_factor(L.device)
+    panels = [slice(start, min(start + width, n)) for start in range(0, n, width)]
     corners = [
         torch.linalg.solve_triangular(L[p, p], torch.eye(p.stop - p.start, dtype=L.dtype, device=L.device), upper=False)
         for p in panels
@@ -163,86 +161,6 @@ def add_lower_gram_(total: Tensor, A: Tensor) -> None:
 def outer(root: Tensor, joint: bool = False) -> Tensor:
     """root rootᵀ, or only its diagonal."""
     return root @ root.mT if joint else torch.linalg.vecdot(root, root)
-
-
-@dataclass(frozen=True)
-class Triangle:
-    """A lower Cholesky factor in bands of rows, so that it can grow without being copied."""
-
-    bands: tuple[Tensor, ...]
-
-    def solve(self, B: Tensor) -> Tensor:
-        """L⁻¹B."""
-        head, *others = self.bands
-        if not others and head.dtype == B.dtype == torch.float64:
-            return torch.linalg.solve_triangular(head, B, upper=False)
-        done = torch.linalg.solve_triangular(head, B[: len(head)].to(head.dtype), upper=False)
-        for band in others:
-            rest = B[len(done) : band.shape[1]].to(band) - band[:, : len(done)] @ done
-            done = torch.cat([done, torch.linalg.solve_triangular(band[:, len(done) :], rest, upper=False)])
-        return done.double()
-
-    def solve_transposed(self, B: Tensor) -> Tensor:
-        """L⁻ᵀB."""
-        head, *others = self.bands
-        rest, done = B.to(head.dtype), list[Tensor]()
-        for band in reversed(others):
-            start = band.shape[1] - len(band)
-            done.insert(0, torch.linalg.solve_triangular(band[:, start:].mT, rest[start:], upper=True))
-            rest = rest[:start] - band[:, :start].mT @ done[0]
-        first = torch.linalg.solve_triangular(head.mT, rest, upper=True)
-        return (torch.cat([first, *done]) if done else first).double()
-
-    def half_log_det(self) -> Tensor:
-        logs = [band.diagonal(band.shape[1] - band.shape[0]).double().log().sum() for band in self.bands]
-        return sum(logs[1:], logs[0])
-
-    def with_band(self, band: Tensor) -> "Triangle":
-        """Bands of like height are merged, so there are O(log n) and each row is copied O(log n) times."""
-        bands = list(self.bands)
-        while bands and 2 * len(band) >= len(bands[-1]):
-            band = torch.cat([torch.nn.functional.pad(bands.pop(), (0, len(band))), band])
-        return Triangle((*bands, band))
-
-    def dense(self) -> Tensor:
-        """A copy, as one matrix."""
-        n = self.bands[-1].shape[1]
-        whole = self.bands[0].new_zeros(n, n)
-        for band in self.bands:
-            whole[band.shape[1] - len(band) : band.shape[1], : band.shape[1]] = band
-        return whole
-
-    def packed(self) -> dict[str, Tensor]:
-        """Views that leave out most of the zeros, named by their band and their first row in it."""
-        return {
-            f"{index}/{rows.start}": band[rows, : band.shape[1] - len(band) + rows.stop]
-            for index, band in enumerate(self.bands)
-            for rows in spans(len(band), _PANEL)
-        }
-
-    @classmethod
-    def unpacked(cls, panels: Mapping[str, Tensor]) -> "Triangle":
-        """From :meth:`packed`, with the same bands, so that it solves to the same last digit."""
-        by_band: dict[int, dict[int, Tensor]] = {}
-        for name, panel in panels.items():
-            index, start = map(int, name.split("/"))
-            by_band.setdefault(index, {})[start] = panel
-        bands = []
-        for _, own in sorted(by_band.items()):
-            last = own[max(own)]
-            bands.append(band := _large_zeros(max(own) + len(last), last.shape[1], last))
-            for start, panel in own.items():
-                band[start : start + len(panel), : panel.shape[1]] = panel
-        return cls(tuple(bands))
-
-
-def _large_zeros(height: int, width: int, like: Tensor) -> Tensor:
-    """numpy asks the system for huge pages, which it hands out zeroed at several times the rate of small ones."""
-    if like.device != _CPU:
-        return like.new_zeros(height, width)
-    size = height * width * like.element_size()
-    block = np.zeros(size + _START_BYTES, np.uint8)
-    return torch.from_numpy(block[-block.ctypes.data % _START_BYTES :][:size]).view(like.dtype).view(height, width)
 
 
 def pullback(output: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -6,6 +6,7 @@ The symbols are Rasmussen and Williams' (section 2.7): the mean is h(x)ᵀβ, an
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,7 @@ from gpframe import linalg
 from gpframe.data.layout import Layout
 from gpframe.errors import FactorizationError, InputError, PluginError
 from gpframe.kernels.directions import Directed, StepSettings
+from gpframe.moments import Moments
 from gpframe.parameters import hyperparameters
 from gpframe.parameters.component import Component
 from gpframe.parameters.hyperparameters import Part
@@ -195,10 +197,31 @@ class Regression:
         """The posterior mean of β."""
         return self._from_basis[:, -1]
 
-    def predict(self, basis: Tensor, explained: Tensor) -> tuple[Tensor, Tensor]:
-        """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀ[U α]."""
-        mixed = torch.addmm(explained, basis, self._from_basis)
-        return mixed.select(1, -1), mixed.narrow(1, 0, basis.shape[1])
+    def predict(self, basis: Tensor | None, explained: Tensor) -> tuple[Tensor, Tensor]:
+        """Predicted means, and a root of the covariance that β adds, from h* and k*ᵀ[U α]. None is h* = 1."""
+        mixed = self._mixed(basis, explained)
+        return mixed.select(-1, -1), mixed.narrow(-1, 0, self.mean.size)
+
+    def moments(self, basis: Tensor | None, explained: Tensor, spread: Tensor | None) -> Moments:
+        """The same means, and these variances or this covariance with that of β added."""
+        if spread is None:
+            return Moments(self._mixed(basis, explained).select(-1, -1))
+        joint = spread.ndim == explained.ndim
+        if self.mean.size == 1 and not joint:
+            root, mean = self._mixed(basis, explained).unbind(-1)
+            return Moments(mean, torch.addcmul(spread, root, root))
+        mean, root = self.predict(basis, explained)
+        return Moments(mean, spread + linalg.outer(root, joint))
+
+    def _mixed(self, basis: Tensor | None, explained: Tensor) -> Tensor:
+        return explained + (self._from_basis if basis is None else basis @ self._from_basis)
+
+
+class StackedRegression(Regression):
+    """Several regressions, whose predictions lie along a leading axis."""
+
+    def __init__(self, each: Sequence[Regression]) -> None:
+        self.mean, self._from_basis = each[0].mean, torch.stack([one._from_basis for one in each])
 
 
 def _inverse_root(precision: Any, library: Any) -> Any:
@@ -253,9 +276,13 @@ class MeanBasis:
             directions = axes[:, kept] / variances[kept].sqrt() / scale[:, None]
         return cls(function, intercept, centre, level, directions, X.new_zeros(intercept + directions.shape[1]))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.coefficients.shape[0]
+
+    @functools.cached_property
+    def is_constant(self) -> bool:
+        return self.intercept and self.size == 1
 
     def basis(self, X: Tensor) -> Tensor:
         ones = X.new_ones(*X.shape[:-1], int(self.intercept))

@@ -1,7 +1,7 @@
 """A prediction's moments, and the moments and quantiles of mixtures, whose members lie along the first axis."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,9 +44,17 @@ class Moments:
 
     def plus_variance(self, variance: Tensor | float) -> "Moments":
         """With independent noise of this variance added to each row."""
-        if self.variance.ndim > self.mean.ndim:
+        if (spread := self.variance).ndim > self.mean.ndim:
             variance = torch.diag(torch.zeros_like(self.mean) + variance)
-        return Moments(self.mean, self.variance + variance)
+        return Moments(self.mean, spread + variance)
+
+
+def concatenated(parts: Sequence[Moments]) -> Moments:
+    """The means and any variances of several sets of rows, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    spread = None if parts[0].spread is None else torch.cat([part.variance for part in parts])
+    return Moments(torch.cat([part.mean for part in parts]), spread)
 
 
 def mix(parts: Iterator[Moments]) -> Moments:
@@ -60,6 +68,15 @@ def mix(parts: Iterator[Moments]) -> Moments:
             between = torch.outer(gap, gap) if spread.ndim > mean.ndim else gap * gap
             spread = (spread + between / count) * ((count - 1) / count) + part.variance / count
     return Moments(mean, spread)
+
+
+def mix_stacked(parts: Moments) -> Moments:
+    """The same for means and variances that are all at hand."""
+    mean = parts.mean.mean(0)
+    if parts.spread is None:
+        return Moments(mean)
+    gaps = parts.mean - mean
+    return Moments(mean, torch.addcmul(parts.spread, gaps, gaps).mean(0))
 
 
 def normal_quantile(parts: Moments, level: float | Tensor, weights: Tensor | None = None) -> Tensor:

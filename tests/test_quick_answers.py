@@ -12,12 +12,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import solve_triangular
+from scipy.spatial.distance import cdist
 
 import gpframe as gp
 from gpframe import linalg
 from gpframe.data import layout
 from gpframe.estimators.loading import load_to_predict
 from gpframe.files import storage
+from gpframe.posterior import ensemble
+from gpframe.solvers import triangle
 from gpframe.solvers.exact import ExactPlan
 
 
@@ -117,6 +121,81 @@ def test_the_inverse_s_diagonal_is_numpy_s(n):
     K = root @ root.T + np.eye(n)
     found = linalg.inverse_diagonal(torch.from_numpy(np.linalg.cholesky(K)))
     np.testing.assert_allclose(found, np.linalg.inv(K).diagonal(), rtol=1e-9)
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.integers(1, 400) | st.just(1030))
+def test_the_inverse_in_place_is_numpy_s(n):
+    root = np.random.default_rng(n).normal(size=(n, 20))
+    K = root @ root.T + np.eye(n)
+    np.testing.assert_allclose(linalg.invert_(torch.from_numpy(np.linalg.cholesky(K))), np.linalg.inv(K), atol=1e-11)
+
+
+@pytest.mark.parametrize(("noise", "dtype", "error"), [(1e-11, "float64", 1e-13), (0.1, "float32", 1e-5)])
+@pytest.mark.parametrize(("n", "added"), [(768, 0), (800, 3)])
+def test_cores_that_share_a_factor_give_the_textbook_variance(monkeypatch, n, added, noise, dtype, error):
+    monkeypatch.setattr(triangle, "_FEWEST_ROWS_SHARED", 500)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    (X, y), queries = rows(n + added), rows(3, 1)[0] / 2
+    model = gp.GPRegressor(gp.RBF(), inference=None, noise_var=noise, mean="zero", dtype=dtype).fit(X[:n], y[:n])
+    model.predict(queries[:1], return_std=True)
+    if added:
+        model.update(X[n:], y[n:])
+    posterior = model._fit.ensemble.members[0].posteriors[0]
+    assert posterior.factors.L._panels
+    K, cross = (np.exp(-0.5 * cdist(A, X, "sqeuclidean")) for A in (X, queries))
+    whitened = solve_triangular(np.linalg.cholesky(K + np.diag(posterior.noise)), cross.T, lower=True)
+    for count in (1, 3):
+        found = model.predict(queries[:count], return_std=True, latent=True)[1]
+        np.testing.assert_allclose(found**2, 1 - (whitened**2).sum(0)[:count], atol=error, rtol=0)
+    model.predict(tracked := torch.tensor(queries, requires_grad=True), True)[1].sum().backward()
+    assert tracked.grad.any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kernel": gp.Matern(ard=True), "mean": "linear"},
+        {"kernel": gp.RBF(columns=[0]) * gp.Periodic(columns=[1]) + gp.Linear(), "mean": "zero"},
+        {"kernel": gp.RBF(), "likelihood": gp.Flexible("log", varying_noise=True)},
+    ],
+    ids=["default", "linear mean", "composite", "transformed"],
+)
+def test_members_predict_together_as_they_do_in_turn(monkeypatch, device, options):
+    (X, y), queries = rows(30), rows(4, 1)[0]
+    model = gp.GPRegressor(**options, device=device).fit(X, np.exp(y / 2))
+    queries[0] = X[0]
+
+    def answers():
+        choices = {}, {"latent": True}, {"y_var": np.linspace(0, 1, 4)}
+        return [
+            model.predict(queries[:1]),
+            *(part for more in choices for part in model.predict(queries, True, **more)),
+        ]
+
+    together = answers()
+    assert vars(model._fit.ensemble)["_stack"]
+    monkeypatch.setattr(ensemble, "_STACKED_NUMBERS", 0)
+    np.testing.assert_allclose(np.concatenate(together), np.concatenate(answers()), rtol=1e-7)
+
+
+def test_loo_gives_each_caller_its_own_arrays_and_follows_the_level_and_the_rows():
+    model = conditioned(40)
+    first = model.loo()
+    expected, first.mean[:] = first.mean.copy(), 0
+    np.testing.assert_array_equal(model.loo().mean, expected)
+    assert model.loo(0.1).coverage < model.loo().coverage == first.coverage
+    assert len(model.update(*rows(2, 1)).loo().mean) == 42
+
+
+def test_a_few_hundred_rows_keep_their_factor_unless_there_are_many_draws(tmp_path, factorisations):
+    conditioned(250).save(file := tmp_path / "model.gpf")
+    factorisations.clear()
+    gp.load(file).predict(rows(2, 1)[0], return_std=True)
+    assert not factorisations
+    gp.GPRegressor(gp.RBF(), inference=gp.LaplaceApproximation(8)).fit(*rows(250)).save(file)
+    assert file.stat().st_size < 4 * 250**2
 
 
 def test_categories_are_encoded_in_chunks_with_the_same_results(monkeypatch):

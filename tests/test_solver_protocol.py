@@ -12,6 +12,7 @@ from support import GRID, METHODS, ROOT, SOLVERS, build, differences, rmse, tabl
 
 import gpframe as gp
 from gpframe.solvers import exact
+from gpframe.solvers.factorization import Kriging
 
 EXAMPLE = textwrap.dedent(
     re.search(r"testcode::\n((?:\n|   .*\n)+)", (ROOT / "docs/solvers.rst").read_text("utf-8"))[1]
@@ -235,3 +236,23 @@ def test_a_posterior_of_its_own_needs_only_predict():
             return Own(self)
 
     gp.testing.check_solver(solver_with(WithOwn), ["predictions", "components", "leave-one-out"], tolerance=1e-6)
+
+
+def test_a_plugin_s_posterior_may_leave_a_value_and_its_slope_out_together():
+    class Own(Kriging):
+        def leave_sets_out(self, sets):
+            own = self.evaluation
+            dense = gp.Exact().plan(self.problem).evaluate(own.kernel, own.y, own.noise, gp.Need.VALUE)
+            return dense.posterior().leave_sets_out(sets)
+
+    class WithOwn(Cholesky):
+        def posterior(self):
+            return Own(self)
+
+    X = np.linspace(0, 9, 40)[:, None]
+    found, folds, expected = (
+        gp.GPRegressor(gp.RBF(), solver=solver, inference=None, noise_var=0.01).fit(X, np.sin(X[:, 0]), dy=np.cos(X))
+        for solver in (solver_with(WithOwn), Dense(), "exact")
+    )
+    np.testing.assert_allclose(found.loo().std, expected.loo().std, rtol=1e-6)
+    assert not np.allclose(folds.loo().std, expected.loo().std, rtol=1e-6)

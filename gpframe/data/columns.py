@@ -192,6 +192,8 @@ def _category_codes(categories: Sequence[str], series: Any) -> np.ndarray:
 def encode(column: Column, series: Any, what: str, known_only: bool, allow_nan: bool) -> Tensor:
     import pandas as pd
 
+    if column.kind == "number" and isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
+        return as_matrix(series.to_numpy(), f"Column {column.name!r} of {what}", allow_nan=allow_nan)
     series = with_usual_dtype(series)
     if column.kind == "sequence":
         entries = ragged.read(series, column_of(column.name, what), column.channels)

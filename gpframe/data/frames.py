@@ -1,5 +1,6 @@
 """Tables from any library as pandas frames."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from gpframe.errors import InputError
 
 def is_frame(table: Any) -> bool:
     return hasattr(table, "columns")
+
+
+def is_pandas_frame(table: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(table, sys.modules["pandas"].DataFrame)
 
 
 def is_temporal(table: Any) -> bool:
@@ -22,8 +27,9 @@ def is_coded_column(table: Any) -> bool:
 
 def as_pandas(table: Any) -> Any:
     """An Arrow or polars table as pandas, with its categories and time zones. Anything else stays as it is."""
-    library = type(table).__module__.partition(".")[0]
-    if library not in ("pyarrow", "polars") or not hasattr(table, "to_pandas"):
+    if not hasattr(type(table), "to_pandas"):
+        return table
+    if (library := type(table).__module__.partition(".")[0]) not in ("pyarrow", "polars"):
         return table
     if library == "pyarrow":
         return table.to_pandas()

@@ -35,7 +35,7 @@ _NUMBERS_AT_ONCE = 2**22
 
 
 def has_gaps(X: Tensor) -> bool:
-    return math.isnan(X.detach().sum().item())  # Checked inputs cannot overflow, and no mask is allocated.
+    return math.isnan(X.sum().item())  # Checked inputs cannot overflow, and no mask is allocated.
 
 
 def check_filled(check: Callable[[Tensor], None], X: Tensor) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpframe.data.frames import is_pandas_frame
 from gpframe.errors import InputError, InputTypeError
 
 # Beyond this, sums of squares of squares overflow.
@@ -21,15 +22,15 @@ def as_matrix(table: Any, what: str, first: int = 0, *, allow_nan: bool = False,
     Any kind of missing cell becomes NaN. Unless that is allowed, it is refused with this advice.
     """
     matrix = _as_tensor(table, what)
-    if matrix.ndim == 1:
+    if (axes := matrix.ndim) == 1:
         matrix = matrix[:, None]
-    if matrix.ndim != 2:
+    elif axes != 2:
         hint = ". Padded sequences need a kernel of their own, such as Conv1dRBF" * (matrix.ndim == 3)
         raise InputError(f"{what} must have rows and columns, but its shape is {tuple(matrix.shape)}{hint}")
     if 0 in matrix.shape:
         lacking = "rows: 0 sample(s)" if len(matrix) == 0 else "columns: 0 feature(s)"
         raise InputError(f"{what} has no {lacking} (shape={tuple(matrix.shape)}) while a minimum of 1 is required.")
-    _require_finite(matrix, what, getattr(table, "columns", None), first, allow_nan, advice)
+    _require_finite(matrix, what, table, first, allow_nan, advice)
     return matrix
 
 
@@ -69,32 +70,40 @@ def to_host(values: Any) -> Any:
     return (values.double() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
-def _as_tensor(values: Any, what: str) -> Tensor:
+def _as_array(values: Any, what: str) -> np.ndarray:
     if values is None:
         raise InputTypeError(
             f"The model requires {what} to be passed, but the target {what} is None"
             if what == "y"
             else f"{what} is None"
         )
-    if hasattr(values, "tocsr") or getattr(values, "is_sparse", False) is True:
+    # The class is asked, since a DataFrame would search its columns for a name that it lacks.
+    if hasattr(type(values), "tocsr") or (isinstance(values, Tensor) and values.is_sparse):
         raise InputTypeError(f"{what} is sparse; pass a dense array, such as {what}.toarray()")
-    if isinstance(values, Tensor) and not values.is_complex():
-        return values.double()
     if np.ma.isMaskedArray(values):
-        values = np.ma.filled(values.astype(float), np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
     try:
-        array = np.asarray(values)
+        return np.asarray(values.to_numpy() if is_pandas_frame(values) else values)
     except ValueError:
         raise InputError(f"{what} has rows of different lengths") from None
-    if array.dtype.kind == "c":
+
+
+def _as_tensor(values: Any, what: str) -> Tensor:
+    if type(values) is np.ndarray:
+        array = values
+    elif isinstance(values, Tensor) and not (values.is_complex() or values.is_sparse):
+        return values.double()
+    else:
+        array = _as_array(values, what)
+    if (kind := array.dtype.kind) == "c":
         raise InputError(f"Complex data not supported: {what} must be real")
-    if array.dtype.kind in "mM":
+    if kind in "mM":
         raise InputTypeError(f"{what} holds dates or durations where numbers are expected")
     try:
         array = np.asarray(array, dtype=float, order="C")
     except (TypeError, ValueError):
         array = _with_nan_for_missing(array, what, getattr(values, "columns", None))
-    if min(array.strides, default=0) < 0:  # numpy calls a reversed single row contiguous; torch refuses it.
+    if array.ndim and min(array.strides) < 0:  # numpy calls a reversed single row contiguous; torch refuses it.
         array = array.copy()
     if array.flags.writeable:
         return torch.from_numpy(array)
@@ -123,7 +132,7 @@ def _not_numeric(array: np.ndarray, what: str, names: Any) -> InputError:
 
 
 def _require_finite(
-    matrix: Tensor, what: str, names: Any, first: int, allow_nan: bool = False, advice: str = _DROP
+    matrix: Tensor, what: str, table: Any, first: int, allow_nan: bool = False, advice: str = _DROP
 ) -> None:
     # NaN fails both comparisons, and no mask is allocated.
     low, high = (matrix.detach() if matrix.requires_grad else matrix).aminmax()
@@ -135,7 +144,7 @@ def _require_finite(
         return
     column = int(bad[rows[0]].nonzero()[0])
     value = matrix[rows[0], column].item()
-    place = _place((first + rows[0], column)[: 1 + (matrix.shape[1] > 1)], names)
+    place = _place((first + rows[0], column)[: 1 + (matrix.shape[1] > 1)], getattr(table, "columns", None))
     more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
     if np.isfinite(value):
         advice = f"the limit is ±{LARGEST_VALUE:g}"
@@ -156,5 +165,5 @@ def require_count(value: Any, what: str, least: int = 1) -> None:
 
 
 def require_share(value: Any, what: str) -> None:
-    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+    if not (isinstance(value, (float, numbers.Real)) and 0 < float(value) < 1):
         raise InputError(f"{what} must lie between 0 and 1, such as 0.95; got {value!r:.80}")

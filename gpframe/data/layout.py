@@ -44,7 +44,7 @@ class Layout:
         """For each column of numbers, the table's column that it comes from."""
         return [index for index, column in enumerate(self.columns) for _ in range(column.width)]
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return len(self.sources)
 
@@ -147,7 +147,7 @@ class Layout:
         """
         if isinstance(table, Tensor) or self.unflagged.count == len(self.columns):
             rows = self.read(table, what, owner, allow_nan=True)
-            return len(rows), iter([(slice(None), rows)])
+            return rows.shape[0], iter([(slice(None), rows)])
         count, take = self.unflagged._reader(table, what, owner, False, True)
         spans = list(linalg.spans(count, max(_CHUNK_NUMBERS // self.count, 1))) or [slice(None)]
         return count, ((span, self.with_flags(take(span)) if self.flags else take(span)) for span in spans)
@@ -166,10 +166,13 @@ class Layout:
             matrix = as_matrix(table, what, allow_nan=allow_nan)
             self._require_width(matrix.shape[1], self.count, table, what, owner)
             matrix = matrix if self.plain else self.owning(self._with_whole_cells_missing(matrix))
-            return len(matrix), lambda span: matrix if span == slice(None) else matrix[span]
+            return matrix.shape[0], lambda span: matrix if span == slice(None) else matrix[span]
         frame = as_frame(table, what)
         self._require_width(frame.shape[1], len(self.columns), table, what, owner)
-        pieces = [encode(c, frame.iloc[:, i], what, known_only, allow_nan) for i, c in enumerate(self.columns)]
+        pieces = [
+            encode(column, cells, what, known_only, allow_nan)
+            for column, (_, cells) in zip(self.columns, frame.items(), strict=True)
+        ]
         return len(frame), functools.partial(self._expanded, pieces, what)
 
     def _expanded(self, pieces: Sequence[Tensor], what: str, span: slice) -> Tensor:

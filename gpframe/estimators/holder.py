@@ -20,7 +20,7 @@ def for_several_outputs(method: M) -> M:
 
     @functools.wraps(method)
     def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (several := vars(self).get("_several")) is None:
+        if (several := self.__dict__.get("_several")) is None:
             return method(self, *args, **kwargs)
         return getattr(several, method.__name__)(*args, **kwargs)
 
@@ -51,9 +51,9 @@ class FitHolder(HasColumns):
 
     @property
     def _fitted(self) -> Fitted:
-        if "_several" in vars(self):
+        if "_several" in self.__dict__:
             raise InputError("This needs a model of one output. Take one from model.outputs_")
-        if "_fit" not in vars(self):
+        if "_fit" not in self.__dict__:
             from sklearn.exceptions import NotFittedError
 
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit(X, y) first")
@@ -64,7 +64,10 @@ class FitHolder(HasColumns):
 
     def _read_chunks(self, X: Any) -> tuple[int, Iterator[tuple[slice, Tensor]]]:
         """The number of rows, and the rows in chunks with their places, as :meth:`Layout.read_chunks` gives them."""
-        count, chunks = self._fitted.model.data.layout.read_chunks(X, "X", type(self).__name__)
+        fit = self._fitted
+        count, chunks = fit.model.data.layout.read_chunks(X, "X", type(self).__name__)
+        if not fit.checks_inputs:
+            return count, chunks
         return count, ((span, self._checked_from(span.start, rows)) for span, rows in chunks)
 
     def _checked_from(self, first: int | None, rows: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from gpframe.inference.base import Inference
 from gpframe.kernels.base import Kernel
 from gpframe.likelihoods.base import Likelihood
 from gpframe.model import exposure as exposures
+from gpframe.moments import concatenated
 from gpframe.posterior import components, gradients, loo, probabilities
 from gpframe.posterior.fitted import Fitted
 from gpframe.posterior.outputs import Outputs
@@ -87,14 +88,15 @@ class Predictor(FitHolder):
                 (len(whole := self._read(X)), [(slice(None), whole)]) if return_cov else self._read_chunks(X)
             )
             known, offset = self._known_noise(y_var, count), self._log_exposure(exposure, count)
-            found = [
-                self._fit.ensemble.moments(rows, spread, latent, *_within(span, rows, known, offset))
-                for span, rows in chunks
-            ]
-            mean = like(_joined([part.mean for part in found]), X)
-            if spread is Uncertainty.NONE:
-                return mean
-            return mean, like(_joined([part.variance if return_cov else part.std for part in found]), X)
+            found = concatenated(
+                [
+                    self._fit.ensemble.moments(rows, spread, latent, *_within(span, rows, known, offset))
+                    for span, rows in chunks
+                ]
+            )
+            if not (return_std or return_cov):
+                return like(found.mean, X)
+            return like(found.mean, X), like(found.variance if return_cov else found.std, X)
 
     @without_autocast
     @for_several_outputs

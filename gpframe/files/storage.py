@@ -23,6 +23,8 @@ FRONT = "front"
 _ONE_FACTOR_BYTES = 2**30
 # Draws, classes and outputs have a factor each. A table of a thousand rows should not make a file of a gigabyte.
 _SEVERAL_FACTORS_BYTES = 2**27
+# Several factors that are each smaller than this, as those of 400 rows are, are quickly found again.
+_LEAST_BYTES_OF_EACH = 2**20
 # At its peak, saving holds about this many copies of what it writes.
 _COPIES_IN_SAVING = 4
 
@@ -62,6 +64,8 @@ def _factors_fit(tensors: Mapping[str, Tensor]) -> bool:
     panels = {name: tensor.nbytes for name, tensor in tensors.items() if container.is_bulk(name)}
     owners = {name.partition(FACTOR)[0] for name in panels}
     size, most = sum(panels.values()), _ONE_FACTOR_BYTES if len(owners) == 1 else _SEVERAL_FACTORS_BYTES
+    if len(owners) > 1 and size < _LEAST_BYTES_OF_EACH * len(owners):
+        return False
     return not size or size <= min(most, devices.free_memory(torch.device("cpu")) / _COPIES_IN_SAVING)
 
 

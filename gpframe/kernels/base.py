@@ -250,10 +250,10 @@ class Kernel(Component):
 
     def matrix(self, X1: Tensor, X2: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The same as calling the kernel, but tile by tile, so that temporaries stay small."""
-        tiles = linalg.tiles(X1.shape[0], X2.shape[0], X1.device)
-        if len(tiles) == 1:
+        height, width = X1.shape[0], X2.shape[0]
+        if height * width <= linalg.TILE_AREA or len(tiles := linalg.tiles(height, width, X1.device)) == 1:
             return (K if (K := self(X1, X2)).dtype == dtype else K.to(dtype)).contiguous()
-        K = X1.new_empty(len(X1), len(X2), dtype=dtype)
+        K = X1.new_empty(height, width, dtype=dtype)
         for rows, columns in tiles:
             K[rows, columns] = self(X1[rows], X2[columns])
         return K

@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 
 # Up to here, subtracting column by column is as quick as a matrix product.
 _FEW_COLUMNS = 3
-# Up to this many differences in all, the number of calls matters and the arithmetic does not.
+# Up to this many differences in all, the number of calls matters and the arithmetic does not. The same goes for one
+# row against any number, since a product would first have to centre and scale them all.
 _FEW_NUMBERS = 2**15
 # The product's rounding error is eps·|z|². A column that spans more length scales than this is subtracted.
 _FARTHEST = 40.0
@@ -32,7 +33,7 @@ class Pairs:
     def __init__(self, X1: Tensor, X2: Tensor, whole: "Pairs | None" = None) -> None:
         self.X1, self.X2, self._whole = X1, X2, whole
         self._squares: Tensor | None = None
-        if X1.numel() * X2.shape[-2] <= _FEW_NUMBERS:
+        if X1.shape[-2] == 1 or X1.numel() * X2.shape[-2] <= _FEW_NUMBERS:
             gaps = X1.unsqueeze(-2) - (X2 if X2.ndim == 2 else X2.unsqueeze(-3))
             self._squares = gaps * gaps
         self._selections: dict[tuple[int, ...], Pairs] = {}
@@ -58,10 +59,10 @@ class Pairs:
 
         A single weight serves every column.
         """
-        d, rows = self.X1.shape[-1], self.X1.shape[-2]
-        each = weights if weights.ndim else weights.expand(d)
+        each = weights if weights.ndim else weights.expand(self.X1.shape[-1])
         if self._squares is not None:
             return self._squares.matmul(each)
+        rows, d = self.X1.shape[-2:]
         if len(far := self._subtracted(weights)) == d:
             return _column_sum(self.X1, self.X2, each, 2)
         Z = self._centred * each.sqrt()

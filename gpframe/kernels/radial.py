@@ -1,6 +1,5 @@
 """The base class of kernels that depend on Euclidean distance alone."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -120,7 +119,7 @@ class Radial(Kernel):
 
     def diagonal(self, X: Tensor) -> Tensor:
         variance = self.signal_var if self._origin.is_one else self.signal_var * self._correlation(X.new_zeros(1))
-        return variance.expand(X.shape[:-1])
+        return variance.expand(*X.shape[:-1])
 
     def _correlation(self, r2: Tensor) -> Tensor:
         # hardtanh is a clamp that passes no gradient outside its range, at a fifth of the cost of a mask.
@@ -129,7 +128,10 @@ class Radial(Kernel):
     def _within_range(self, r2: Tensor) -> Tensor:
         if r2.requires_grad and self._origin.has_slope:
             return _KnownSlope.apply(r2, self.profile_and_slope)
-        with powers.QuickPowers() if r2.numel() >= powers.WORTHWHILE and r2.is_cpu else contextlib.nullcontext():
+        if r2.numel() >= powers.WORTHWHILE and r2.is_cpu:
+            with powers.QuickPowers():
+                value = self.profile(r2)
+        else:
             value = self.profile(r2)
         return value if self._origin.cusp is None else torch.where(r2 > _NEAREST, value, self._origin.cusp)
 

@@ -30,9 +30,14 @@ class Stack(Generic[K]):
 
     def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
         """From rows shaped (..., n, d) and (..., m, d) to (..., S, n, m)."""
-        batch = torch.broadcast_shapes(X1.shape[:-2], X2.shape[:-2])
-        X1, X2 = (X.expand(*batch, *X.shape[-2:]) for X in (X1, X2))
+        if X1.shape[:-2] != X2.shape[:-2]:
+            batch = torch.broadcast_shapes(X1.shape[:-2], X2.shape[:-2])
+            X1, X2 = (X.expand(*batch, *X.shape[-2:]) for X in (X1, X2))
         return torch.stack([kernel(X1, X2) for kernel in self.kernels], -3)
+
+    def matrix(self, X1: Tensor, X2: Tensor) -> Tensor:
+        """The same, under the name that a kernel has for it."""
+        return self(X1, X2)
 
     def diag(self, X: Tensor) -> Tensor:
         """The variances, which broadcast to (..., S, n)."""
@@ -61,14 +66,14 @@ class _Radials(Stack[Radial]):
 
     def __init__(self, kernels: Sequence[Radial]) -> None:
         super().__init__(kernels)
-        self.weights = torch.stack([kernel.length_scale.reshape(-1) for kernel in kernels]).pow(-2)
+        self.weights = torch.stack([kernel._weights.expand(kernel.layout.count) for kernel in kernels])
         self.variances = torch.stack([kernel.signal_var for kernel in kernels]).reshape(-1, 1, 1)
         self.peaks = torch.stack([kernel.diagonal(self.weights[:1]) for kernel in kernels])
 
     def __call__(self, X1: Tensor, X2: Tensor) -> Tensor:
         gaps = self.first.select(X1).unsqueeze(-2) - self.first.select(X2).unsqueeze(-3)
-        r2 = self.weights.expand(-1, gaps.shape[-1]) @ gaps.square().flatten(-3, -2).mT
-        return self.variances * self.first._correlation(r2.unflatten(-1, gaps.shape[-3:-1]))
+        r2 = self.weights @ (gaps * gaps).flatten(-3, -2).mT
+        return self.variances * self.first._correlation(r2.view(*r2.shape[:-1], *gaps.shape[-3:-1]))
 
     def diag(self, X: Tensor) -> Tensor:
         return self.peaks

@@ -130,7 +130,7 @@ class Component(Declared):
         for slot, new in values:
             node, hyper, old = slot.owner, slot.hyper, slot.owner._values[slot.hyper.name]
             # A value whose log is unchanged is kept, since exp(log(0.1)) is not quite 0.1.
-            if np.shape(old) != np.shape(new) or np.any(hyper.constrain(hyper.unconstrain(old)) != new):
+            if shape_of(old) != shape_of(new) or np.count_nonzero(hyper.constrain(hyper.unconstrain(old)) != new):
                 node._values = {**node._values, hyper.name: new}
             node.given, node._tensors = frozenset(node.hypers), {}
 
@@ -169,6 +169,12 @@ class Component(Declared):
             parts.append(bound)
         twin.parts, twin._bound = tuple(parts), (params, slice(start, at))
         return twin, at
+
+    def with_values(self, **values: Tensor) -> Self:
+        """A copy of a bound component whose formula gets these tensors, of any shape, for these hyperparameters."""
+        twin = self._shallow()
+        twin._values = self._values | values
+        return twin
 
     def bound_params(self) -> Tensor:
         """A bound component's own stretch of the flat vector, without its graph."""
@@ -264,7 +270,9 @@ class Component(Declared):
 
     def _require_declared(self) -> None:
         """Refuse an attribute with values to learn that no fit would ever see."""
-        name = type(self).__name__
+        name, held = type(self).__name__, [*vars(type(self)).values(), *vars(self).values()]
+        if not (isinstance(self, torch.nn.Module) or any(issubclass(kind, _HOLDERS) for kind in set(map(type, held)))):
+            return
         for attribute, value in [*vars(type(self)).items(), *vars(self).items(), ("base class", self)]:
             if not issubclass(type(value), _HOLDERS):
                 continue
@@ -295,6 +303,10 @@ class Component(Declared):
         X = self.inputs_of_parts(X)
         for part in self.parts:
             yield from part.visit(X)
+
+    def checks_inputs(self) -> bool:
+        """Whether :meth:`check` has anything to do."""
+        return any(type(node).check_inputs is not Component.check_inputs for node in self.walk())
 
     def check(self, X: Tensor) -> None:
         for node, seen in self.visit(X):

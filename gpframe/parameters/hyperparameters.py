@@ -1,7 +1,7 @@
 """What a component declares: hyperparameters, which are learnt, settings, which are not, and parts."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -79,11 +79,16 @@ class Hyper:
             array = np.array(value.tolist() if isinstance(value, Tensor) else value)
         except ValueError:  # Ragged.
             array = np.array(None)
-        if not (array.dtype.kind in "iuf" and array.size and ((self.low < array) & (array < self.high)).all()):
+        if not (array.dtype.kind in "iuf" and array.size and self.allows(array.ravel().tolist())):
             raise InputError(f"{what} must be {self.describe_range()}, got {value!r:.80}")
         array = array.astype(float)
         array.flags.writeable = False
         return array if array.ndim else float(array)
+
+    def allows(self, numbers: Sequence[float]) -> bool:
+        """Whether all of them lie strictly within the constraint."""
+        low, high = self.low, self.high
+        return all(low < number < high for number in numbers)
 
     def describe_range(self) -> str:
         if self.is_positive or self.is_real:

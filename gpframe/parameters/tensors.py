@@ -32,7 +32,7 @@ class GivenTensor:
     def read(cls, value: Tensor, hyper: Hyper, ard: bool | None, owner: str) -> "GivenTensor":
         """``ard`` is None if the constructor was not given it."""
         numbers = value.flatten().tolist() if value.ndim else [value.item()]
-        if not all(hyper.low < number < hyper.high for number in numbers):
+        if not hyper.allows(numbers):
             outside = any(number < hyper.low or number > hyper.high for number in numbers)
             error = InputError if outside else HyperOverflowError
             raise error(f"{owner}: {hyper.name} must be {hyper.describe_range()}, got {value!r:.80}")

@@ -123,7 +123,7 @@ class Group:
         An output that the group never lacks would lack the others too in a new row. So its whole row is left out.
         """
         posterior = member.posteriors[0]
-        if not hasattr(posterior, "leave_sets_out"):
+        if not posterior.offers(Posterior.leave_sets_out):
             return None
         if (key := (member.x.tobytes(), whole_rows := bool((self.grid[:, place] >= 0).all()))) not in self._left_out:
             self._left_out[key] = posterior.leave_sets_out(self.grid) if whole_rows else posterior.leave_one_out()
@@ -132,13 +132,13 @@ class Group:
     def sample(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
         """Joint draws of the transformed outputs at complete rows, shaped (count, outputs, rows)."""
         ensemble, size = self.fit.ensemble, len(self.outputs)
-        if not hasattr(ensemble.members[0].posteriors[0], "sample_all"):
+        if not ensemble.members[0].posteriors[0].offers(Posterior.sample_all):
             rows = torch.cat([stacked(X, place) for place in range(size)])
             draws = ensemble.sample(rows, count, rng, curve=False).view(count, size, len(X))
         else:
             owners, draws = rng.integers(len(ensemble), size=count), X.new_empty(count, size, len(X))
             for owner in np.unique(owners):
-                posterior: Any = ensemble.conditioned(ensemble.members[owner]).posteriors[0]
+                posterior = ensemble.conditioned(ensemble.members[owner]).posteriors[0]
                 own = np.flatnonzero(owners == owner).tolist()
                 draws[own] = posterior.sample_all(X, len(own), rng)
         return draws * X.new_tensor(self.scales)[:, None]

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,16 +16,19 @@ from gpframe.data.imputation import has_gaps
 from gpframe.devices import without_autocast
 from gpframe.errors import FactorizationError
 from gpframe.fitting.climb import Tick
+from gpframe.kernels.distances import tracked
 from gpframe.likelihoods.base import Likelihood
 from gpframe.likelihoods.flexible import Flexible
+from gpframe.likelihoods.gaussian import Gaussian
 from gpframe.model.gaps import gap_variances
 from gpframe.model.joint import Model
 from gpframe.model.latent import classes
-from gpframe.moments import Moments, mix, normal_quantile
+from gpframe.moments import Moments, mix, mix_stacked, normal_quantile
 from gpframe.posterior import fillings
 from gpframe.posterior.fillings import Rows
 from gpframe.solvers.base import Plan, Posterior, Targets, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.dense import DensePosterior, StackedPosterior
 
 # The more rows, the less the draws' predictions differ and the more each one costs.
 _MEMBERS_BY_ROWS = ((100, 128), (1000, 64), (2000, 32), (4000, 16), (math.inf, 8))
@@ -34,6 +38,10 @@ _CACHE_BYTES = 2**29
 _QUANTILE_NUMBERS = 2**22
 # Densities are found for this many rows at once, since a likelihood may integrate over hundreds of nodes for each.
 _DENSITY_ROWS = 2**14
+# All the members predict in one pass while its temporaries have at most this many numbers, and so stay in cache.
+_STACKED_NUMBERS = 2**16
+# That takes a copy of their factors. Beyond this size, reading the factors takes longer than the calls that it saves.
+_STACKED_BYTES = 2**25
 
 
 def member_count(model: Model) -> int:
@@ -63,8 +71,7 @@ def latent_moments(posterior: Posterior, X: Tensor, spread: Uncertainty, part: C
         covariance = (found.variance + found.variance.mT) / 2
         covariance.diagonal().sub_(covariance.diagonal().detach().clamp_max(0))
         return Moments(found.mean, covariance)
-    count, most = X.shape[0], linalg.chunk_rows(posterior.row_cost(), device)
-    if count <= most:
+    if (count := X.shape[0]) == 1 or count <= (most := linalg.chunk_rows(posterior.row_cost(), device)):
         found = posterior.predict(X, spread, part)
         return found if found.spread is None else Moments(found.mean, found.spread.relu())
     mean, variance = X.new_empty(count), X.new_empty(count * (spread is Uncertainty.VARIANCE))
@@ -112,10 +119,11 @@ class Ensemble:
         """Each member, with its posteriors."""
         return map(self.conditioned, self.members)
 
-    @without_autocast
     def conditioned(self, member: Member) -> Member:
-        if member.posteriors:
-            return member
+        return member if member.posteriors else self._conditioned_again(member)
+
+    @without_autocast
+    def _conditioned_again(self, member: Member) -> Member:
         with torch.inference_mode(False):
             logs, plan = self.model.kernel_logs(member.x), self.model.with_mean_at(member.x).plan
             return replace(member, posteriors=classes.posteriors(plan, logs, member.targets))
@@ -125,6 +133,26 @@ class Ensemble:
         """The likelihood at each member's hyperparameters."""
         return [self.model.likelihood_at(member.x) for member in self.members]
 
+    def _stack_for(self, X: Tensor) -> tuple[Member, Likelihood] | None:
+        """All the members as one, if these rows are so few that the calls to torch would take most of the time.
+
+        Derivatives in the rows are left to each member's own kernel, which gets them right at zero distance too.
+        """
+        numbers = X.shape[0] * self.model.data.X.shape[0] * max(len(self.members), X.shape[1])
+        return self._stack if numbers <= _STACKED_NUMBERS and not tracked(X) else None
+
+    @functools.cached_property
+    def _stack(self) -> tuple[Member, Likelihood] | None:
+        model, held = self.model, [posterior for member in self.members for posterior in member.posteriors]
+        dense = [posterior for posterior in held if isinstance(posterior, DensePosterior)]
+        alike = type(model.likelihood) in (Gaussian, Flexible) and not model.learns_mean and len(dense) == len(self)
+        if not alike or model.dtype != torch.float64 or sum(one.nbytes() for one in dense) > _STACKED_BYTES:
+            return None
+        with torch.inference_mode(False):
+            noise = torch.stack([cast(Gaussian, likelihood).noise_var for likelihood in self.likelihoods])[:, None]
+            member = replace(self.members[0], posteriors=[StackedPosterior(dense)])
+        return member, self.likelihoods[0].with_values(noise_var=noise)
+
     def _cases(self, filled: Tensor) -> Iterator[tuple[Member, Likelihood, Tensor]]:
         """The equally likely parts of a mixture over the members and over these fillings of some rows."""
         shares = fillings.shared_out(len(filled), len(self))
@@ -132,10 +160,21 @@ class Ensemble:
             yield from ((member, likelihood, filled[index]) for index in own)
 
     def averaged(
-        self, X: Tensor, spread: Uncertainty, predict: Callable[[Member, Likelihood, Tensor, Rows], Moments]
+        self,
+        X: Tensor,
+        spread: Uncertainty,
+        predict: Callable[[Member, Likelihood, Tensor, Rows], Moments],
+        broadcasts: bool = False,
     ) -> Moments:
-        """Mix over the members and over any missing cells. ``predict`` gets complete rows, and their places in X."""
+        """Mix over the members and over any missing cells. ``predict`` gets complete rows, and their places in X.
+
+        If it ``broadcasts`` over a leading axis of the moments and the noise, it may get all the members as one.
+        """
         if not has_gaps(X):
+            if len(self.members) == 1:
+                return predict(self.conditioned(self.members[0]), self.likelihoods[0], X, slice(None))
+            if broadcasts and spread is not Uncertainty.COVARIANCE and (stack := self._stack_for(X)):
+                return mix_stacked(predict(*stack, X, slice(None)))
             return mix(predict(member, own, X, slice(None)) for member, own in zip(self, self.likelihoods, strict=True))
         data, rows = self.model.data, X.to(self.model.space.device)
         if spread is Uncertainty.COVARIANCE:
@@ -149,7 +188,11 @@ class Ensemble:
 
     def latent(self, X: Tensor, spread: Uncertainty = Uncertainty.VARIANCE, part: Contribution = WHOLE) -> Moments:
         """The moments of f itself, or of one part of it."""
-        return self.averaged(X, spread, lambda m, _, rows, __: latent_moments(m.posteriors[0], rows, spread, part))
+
+        def predict(member: Member, likelihood: Likelihood, rows: Tensor, places: Rows) -> Moments:
+            return latent_moments(member.posteriors[0], rows, spread, part)
+
+        return self.averaged(X, spread, predict, part is WHOLE)
 
     def moments(
         self,
@@ -164,11 +207,11 @@ class Ensemble:
         needed = Uncertainty.VARIANCE if spread is Uncertainty.NONE and bends else spread
         if not bends and (latent or needed is Uncertainty.NONE):
             return self.latent(X, needed).shifted(log_exposure)
-        usual = self.model.data.usual_y_var
+        usual, device = self.model.data.usual_y_var, self.model.space.device
 
         def predict(member: Member, likelihood: Likelihood, rows: Tensor, places: Rows) -> Moments:
             found = latent_moments(member.posteriors[0], rows, needed)
-            found = found.shifted(_at(log_exposure, places))
+            found = found if log_exposure is None else found.shifted(log_exposure[places])
             likelihood = likelihood.at_rows(rows, found.mean)
             if latent:
                 return likelihood.curve_moments(found)
@@ -176,7 +219,9 @@ class Ensemble:
                 found = found.plus_variance(likelihood.on_latent_scale(y_var.to(rows.device)[places], found.mean))
             return likelihood.observe(found.plus_variance(usual) if y_var is None and usual else found)
 
-        return self.averaged(X.to(self.model.space.device), needed, predict).to(X.device)
+        if X.device == device:
+            return self.averaged(X, needed, predict, not latent)
+        return self.averaged(X.to(device), needed, predict, not latent).to(X.device)
 
     def _mixtures(
         self, X: Tensor, y_var: Tensor | None, log_exposure: Tensor | None, most: int = _QUANTILE_NUMBERS

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpframe import linalg
 from gpframe.data.dataset import Data
 from gpframe.data.imputation import has_gaps
-from gpframe.moments import Moments, mix
+from gpframe.moments import Moments, concatenated, mix
 
 Rows = slice | Tensor
 
@@ -41,10 +41,8 @@ def shared_out(fillings: int, members: int) -> list[list[int]]:
 def gathered(pieces: Sequence[tuple[Tensor, Moments]]) -> Moments:
     """The groups' means and variances, back in the order of the rows."""
     order = torch.cat([rows for rows, _ in pieces]).argsort()
-    mean = torch.cat([found.mean for _, found in pieces])[order]
-    if pieces[0][1].spread is None:
-        return Moments(mean)
-    return Moments(mean, torch.cat([found.variance for _, found in pieces])[order])
+    whole = concatenated([found for _, found in pieces])
+    return Moments(whole.mean[order], None if whole.spread is None else whole.spread[order])
 
 
 def mix_independently(parts: Iterator[Moments], incomplete: Tensor) -> Moments:

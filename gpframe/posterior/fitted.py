@@ -43,6 +43,11 @@ class Fitted:
         return self.ensemble.model
 
     @functools.cached_property
+    def checks_inputs(self) -> bool:
+        """Whether the kernel or the mean function may refuse a row."""
+        return self.model.kernel.checks_inputs() or self.model.mean_function.checks_inputs()
+
+    @functools.cached_property
     @without_autocast
     def log_marginal_likelihood(self) -> float:
         first = self.ensemble.members[0]
@@ -55,6 +60,11 @@ class Fitted:
         data = self.model.data
         jacobian = 0.0 if data.log_jacobian is None else data.rows * float(data.log_jacobian.mean())
         return posteriors[0].log_marginal_likelihood() + jacobian
+
+    @functools.cached_property
+    def latest_scores(self) -> dict[float, Any]:
+        """What ``loo`` last found, under the level that it was asked for."""
+        return {}
 
     def components(self) -> list[Any]:
         """Copies of the kernel, the mean function and the likelihood at the learnt values."""

@@ -78,8 +78,9 @@ def held_out(fit: Fitted, only: Tensor | None = None) -> tuple[HeldOut, Moments]
     """
     if len(fit.model.data) <= fit.model.mean.size:
         raise InputError("Leaving a row out needs more rows than the mean function has coefficients")
-    data = fit.model.data if only is None else fit.model.data.take(only)
     parts = [at_one_setting(fit.model, member.x, member.posteriors, only) for member in fit.ensemble]
+    if len(parts) == 1:
+        return parts[0], parts[0].likelihood.observe(parts[0].latent)
     density = torch.stack([part.log_density for part in parts])
     weights = (-density).softmax(0).clamp_max(1 / math.sqrt(len(parts)))  # Ionides' truncation.
     weights = weights / weights.sum(0)
@@ -89,6 +90,7 @@ def held_out(fit: Fitted, only: Tensor | None = None) -> tuple[HeldOut, Moments]
         mean = (weights * means).sum(0)
         return Moments(mean, (weights * (variances + (means - mean) ** 2)).sum(0))
 
+    data = fit.model.data if only is None else fit.model.data.take(only)
     likelihood = fit.model.likelihood_at(np.mean([member.x for member in fit.ensemble.members], 0))
     latent = mixed([part.latent for part in parts])
     found = HeldOut(likelihood.at_rows(data.X, latent.mean), latent, (weights.log() + density).logsumexp(0))
@@ -96,6 +98,14 @@ def held_out(fit: Fitted, only: Tensor | None = None) -> tuple[HeldOut, Moments]
 
 
 def regression(fit: Fitted, level: float) -> LeaveOneOut:
+    """The fit keeps the result, so each caller gets arrays of its own."""
+    if (kept := fit.latest_scores.get(level)) is None:
+        fit.latest_scores.clear()
+        kept = fit.latest_scores[level] = _scored(fit, level)
+    return LeaveOneOut(kept.rmse, kept.nlpd, kept.coverage, kept.mean.copy(), kept.std.copy(), kept.log_density.copy())
+
+
+def _scored(fit: Fitted, level: float) -> LeaveOneOut:
     model, (found, observed), y = fit.model, held_out(fit), fit.model.data.given_y
     low, high = found.quantiles([(1 - level) / 2, (1 + level) / 2])
     inside = (low <= y) & (y <= high)

@@ -27,7 +27,6 @@ from gpframe.posterior.ensemble import Ensemble, Member, latent_moments
 from gpframe.posterior.fitted import Fitted
 from gpframe.solvers.base import Need, Plan, Posterior, Uncertainty
 from gpframe.solvers.contributions import WHOLE, Contribution
-from gpframe.solvers.exact import ExactPosterior
 
 # To leave runs out, any solver but the exact one is conditioned again, on all but one of this many parts of them.
 _FOLDS = 10
@@ -120,7 +119,7 @@ class ValuePosterior(Posterior):
 
     def leave_one_out(self) -> Moments:
         X, places = self.model.whole.data.X, self.model.places
-        if isinstance(self.inner, ExactPosterior):
+        if self.inner.offers(Posterior.leave_sets_out):
             run = run_numbers(X)
             sets = run.new_full((int(run[-1]) + 1, len(self.model.whole.data.layout.columns)), -1)
             sets[run, X[:, -1].long()] = torch.arange(len(X), device=X.device)

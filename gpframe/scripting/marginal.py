@@ -81,9 +81,8 @@ class Marginal(dist.TorchDistribution):
             raise InputError("noise_var and y_var must not be negative")
         if n > 1 and noise.shape == (n,) and self.params.ndim == 1 and not fits_plates(noise.shape):
             raise InputError("noise_var has a value for each row; pass such noise as y_var")
-        self._process = Process.of(
-            self.kernel, self.X, mean, _EXACT if solver == "exact" else resolve("solver", solver), anchor
-        )
+        solver = _EXACT if isinstance(solver, str) and solver == "exact" else resolve("solver", solver)
+        self._process = Process.of(self.kernel, self.X, mean, solver, anchor)
         batch = batch_shape(self.params, self.noise, self.loc)
         super().__init__(torch.Size(batch), torch.Size([n]), validate_args=False)
 

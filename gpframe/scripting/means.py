@@ -1,5 +1,6 @@
 """A mean function in a Pyro model, at hyperparameters that may be sampled."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,7 +34,7 @@ class SampledMean:
         if isinstance(mean, SampledMean):
             return mean
         if isinstance(mean, str) and mean in _USUAL:
-            return cls(MeanBasis.of(_USUAL[mean], X), X.new_empty(0))
+            return _zero(X.shape[1], X.device) if mean == "zero" else cls(MeanBasis.of(_USUAL[mean], X), X.new_empty(0))
         function = resolve("mean", mean).resolved(layout)
         function.check(X)
         return cls(
@@ -55,3 +56,11 @@ class SampledMean:
         # This factor is the identity, but its derivatives are those that keep the basis orthonormal.
         directions = mean.directions @ torch.linalg.inv(torch.linalg.cholesky(Z.mT @ Z / len(X))).mT
         return replace(mean, function=function, level=level, directions=directions).fitted(X, guess)
+
+
+@functools.lru_cache
+@torch.inference_mode(False)
+def _zero(columns: int, device: torch.device) -> SampledMean:
+    """The default, which is the same whatever the rows."""
+    X = torch.zeros(1, columns, dtype=torch.float64, device=device)
+    return SampledMean(MeanBasis.of(_USUAL["zero"], X), X.new_empty(0))

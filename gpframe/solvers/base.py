@@ -12,7 +12,7 @@ import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -197,8 +197,9 @@ class Posterior(ABC):
             kriged: The covariances of X with the training rows, times :attr:`Factorization.U`.
             spread: The zero-mean prediction's variances or covariance, if either was asked for.
         """
-        mean, root = self.regression.predict(part.basis(self.problem.mean, X), kriged)
-        return Moments(mean, None if spread is None else spread + linalg.outer(root, spread.ndim == 2))
+        function = self.problem.mean
+        basis = None if function.is_constant and part is WHOLE else part.basis(function, X)
+        return self.regression.moments(basis, kriged, spread)
 
     def leave_one_out(self) -> Moments:
         """The latent function at each training row, given the others. By default it follows from the gradient."""
@@ -216,6 +217,23 @@ class Posterior(ABC):
         found = self.leave_one_out()
         return Moments(found.mean[rows], found.variance[rows])
 
+    def leave_sets_out(self, sets: Tensor) -> Moments:
+        """Optional: the latent function at each training row, given only the rows outside its set.
+
+        ``sets`` has the indices of one set in each of its rows, padded with -1, and holds each index once. A set is the
+        outputs of one of the user's rows, or a value and its slopes.
+        """
+        raise NotImplementedError
+
+    def sample_all(self, X: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+        """Optional: joint draws of all T outputs at rows with the user's columns, shaped (count, T, len(X))."""
+        raise NotImplementedError
+
+    @classmethod
+    def offers(cls, method: Callable[..., Any]) -> bool:
+        """Whether it has its own version of this optional method of :class:`Posterior`."""
+        return getattr(cls, method.__name__) is not method
+
     def log_marginal_likelihood(self) -> float:
         """The log marginal likelihood of all the rows."""
         return self.evaluation.value
@@ -227,7 +245,7 @@ class Posterior(ABC):
 
     def row_cost(self) -> int:
         """About how many numbers one query row needs, from which callers size their chunks."""
-        return len(self.problem.X)
+        return self.problem.X.shape[0]
 
     def extended(
         self, problem: Problem, targets: Targets, X: Tensor, added: Targets, plan: "Plan | None" = None

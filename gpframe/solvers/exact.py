@@ -27,13 +27,13 @@ from gpframe.solvers.base import (
     Problem,
     Solver,
     Targets,
-    Uncertainty,
     climb_doubling,
 )
-from gpframe.solvers.contributions import WHOLE, Contribution
+from gpframe.solvers.dense import DensePosterior
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.numerics import left_out_together, random_signs, rounding_floor
 from gpframe.solvers.tiles import Tile, lower_triangle
+from gpframe.solvers.triangle import Triangle
 from gpframe.solvers.tuning import Fit, Tuner
 
 # The peak memory of the buffer, the tiles and the panels together, in units of n² numbers.
@@ -45,8 +45,8 @@ _KEPT_NUMBERS = 2**22
 _KEPT_NUMBERS_LATENT = 2**25
 # Rows are left out this many at a time: enough for a solve to run at full speed, and little memory beside the factor.
 _HELD_OUT_AT_ONCE = 256
-# With fewer rows, factorising again takes a few milliseconds, which is not worth a larger file.
-_FEWEST_ROWS_SAVED = 500
+# With fewer rows, factorising again takes a fraction of the time that reading the rest of the file does.
+_FEWEST_ROWS_SAVED = 200
 # Two kernels of one formula that agree among this many rows are taken to be the same.
 _PROBED_ROWS = 8
 #: How the names of the factor's pieces begin in a posterior's state. It can be restored without them.
@@ -150,12 +150,12 @@ def noisy_covariance(problem: Problem, params: Tensor, noise: Tensor) -> Tensor:
 
 def log_density(problem: Problem, params: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """The same value by ordinary autograd, for callers who need second derivatives."""
-    L = linalg.Triangle((linalg.cholesky(noisy_covariance(problem, params, noise)),))
+    L = Triangle((linalg.cholesky(noisy_covariance(problem, params, noise)),))
     return _Factors(problem, L, y, problem.mean.columns(problem.X, y)).value
 
 
 class _Factors:
-    def __init__(self, problem: Problem, L: linalg.Triangle, y: Tensor, columns: Tensor) -> None:
+    def __init__(self, problem: Problem, L: Triangle, y: Tensor, columns: Tensor) -> None:
         self.L, self.y = L, y
         self.whitened = L.solve(columns)
         half_log_det = L.half_log_det()
@@ -186,11 +186,11 @@ class _SavedFactors(_Factors):
         self.y, self.U, self.gram, self.value = targets.y, state["U"].mT, state["gram"], float(state["value"])
         self.regression = Regression(plan.problem.mean, self.gram)
         if panels := _panels(state):
-            self.L = linalg.Triangle.unpacked(panels)
+            self.L = Triangle.unpacked(panels)
 
     @functools.cached_property
     @devices.without_autocast
-    def L(self) -> linalg.Triangle:  # type: ignore[override]
+    def L(self) -> Triangle:  # type: ignore[override]
         plan, params, targets = self._source
         with torch.inference_mode(False):
             posterior = cast(ExactPosterior, plan.at(params, targets).posterior())
@@ -218,7 +218,7 @@ class ExactEvaluation(Factorization):
         self._total = torch.hypot(self.noise, self._floor)
         diagonal.add_(self._total)
         L, code = linalg.try_cholesky(K)
-        self._factors = _Factors(self.problem, linalg.Triangle((L,)), y, plan.columns(y))
+        self._factors = _Factors(self.problem, Triangle((L,)), y, plan.columns(y))
         linalg.require_factor(code.item() or not math.isfinite(self._factors.value))
         self._inverse: Tensor | None = None
         self.value, self.regression = float(self._factors.value), self._factors.regression
@@ -307,7 +307,10 @@ def _average_information(dK_alpha: Tensor, U: Tensor, L: Tensor, inverse: Tensor
     return torch.addmm(whole, absorbed, absorbed.mT, beta=0.5, alpha=-0.5)
 
 
-class ExactPosterior(Posterior):
+class ExactPosterior(DensePosterior):
+    kernel: Kernel
+    factors: _Factors
+
     def __init__(self, problem: Problem, kernel: Kernel, factors: _Factors, noise: Tensor, jitter: float) -> None:
         self.problem, self.kernel, self.factors, self.noise, self.jitter = problem, kernel, factors, noise, jitter
         self.regression = factors.regression
@@ -329,16 +332,6 @@ class ExactPosterior(Posterior):
             found |= {FACTOR + name: panel for name, panel in factors.L.packed().items()}
         return found
 
-    def predict(self, X: Tensor, uncertainty: Uncertainty, part: Contribution = WHOLE) -> Moments:
-        cross, spread = part.cross(self.kernel, X, self.problem.X, self.kernel), None
-        if uncertainty is not Uncertainty.NONE:
-            whitened = self.factors.L.solve(cross.mT)
-            if uncertainty is Uncertainty.COVARIANCE:
-                spread = self.kernel.matrix(X, X) - whitened.mT @ whitened
-            else:
-                spread = part.variance(self.kernel, X) - whitened.mul(whitened).sum(0)
-        return self.with_mean(X, part, cross.mm(self.factors.U), spread)
-
     def _inverse(self) -> Tensor:
         way_out = "Use solver='neighbors'"
         devices.require_memory(_PEAK * self.nbytes(), self.noise.device, "Leaving each row out", way_out)
@@ -357,7 +350,6 @@ class ExactPosterior(Posterior):
         return Moments(self.factors.y - self.factors.U[:, -1] / precision, 1 / precision - self.noise)
 
     def leave_sets_out(self, sets: Tensor) -> Moments:
-        """The same, given only the rows outside each row's set. ``sets`` lists each set's rows, padded with -1."""
         blocks = self._inverse()[sets[:, :, None], sets[:, None]].double()
         return left_out_together(blocks, sets, self.factors.U, self.factors.y, self.noise)
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.kernels.stacks import stack_of
 from gpframe.posterior.ensemble import Ensemble, latent_moments
 from gpframe.solvers.base import Posterior, Uncertainty
+from gpframe.solvers.dense import StackedPosterior
 from gpframe.solvers.exact import Exact, ExactPosterior
 
 # A solver gives only the covariance of all the rows that it is asked about. At this many, the entries that are not
@@ -113,14 +113,9 @@ class _Exact(Process):
 
     def __init__(self, posteriors: Sequence[ExactPosterior], scale: Tensor, learns_mean: bool) -> None:
         self.posteriors, self.X, self.scale = posteriors, posteriors[0].problem.X, scale
-        self.prior = stack_of([posterior.kernel for posterior in posteriors])
+        self.stack = StackedPosterior(posteriors)
+        self.prior, self.L, self.U = self.stack.kernel, self.stack.factors.L.bands[0], self.stack.factors.U
         self.means = [posterior.problem.mean for posterior in (posteriors if learns_mean else posteriors[:1])]
-        self.L = torch.stack([posterior.factors.L.dense().double() for posterior in posteriors])
-        self.U = torch.stack([posterior.factors.U for posterior in posteriors])
-        # A prediction is linear in the mean's basis, so that of each unit vector gives the matrix.
-        units = torch.eye(self.U.shape[-1] - 1, dtype=self.U.dtype, device=self.U.device)
-        each = [posterior.regression.predict(units, units.new_zeros(1)) for posterior in posteriors]
-        self.from_basis = torch.stack([torch.column_stack([root, mean]) for mean, root in each])
 
     def of_members(self, chosen: list[int]) -> Process:
         return _Exact([self.posteriors[index] for index in chosen], self.scale[chosen], len(self.means) > 1)
@@ -138,10 +133,10 @@ class _Exact(Process):
         chunks = rows.split(linalg.chunk_rows(len(self.X) * max(len(self.L), X.shape[-1]), X.device, 32))
         cross = self.prior(rows, self.X) if len(chunks) == 1 else torch.cat([self.prior(c, self.X) for c in chunks], 1)
         basis = torch.stack([mean.basis(rows) for mean in self.means])
-        mixed = cross @ self.U + basis @ self.from_basis
+        mean, root = self.stack.regression.predict(basis, cross @ self.U)
         whitened = torch.linalg.solve_triangular(self.L, cross.mT, upper=False).mT
-        mixed, whitened = (part.unflatten(1, X.shape[:-1]).movedim(0, -3) for part in (mixed, whitened))
-        return Query(X, mixed[..., -1], (mixed[..., :-1],), (whitened,))
+        root, whitened = (part.unflatten(1, X.shape[:-1]).movedim(0, -3) for part in (root, whitened))
+        return Query(X, mean.unflatten(1, X.shape[:-1]).movedim(0, -2), (root,), (whitened,))
 
 
 class _AnySolver(Process):
