@@ -70,9 +70,9 @@ def fit_peer(peer: type, kernel: str, X: np.ndarray, y: np.ndarray) -> object:
     return model
 
 
-def on_new_rows(job: Callable[[np.ndarray], object], rows: np.ndarray) -> Callable[[], object]:
+def on_new_rows(job: Callable[[Any], object], rows: np.ndarray, kind: Callable = np.asarray) -> Callable[[], object]:
     """GPy remembers the covariances of its last few queries, so no call may repeat a recent one."""
-    batches = itertools.cycle([rows + 1e-6 * i for i in range(16)])
+    batches = itertools.cycle([kind(rows + 1e-6 * i) for i in range(16)])
     return lambda: job(next(batches))
 
 
@@ -243,18 +243,42 @@ def interfaces(args: argparse.Namespace) -> None:
 def answers(args: argparse.Namespace) -> None:
     """What a fitted exact model is asked most often, from Python and from the command line."""
     row("Rows", "Job", "gpframe (ms)", "Beside", "Milliseconds", "Ratio")
-    for n in (300, 1000, 3000):
+    for n in (300, 500, 700, 1000, 3000):
         (X, y), queries = problem(n), problem(5, seed=1)[0]
         model = gp.GPRegressor(KERNELS["default"], inference=None, noise_var=0.01, solver="exact", device=args.device)
         ours, peers = our_jobs(model.fit(X, y), X, y, queries), peer_jobs("default", X, y, queries)
         peers["load and predict five rows"] = {"conditioning": ours["condition"]}
-        for job in ("load and predict five rows", "predict one row", "condition and loo", "loo again"):
+        for job in ("load and predict five rows", "condition and loo", "loo again"):
             compare([n, job], ours[job], peers[job])
     X, y = problem(100)
     gp.GPRegressor().fit(X, y).save(FILE)
     pd.DataFrame(X[:10], columns=list("abcd")).to_csv(table := FILE.with_suffix(".csv"), index=False)
     beside = {"import torch": python("-c", "import torch")}
     compare([len(X), "gpframe predict"], python("-m", "gpframe", "predict", FILE, table), beside, 0.2)
+
+
+def one_row(args: argparse.Namespace) -> None:
+    """A new row each time. With one kernel, the time is that of the calls on few rows, and of reading L on many."""
+    row("Model", "Rows", "Input", "Job", "gpframe (ms)", "Peer", "Peer (ms)", "Ratio")
+    cases = [("default", n) for n in (50, 200, 300, 1000, 2000, 3000)]
+    cases += [(kernel, n) for kernel in ("composite", "plugin", None) for n in (50, 200, 1000)]
+    for kernel, n in cases:
+        d = 1 if kernel == "composite" else 4
+        (X, y), query = problem(n, d), problem(1, d, seed=1)[0]
+        model = gp.GPRegressor(KERNELS[kernel], inference=None, noise_var=0.01) if kernel else gp.GPRegressor()
+        model.set_params(device=args.device).fit(X, y)
+        gpy, sk = (peer(kernel or "default", X, y) for peer in PEERS[1:])
+        sk.model.set_params(optimizer=None).fit(X, y)
+        jobs = {
+            "mean and std": (partial(model.predict, return_std=True), {gpy.name: gpy.predict, sk.name: sk.predict}),
+            "mean": (model.predict, {sk.name: sk.model.predict}),
+        }
+        for job, (ours, peers) in jobs.items():
+            for kind in (np.asarray, pd.DataFrame)[: 1 + (n == 200)]:
+                rivals = {name: on_new_rows(peer, query, kind) for name, peer in peers.items()}
+                rivals = rivals if kind is np.asarray else {sk.name: rivals[sk.name]}  # GPy takes only arrays.
+                cells = [kernel or "GPRegressor()", n, kind.__name__.removeprefix("as"), job]
+                compare(cells, on_new_rows(ours, query, kind), rivals)
 
 
 def rates(args: argparse.Namespace) -> None:
@@ -281,6 +305,7 @@ if __name__ == "__main__":
         "estimator": estimator,
         "interfaces": interfaces,
         "answers": answers,
+        "one_row": one_row,
         "within": within,
         "rates": rates,
     }

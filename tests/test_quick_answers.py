@@ -132,7 +132,7 @@ def test_the_inverse_in_place_is_numpy_s(n):
 
 
 @pytest.mark.parametrize(("noise", "dtype", "error"), [(1e-11, "float64", 1e-13), (0.1, "float32", 1e-5)])
-@pytest.mark.parametrize(("n", "added"), [(768, 0), (800, 3)])
+@pytest.mark.parametrize(("n", "added"), [(1024, 0), (800, 3)])
 def test_cores_that_share_a_factor_give_the_textbook_variance(monkeypatch, n, added, noise, dtype, error):
     monkeypatch.setattr(triangle, "_FEWEST_ROWS_SHARED", 500)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

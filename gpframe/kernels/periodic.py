@@ -31,12 +31,13 @@ class Periodic(Kernel):
 
     def covariance(self, X1: Tensor, X2: Tensor) -> Tensor:
         # 2 sin²(δ/2) = 1 - cos δ, and cos δ is a dot product of points on a circle: n + m sines, not n·m.
-        circle = self._on_circle(torch.cat([X1, X2], -2) - X2.detach()[..., :1, :])
-        a, b = circle.split([X1.shape[-2], X2.shape[-2]], -2)
+        angle = self._angle(torch.cat([X1, X2], -2) - X2.detach()[..., :1, :])
         # One more column carries the exponent's constant terms, so one product gives all of it.
-        constant = self.signal_var.log() - (self.length_scale**-2).expand(X1.shape[-1]).sum()
-        a = torch.cat([a, constant.expand_as(a[..., :1])], -1) / math.log(2)
-        return (a @ torch.nn.functional.pad(b, (0, 1), value=1.0).mT).exp2_()
+        circle = torch.cat([angle.cos(), angle.sin(), angle.new_ones(*angle.shape[:-1], 1)], -1)
+        a, b = circle.split_with_sizes([X1.shape[-2], X2.shape[-2]], -2)
+        each = self.length_scale.pow(-2).expand(X1.shape[-1])
+        weights = torch.cat([each, each, self.signal_var.log() - each.sum(0, keepdim=True)]) / math.log(2)
+        return ((a * weights) @ b.mT).exp2_()
 
     def diagonal(self, X: Tensor) -> Tensor:
         return self.signal_var.expand(X.shape[:-1])
@@ -59,8 +60,11 @@ class Periodic(Kernel):
         angles = 2 * math.pi * turns[:, None] * torch.arange(len(roots), dtype=time.dtype, device=time.device)
         return StateSpaceForm(torch.cat([roots * angles.cos(), (roots * angles.sin())[:, 1:]], 1))
 
+    def _angle(self, X: Tensor) -> Tensor:
+        return X * (self.period.reciprocal() * (2 * math.pi))
+
     def _on_circle(self, X: Tensor) -> Tensor:
-        angle = X * (2 * math.pi / self.period)
+        angle = self._angle(X)
         return torch.cat([angle.cos() / self.length_scale, angle.sin() / self.length_scale], -1)
 
 

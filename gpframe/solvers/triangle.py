@@ -11,9 +11,9 @@ from torch import Tensor
 from gpframe import linalg
 
 # A factor of this many rows outgrows one core's caches. For more columns than these, LAPACK uses all the cores itself.
-_FEWEST_ROWS_SHARED, _MOST_COLUMNS_SHARED = 1500, 8
+_FEWEST_ROWS_SHARED, _MOST_COLUMNS_SHARED = 1800, 8
 # Panels of this height have little of the factor in their own triangles, and are read in this many slices at once.
-_SHARED_PANEL, _SHARES = 384, 8
+_SHARED_PANEL, _SHARES = 512, 8
 # torch starts a tensor at a multiple of this many bytes, and LAPACK's last digits depend on where its input starts.
 _START_BYTES = 64
 # A file holds panels of at most this many rows, so that few of the zeros are in it.
