@@ -166,7 +166,7 @@ class Regression:
         self.mean, q = mean, mean.size
         library: Any = torch if gram.requires_grad else np
         G: Any = gram if gram.requires_grad else gram.cpu().numpy()
-        linalg.require_factor(not math.isfinite(G.sum().item()))
+        linalg.require_factor(not library.isfinite(G).all())
         precision = G[:q, :q]
         if not mean.flat:
             precision = precision + library.diag(0 * precision.diagonal() + 1 / mean.variance)
