@@ -139,7 +139,7 @@ class Radial(Kernel):
         twin, stop = super()._bind(params, start)
         twin._weights = twin.length_scale.pow(-2)
         no_others = len(self.hypers) == len(Radial.hypers)
-        if no_others and vars(self).get("_separable"):  # Then the profile is the same at every bind.
+        if no_others and vars(twin).get("_separable"):  # Then the profile is the same at every bind.
             return twin, stop
         origin = twin._separate_origin(no_others)
         twin._origin = origin or twin._probe(False)
