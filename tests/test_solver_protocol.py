@@ -213,7 +213,7 @@ def test_a_basis_estimates_its_noise_again_from_all_the_rows():
 def test_neighbours_scale_their_variances_to_held_out_errors(monkeypatch):
     X = table(1200, 4)[0]
     y = np.sin(X[:, 0] + X[:, 1]) * np.cos(X[:, 2]) + 0.3 * X[:, 3]
-    monkeypatch.setattr("gpframe.solvers.neighbors._EXACT_TUNING_UP_TO", 0)
+    monkeypatch.setattr("gpframe.solvers.neighbors.Neighbors.better_of", lambda self, tuner, other, own: own)
 
     def squared_z():
         model = gp.GPRegressor(gp.Matern(1.5), solver=gp.Neighbors(5, 60)).fit(X[:800], y[:800])

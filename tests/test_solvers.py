@@ -140,7 +140,7 @@ def test_auto_suits_the_detail_in_the_data(kernel, frequency, expected):
     assert rmse(model.predict(GRID), np.sin(frequency * GRID)) < 0.06
 
 
-@pytest.mark.parametrize("limits", [["EXACT_ROWS"], ["EXACT_ROWS", "CONDITIONED_ROWS"]])
+@pytest.mark.parametrize("limits", [["ALWAYS_EXACT_ROWS"], ["ALWAYS_EXACT_ROWS", "CONDITIONED_ROWS"]])
 def test_auto_has_no_step_at_its_switches(limits, monkeypatch):
     for limit in limits:
         monkeypatch.setattr(auto, limit, 900)

@@ -20,6 +20,8 @@ Optimum = newton.Optimum[Point]
 # The last climb ends when a step promises less than this many nats times n², and at most a tenth of
 # one. Small problems can afford the last digits, and in large ones they change nothing.
 _TOLERANCE = 5e-8
+# With more rows than this, it ends as any other does. Rough gradients then serve throughout, at a third of the cost.
+_ROUGH_ROWS = 2000
 # Any climb may stop this many nats sooner, since it takes that last step too.
 _ENOUGH = 2e-3
 # Laplace's approximation over the latent values errs by far more than this many nats a hyperparameter.
@@ -52,7 +54,8 @@ class Climber:
             return kind(model, x, need)
 
         if last:
-            tolerance = min(_TOLERANCE * len(model.data) ** 2, 0.1) + enough
+            rows = len(model.data)
+            tolerance = newton.ROUGH_GAIN if rows > _ROUGH_ROWS else min(_TOLERANCE * rows**2, 0.1) + enough
         tolerance = tolerance or newton.ROUGH_GAIN
         if not model.likelihood.conjugate:
             tolerance = max(

@@ -48,12 +48,21 @@ class Tuned:
 
 
 class ModelTuner:
+    """``whole`` is the model of all the rows, with the latest choice of solver."""
+
     def __init__(self, whole: Model, climber: Climber) -> None:
-        self.whole, self.climber, self.problem = whole, climber, whole.problem
+        self._asked, self.whole, self.climber, self.problem = whole, whole, climber, whole.problem
+
+    def choose(self, fit: Fit) -> Solver:
+        assert isinstance(fit, Tuned)
+        self.whole = self._asked.settled(fit.best.x)
+        self.problem = self.whole.problem
+        return self.whole.solver
 
     def run(self, pilot: Tuned) -> Tuned:
-        """The solver's tuning, from the pilot fit."""
-        tuned = self.whole.solver.tune(self, pilot)
+        """The solver's tuning, from the pilot fit. One that is undecided makes its own choice along the way."""
+        solver = self._asked.solver if self._asked.solver.quality == "undecided" else self.choose(pilot)
+        tuned = solver.tune(self, pilot)
         assert isinstance(tuned, Tuned), "Solver.tune must return a fit that it was given or that the tuner made"
         if tuned.model.dtype == self.whole.dtype:
             return tuned

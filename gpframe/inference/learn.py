@@ -44,7 +44,8 @@ def learn(
     finder = ModeFinder(model, climber := Climber(model, rng, tick))
     whole, found = model, Tuned(finder.top, finder.find(start, seen_rows))
     if finder.is_pilot:
-        found = ModelTuner(whole := model.settled(found.best.x), climber).run(found)
+        found = (tuner := ModelTuner(model, climber)).run(found)
+        whole = tuner.whole
     tuned, best, stream = found.model, found.best, whole.data.stream
     complete = tuned.solver == whole.solver and len(tuned.data) == whole.data.rows
     if best.point and not method.seeks_modes:

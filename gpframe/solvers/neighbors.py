@@ -46,12 +46,10 @@ _NEAR_SWITCH = 5e6
 _FIRST_CONDITIONALS = 1500
 # Held-out predictions of this many rows give their error's variance to about 6%.
 _HELD_OUT_ROWS = 600
-# In many columns, an exact fit of this many rows may tune better than the conditionals do.
-_EXACT_TUNING_ROWS = 4000
-# The two are compared with at most this many neighbours. The 500 that may predict would cost several times as much.
-_COMPARED_NEIGHBOURS = 200
-# The exact fit is tried up to this many rows. Beyond that, so small a share of them misses their detail.
-_EXACT_TUNING_UP_TO = 25_000
+#: An exact fit of this many rows learns a smooth function nearly as well as one of all, and better than conditionals.
+SAMPLE_ROWS = 2000
+# Two settings of the hyperparameters are compared with this many neighbours. More would cost several times as much.
+_COMPARED_NEIGHBOURS = 120
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,25 +82,33 @@ class Neighbors(Solver):
         size = max(min(self.num_neighbors, len(problem.X)), self.predict_count(problem))
         devices.require_memory(80 * size * size, problem.X.device, f"{size:,} neighbours", "Use fewer")
 
+    def quick(self) -> "Neighbors":
+        """With few enough neighbours and conditionals to compare modes by."""
+        return Neighbors(min(self.num_neighbors, 30), None, min(self.num_conditionals, _FIRST_CONDITIONALS))
+
     def score(self, tuner: Tuner, start: Fit) -> Fit:
-        """A climb with fewer neighbours and conditionals is quick enough to compare modes by."""
-        neighbors, conditionals = min(self.num_neighbors, 30), min(self.num_conditionals, _FIRST_CONDITIONALS)
-        return tuner.climb(Neighbors(neighbors, None, conditionals), tuner.problem.rows, start)
+        return tuner.climb(self.quick(), tuner.problem.rows, start)
 
     def tune(self, tuner: Tuner, start: Fit) -> Fit:
-        """The neighbours are chosen again as the length scales move."""
-        problem, n = tuner.problem, tuner.problem.rows
-        fit = tuner.climb(self, n, self.score(tuner, start) if n > _FIRST_CONDITIONALS else start, rounds=2)
-        if n > _EXACT_TUNING_UP_TO or problem.X.shape[1] < _COLUMNS[0] or problem.latent:
-            return fit
-        if (own := _held_out_errors(fit.evaluation(), _COMPARED_NEIGHBOURS)) is None:
-            return fit
-        # From the optimum of half the rows, about half a nat is left for each hyperparameter. One Newton step from
-        # there is as good an estimate as the optimum itself, so the climb goes on only if far more is left.
-        half = Exact(_EXACT_TUNING_ROWS // 2).tune(tuner, start)
-        exact = tuner.climb(Exact(), _EXACT_TUNING_ROWS, half, tolerance=problem.kernel.num_params())
-        other = _held_out_errors(tuner.evaluate(self, n, exact).evaluation(), _COMPARED_NEIGHBOURS)
-        return exact if other is not None and other.mean.norm() < own.mean.norm() else fit
+        problem = tuner.problem
+        rivalled = problem.X.shape[1] >= _COLUMNS[0] and not problem.latent and _has_rows_to_spare(problem, self)
+        sample = Exact(SAMPLE_ROWS).tune(tuner, start) if rivalled else None
+        return self.refine(tuner, self.score(tuner, start) if problem.rows > _FIRST_CONDITIONALS else start, sample)
+
+    def refine(self, tuner: Tuner, start: Fit, rival: Fit | None = None) -> Fit:
+        """Climb, choosing the neighbours again as the length scales move. A rival that predicts better is kept."""
+        fit = tuner.climb(self, tuner.problem.rows, start, rounds=2)
+        return fit if rival is None else self.better_of(tuner, rival, fit)
+
+    def better_of(self, tuner: Tuner, other: Fit, own: Fit, share: float = 1.0) -> Fit:
+        """``own``, which neighbours tuned, if its held-out error is under this share of the other's."""
+        tried = tuner.evaluate(self, tuner.problem.rows, other)
+        if not math.isfinite(tried.value):
+            return own
+        errors = [_held_out_errors(fit.evaluation(), _COMPARED_NEIGHBOURS) for fit in (own, tried)]
+        if errors[0] is None or errors[1] is None:
+            return own
+        return own if errors[0].mean.norm() < share * errors[1].mean.norm() else other
 
     def on_all_rows(self, problem: Problem) -> Solver:
         rest = len(problem.X) - self.num_neighbors - 1
@@ -112,6 +118,10 @@ class Neighbors(Solver):
         if len(problem.X) <= self.num_neighbors + 1:
             return Exact().prepare(problem)
         return NeighborsPlan(problem, self, state or {})
+
+
+def _has_rows_to_spare(problem: Problem, options: Neighbors) -> bool:
+    return len(problem.X) >= _HELD_OUT_ROWS + options.predict_count(problem) // 4
 
 
 class NeighborsPlan(Plan):
@@ -202,7 +212,9 @@ def _sampled(rng: np.random.Generator, places: np.ndarray, count: int, columns: 
 def _held_out_errors(evaluation: Evaluation, most_neighbors: int | None = None) -> Moments | None:
     """The errors in predicting some rows from the others, and their predicted variances. None if rows are few."""
     y, n = evaluation.y, len(evaluation.y)
-    if not isinstance(evaluation, NeighborsEvaluation) or n < _HELD_OUT_ROWS + evaluation.posterior().count // 4:
+    if not isinstance(evaluation, NeighborsEvaluation) or not _has_rows_to_spare(
+        evaluation.problem, evaluation.plan.options
+    ):
         return None
     rows = torch.arange(_HELD_OUT_ROWS, device=y.device) * n // _HELD_OUT_ROWS
     posterior = evaluation.posterior()

@@ -63,6 +63,9 @@ class Tuner(Protocol):
     def evaluate(self, solver: Solver, rows: int | torch.Tensor, start: Fit) -> Fit:
         """The same without climbing."""
 
+    def choose(self, fit: Fit) -> Solver:
+        """What :meth:`Solver.choose` gives at this fit. The latest such choice is conditioned on all the rows."""
+
     def look_closer(self, fit: Fit, order: torch.Tensor) -> Fit:
         """The fit or, if its residuals are correlated along this order of its rows, any higher mode that they show."""
 
