@@ -35,6 +35,7 @@ from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.numerics import random_signs, rounding_floor
 from gpframe.solvers.tuning import Calibration
+from gpframe.solvers.weight_variance import WeightVariance
 
 #: On a sample of rows a basis's likelihood is rippled, and its optimum is this many nats off anyway.
 TUNING_TOLERANCE = 3.0
@@ -104,16 +105,6 @@ class Sums:
         return Sums(
             self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), unexplained / factor])
         )
-
-
-class WeightVariance:
-    """ΦA⁻¹Φᵀ or its diagonal, from A's factor."""
-
-    def __init__(self, L: Tensor) -> None:
-        self.L = L
-
-    def __call__(self, Phi: Tensor, joint: bool = False) -> Tensor:
-        return linalg.outer(torch.linalg.solve_triangular(self.L, Phi.mT, upper=False).mT, joint)
 
 
 class BasisPlan(Plan):
