@@ -9,7 +9,7 @@ import copy
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gpframe import devices, linalg
-from gpframe.errors import InputError
+from gpframe.errors import FactorizationError, InputError
 from gpframe.kernels.base import Kernel
 from gpframe.kernels.sequences import roughly
 from gpframe.means import Regression
@@ -34,6 +34,7 @@ from gpframe.solvers.base import (
 from gpframe.solvers.contributions import WHOLE, Contribution
 from gpframe.solvers.factorization import Factorization
 from gpframe.solvers.numerics import random_signs, rounding_floor
+from gpframe.solvers.single import row_products
 from gpframe.solvers.tuning import Calibration
 from gpframe.solvers.weight_variance import WeightVariance
 
@@ -41,8 +42,13 @@ from gpframe.solvers.weight_variance import WeightVariance
 TUNING_TOLERANCE = 3.0
 # Features are kept between passes while they hold no more numbers than this, which is 512 MiB.
 _KEPT_NUMBERS = 2**26
-# The sums are right to about this many units in the last place, so a precision is raised by as much.
+# The sums are right to about this many units in the last place, so a precision is raised by as much,
+# and by this factor more each time that it is still negative.
 _ROUNDINGS = 16
+# The rounding of float32 sums was checked against their noise, with a margin that allows this factor on it.
+_LOWEST_RESCALING = 0.05
+# Where A's trace exceeds this, random probes mislead a climb. In float32 the full product takes only twice as long.
+_STIFF_TRACE = 1e8
 # Noise of this many times the rounding floor is raised by only 5% when the floor is added.
 _CLEAR_OF_FLOOR = 3
 
@@ -61,6 +67,14 @@ class Basis(ABC):
     def prior(self, X: Tensor, part: Contribution = WHOLE, joint: bool = False) -> Tensor | None:
         """The prior's variances, or joint covariance, if the basis leaves some of it unexplained."""
         return None
+
+    def rounded(self) -> "Basis":
+        """The same functions, computed in float32 wherever that is quicker."""
+        return self
+
+    def times(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """The function from X to Φ @ weights, in the weights' dtype. It may be quicker than forming Φ."""
+        return lambda X: self(X).to(weights.dtype) @ weights
 
 
 def check_memory(problem: Problem, size: int, option: str) -> None:
@@ -86,6 +100,8 @@ class Sums:
 
     gram: Tensor
     scalars: Tensor
+    #: Whether they were taken in float32, with a check of their rounding.
+    single: bool = False
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.gram + other.gram, self.scalars + other.scalars)
@@ -102,18 +118,18 @@ class Sums:
 
     def with_noise_times(self, factor: float) -> "Sums":
         count, log_noise, unexplained = self.scalars
-        return Sums(
-            self.gram / factor, torch.stack([count, log_noise + count * math.log(factor), unexplained / factor])
-        )
+        scalars = torch.stack([count, log_noise + count * math.log(factor), unexplained / factor])
+        return replace(self, gram=self.gram / factor, scalars=scalars)
 
 
 class BasisPlan(Plan):
     keeps_mean = True  # The sums hold the mean function's columns.
 
-    def __init__(self, problem: Problem, size: int) -> None:
+    def __init__(self, problem: Problem, size: int, dtype: torch.dtype | None = None) -> None:
         super().__init__(problem)
+        self.dtype = dtype or problem.dtype
         # Sums over n rows round more coarsely than a covariance does.
-        self.floor = rounding_floor(problem.rows**2 / size, problem.dtype) * problem.mean.variance
+        self.floor = rounding_floor(problem.rows**2 / size, self.dtype) * problem.mean.variance
         self.chunk = linalg.chunk_rows(size, problem.X.device)
         self._last: tuple[list[float], Targets, Sums] | None = None
         self._basis: tuple[list[float], Basis] | None = None
@@ -136,8 +152,8 @@ class BasisPlan(Plan):
         return torch.hypot(noise, noise.new_tensor(self.floor))
 
     def features(self, basis: Basis, X: Tensor) -> tuple[Tensor, Tensor]:
-        """Φ in the problem's dtype, and the variance that it leaves unexplained in each row."""
-        Phi, prior = basis(X).to(self.problem.dtype), basis.prior(X)
+        """Φ in the plan's dtype, and the variance that it leaves unexplained in each row."""
+        Phi, prior = basis(X).to(self.dtype), basis.prior(X)
         return Phi, X.new_zeros(len(X)) if prior is None else prior - torch.linalg.vecdot(Phi, Phi)
 
     def own_features(self, basis: Basis, params: Tensor, keep: bool = False) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -166,18 +182,21 @@ class BasisPlan(Plan):
             scalars += torch.stack([noise.new_tensor(len(X)), noise.log().sum(), (unexplained / noise).sum()])
         return Sums(gram, scalars)
 
+    def own_sums(self, basis: Basis, params: Tensor, targets: Targets) -> Sums:
+        """The sums over rows that are in memory."""
+        X, noise = self.problem.X, targets.noise
+        own = self.own_features(basis, params, keep=self.problem.latent or basis.follows_rows)
+        return self.total(basis.size, ((X[rows], targets.y[rows], noise[rows], Phi, left) for rows, Phi, left in own))
+
     def sums(self, basis: Basis, params: Tensor, targets: Targets) -> Sums:
-        X, stream, key = self.problem.X, self.problem.stream, params.tolist()
+        stream, key = self.problem.stream, params.tolist()
         if (last := self._last) and last[0] == key and last[1].y is targets.y and not targets.known.any():
             # Only the shared noise has changed, which rescales the sums. No second pass is needed.
             before, after = (math.hypot(t.noise_var, self.floor) for t in (last[1], targets))
-            return last[2].with_noise_times(after / before)
+            if not last[2].single or after > _LOWEST_RESCALING * before:
+                return last[2].with_noise_times(after / before)
         if stream is None:
-            noise = targets.noise
-            own = self.own_features(basis, params, keep=self.problem.latent or basis.follows_rows)
-            sums = self.total(
-                basis.size, ((X[rows], targets.y[rows], noise[rows], Phi, left) for rows, Phi, left in own)
-            )
+            sums = self.own_sums(basis, params, targets)
         elif stream.total and not (stream.blocks or stream.shared):
             raise InputError("This needs all the rows again, and a model that streamed them does not keep them")
         else:
@@ -231,6 +250,19 @@ class BasisPlan(Plan):
         return self.finish(BasisPosterior(self, params, basis, targets, Sums(gram, state["scalars"])))
 
 
+def _regression(plan: BasisPlan, corner: Tensor, explained: Tensor) -> Regression:
+    """With little noise the coefficients' precision is a small difference, which rounding must not make negative."""
+    share = torch.finfo(plan.dtype).eps
+    while True:
+        raised, share = corner + corner.tril(-1).mT, _ROUNDINGS * share
+        raised.diagonal()[:-1] *= 1 + share
+        try:
+            return Regression(plan.problem.mean, raised - explained)
+        except FactorizationError:
+            if share > torch.finfo(torch.float32).eps:
+                raise
+
+
 class BasisPosterior(Posterior):
     def __init__(self, plan: BasisPlan, params: Tensor, basis: Basis, targets: Targets, sums: Sums) -> None:
         self.plan, self.problem, self.params, self.basis = plan, plan.problem, params, basis
@@ -241,10 +273,7 @@ class BasisPosterior(Posterior):
         self.L = linalg.cholesky(A)
         self._weight_variance = plan.weight_variance(self.L)
         whitened = torch.linalg.solve_triangular(self.L, sums.gram[m:, :m].mT, upper=False)
-        corner = sums.gram[m:, m:].tril()
-        # With little noise the coefficients' precision is a small difference, which rounding must not make negative.
-        corner.diagonal()[:-1] *= 1 + _ROUNDINGS * torch.finfo(self.problem.dtype).eps
-        self.regression = Regression(self.problem.mean, corner + corner.tril(-1).mT - whitened.mT @ whitened)
+        self.regression = _regression(plan, sums.gram[m:, m:].tril(), whitened.mT @ whitened)
         #: A⁻¹ΦᵀD⁻¹[H r]T, which is also Φᵀ[U α].
         self.solved = torch.linalg.solve_triangular(self.L.mT, whitened @ self.regression.transform, upper=True)
         count, log_noise, unexplained = sums.scalars
@@ -256,7 +285,7 @@ class BasisPosterior(Posterior):
 
     def effective_dof(self) -> float:
         """How many of the weights the data has determined: m - tr A⁻¹."""
-        return len(self.L) - float(linalg.invert_(self.L.clone()).trace())
+        return len(self.L) - float(linalg.inverse_diagonal(self.L).sum())
 
     def misfit(self) -> float:
         """The factor on signal and noise together that the data would favour."""
@@ -377,7 +406,9 @@ class BasisEvaluation(Factorization):
     def gradient(self, rough: bool = False, shift: Tensor | None = None) -> Gradient:
         fit, plan, noise = self.fit, self.plan, self._noise
         X, transform = fit.problem.X, fit.regression.transform
-        dtype, probes = fit.problem.dtype, random_signs(fit.problem, len(fit.L)) if rough else None
+        dtype = torch.float32 if fit.sums.single else plan.dtype
+        stiff = fit.sums.single and fit.sums.gram.diagonal()[: len(fit.L)].sum() > _STIFF_TRACE
+        probes = random_signs(fit.problem, len(fit.L)) if rough and not stiff else None
         if probes is None:
             inverse = linalg.invert_(fit.L.clone()).to(dtype)
         else:
@@ -389,14 +420,15 @@ class BasisEvaluation(Factorization):
         params = fit.params.detach().requires_grad_()
         with torch.enable_grad():
             basis = plan.basis(self.kernel.bind(params))
+            basis = basis.rounded() if fit.sums.single else basis
         total, by_noise, all_U = torch.zeros_like(params), torch.empty_like(noise), X.new_empty(len(X), len(transform))
         for rows in linalg.spans(len(X), plan.chunk):
             with torch.enable_grad():
                 Phi, prior = basis(X[rows]).to(dtype), basis.prior(X[rows])
             flat, precision = Phi.detach(), 1 / noise[rows, None]
             columns = fit.problem.mean.columns(X[rows], fit.targets.y[rows])
-            all_U[rows] = U = (columns @ transform - flat @ fit.solved.to(flat.dtype)) * precision
-            spread = flat @ inverse if probes is None else (flat @ V.mT) @ V
+            all_U[rows] = U = (columns @ transform - flat.double() @ fit.solved) * precision
+            spread = row_products(flat, inverse) if probes is None else (flat @ V.mT) @ V
             explained = torch.linalg.vecdot(spread, flat).double()
             if prior is not None:
                 explained += prior.detach() - torch.linalg.vecdot(flat, flat)

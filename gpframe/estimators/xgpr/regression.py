@@ -178,9 +178,10 @@ class xGPRegression(FeatureModel):
         level, ratio = self._level_of(rows), self.kernel.noise_ratio
         pilot = rows.thinned(max(len(rows.y) // max(2 * self.num_rffs, _PILOT_ROWS), 1))
         signal_var = (float(pilot.y.var()) or 1.0) / (1 + ratio)
+        options: dict[str, Any] = self._options() | {"solver": self._solver().for_values()}
         for seen in (pilot, rows, rows):
             kernel, noise_var = self.kernel.scaled(signal_var), signal_var * ratio
-            model = GPRegressor(kernel, inference=None, noise_var=noise_var, **self._options())
+            model = GPRegressor(kernel, inference=None, noise_var=noise_var, **options)
             factor = amplitude.best_factor(model.fit(*seen.with_y(seen.y - level))._fitted)
             if abs(factor - 1) < _CLOSE_ENOUGH and seen is rows:
                 break
