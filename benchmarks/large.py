@@ -1,4 +1,4 @@
-"""The large-data solvers beside xGPR, GPyTorch's SGPR and GPBoost's Vecchia, and their growth with the rows."""
+"""The large-data solvers beside GPyTorch's SGPR and GPBoost's Vecchia, and their growth with the rows."""
 
 import argparse
 import multiprocessing
@@ -15,20 +15,6 @@ from common import Split, announce, arguments, once, row, uci
 import gpframe as gp
 
 Prediction = tuple[np.ndarray, np.ndarray]
-
-
-def xgpr_style(library: object, split: Split, tuning_features: int, device: str) -> Prediction:
-    """xGPR's quickest route is its crude tuning on half the features, and then a direct solve."""
-    dataset = library.build_regression_dataset(split.X, split.y)
-    options = {} if library is gp else {"variance_rffs": 512}
-    model = library.xGPRegression(
-        num_rffs=tuning_features, kernel_choice="RBF", device=device, verbose=False, **options
-    )
-    model.tune_hyperparams_crude(dataset)
-    model.num_rffs = 2048
-    model.fit(dataset, mode="exact")
-    mean, variance = model.predict(split.X_test, get_var=True)
-    return mean, np.sqrt(variance)
 
 
 def default(split: Split, device: str) -> Prediction:
@@ -70,29 +56,21 @@ def vecchia(split: Split, device: str) -> Prediction:
     return found["mu"], np.sqrt(found["var"])
 
 
-def side_by_side(args: argparse.Namespace, jobs: dict[str, Callable[[Split], Prediction]], raw: bool) -> None:
+def side_by_side(args: argparse.Namespace, jobs: dict[str, Callable[[Split], Prediction]]) -> None:
     row("Data", "Library", "Seconds", "RMSE", "NLPD", "Coverage", "Times gpframe's")
     jobs["gpframe"](uci(args.data, "kin40k", 300))
     for name in ("kin40k", "protein"):
         whole, seconds = uci(args.data, name, split=args.split), {}
         for library, job in jobs.items():
-            split = whole if raw and library == "gpframe" else whole.standardized()
+            split = whole if library == "gpframe" else whole.standardized()
             seconds[library], found = once(partial(job, split))
             ratio = seconds[library] / seconds["gpframe"]
             row(name, library, f"{seconds[library]:.1f}", *split.scores(*found).cells(), f"{ratio:.1f}")
 
 
-def features(args: argparse.Namespace) -> None:
-    import xGPR
-
-    routes = {"gpframe": (gp, 2048), "xGPR": (xGPR, 1024)}
-    jobs = {n: partial(xgpr_style, lib, tuning_features=m, device=args.device) for n, (lib, m) in routes.items()}
-    side_by_side(args, jobs, raw=False)
-
-
 def auto(args: argparse.Namespace) -> None:
     jobs = {"gpframe": default, "GPyTorch SGPR": sgpr, "GPBoost Vecchia": vecchia}
-    side_by_side(args, {name: partial(job, device=args.device) for name, job in jobs.items()}, raw=True)
+    side_by_side(args, {name: partial(job, device=args.device) for name, job in jobs.items()})
 
 
 def public_table(package: str, name: str, target: str, identifier: str | None = None) -> Split:
@@ -181,8 +159,8 @@ def memory(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"growth": growth, "memory": memory, "features": features, "auto": auto, "tables": tables}
+    parts = {"growth": growth, "memory": memory, "auto": auto, "tables": tables}
     args = arguments(__doc__, list(parts))
-    announce(["torch", "xgpr", "gpytorch", "gpboost"])
+    announce(["torch", "gpytorch", "gpboost"])
     for part in args.only:
         parts[part](args)
