@@ -5,6 +5,7 @@ several parts or a period, or a prior that disagrees with the data, has other mo
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,6 +30,10 @@ from gpframe.parameters.naming import Slot
 _SUGGESTIVE = 2.0
 # Each cause of further modes earns up to this many random hops. Many rows cost more, and so get fewer.
 _HOPS = 16
+# With one cause, they stop once fewer than this share of starts are expected to lead to a new mode.
+_UNSEEN = 0.2
+# Climbs whose ends are within this many nats are taken to have found the same mode.
+_SAME_HEIGHT = 1.0
 # A period, a location or a signed weight counts as this many causes.
 _RUGGED = 3
 # A random hop climbs from the best of this many draws. More would favour the modes that are already known.
@@ -40,25 +45,41 @@ def climb_gain(trials: Trials) -> float:
     return 3.0 + len(trials.space.free)
 
 
-def random_hops(trials: Trials, mode: Optimum, rng: np.random.Generator) -> Iterator[Trial]:
-    """In turn, draws of every hyperparameter, and of one of the mode's together with the variances."""
+def random_hops(trials: Trials, mode: Optimum, rng: np.random.Generator, heights: list[float]) -> Iterator[Trial]:
+    """In turn, draws of every hyperparameter, and of one of the mode's together with the variances.
+
+    The caller adds to ``heights`` the value at which each climb ends. The hops stop early if those keep repeating.
+    """
+    first = len(heights)
     space, model = trials.space, trials.model
     periods = [slot for slot in trials.shapes if slot.hyper.unit == "period" and slot.name in model.chosen]
     shapes = [slot for slot in trials.shapes if slot not in periods]
     variances = [slot for slot in space.free_slots if slot not in trials.shapes]
     choices = itertools.cycle([slots for slot in shapes for slots in (shapes, [slot])] or [[]])
     for slots in itertools.islice(choices, _effort(trials)):
+        if _unseen_share([mode.value, *heights[first:]]) <= _UNSEEN / _causes(trials):
+            return
         yield from highest(trials.drawn(space.full(mode.x), slots + variances, rng) for _ in range(_DRAWS))
 
 
+def _unseen_share(heights: list[float]) -> float:
+    """The expected share of starts that would lead to a mode not yet seen, by Boender and Rinnooy Kan's rule."""
+    climbs, modes = len(heights), 1 + int((np.diff(np.sort(heights)) > _SAME_HEIGHT).sum())
+    return modes * (modes + 1) / (climbs * (climbs - 1)) if climbs > 1 else math.inf
+
+
 def _effort(trials: Trials) -> int:
-    """How many random hops must fail before a mode is accepted. One length scale under its default prior needs none."""
+    """The most random hops that must fail before a mode is accepted."""
+    return round(_HOPS * _causes(trials) * SEARCH_ROWS / (SEARCH_ROWS + len(trials.model.data)))
+
+
+def _causes(trials: Trials) -> int:
+    """How many reasons there are to expect further modes. One length scale under its default prior has none."""
     model = trials.model
     unknown = [slot for slot in trials.shapes if slot.name not in model.chosen]
     lengths = sum(slot in trials.lengths or slot.hyper.per_column for slot in unknown)
     summands = len(model.kernel.summands()) if any(slot in trials.lengths for slot in unknown) else 1
-    causes = max(lengths, 1) - 1 + summands - 1 + _RUGGED * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
-    return round(_HOPS * causes * SEARCH_ROWS / (SEARCH_ROWS + len(model.data)))
+    return max(lengths, 1) - 1 + summands - 1 + _RUGGED * sum(map(is_rugged, unknown)) + bool(model.space.own_priors)
 
 
 def length_hops(trials: Trials, mode: Optimum) -> Iterator[Trial]:

@@ -52,6 +52,7 @@ class ModeFinder:
         self.is_pilot = self.rows < len(model.data) or not isinstance(model.solver, Exact)
         #: Where the search's climbs ended, but for the hopeless ones.
         self.met: list[np.ndarray] = []
+        self._heights: list[float] = []
 
     def find(self, start: np.ndarray | None = None, seen_rows: int | None = None) -> Optimum:
         """Search from scratch or, given a start, only climb from it.
@@ -109,7 +110,7 @@ class ModeFinder:
         """Hop from the best mode, and start again from each higher one, until all the hops from one mode fail."""
         rng = np.random.default_rng(self.model.seed)
         while True:
-            hops = chain(length_hops(trials, best), random_hops(trials, best, rng))
+            hops = chain(length_hops(trials, best), random_hops(trials, best, rng, self._heights))
             ends = (self._best_climb(trials, [Start(trial.logs)], best) for trial in hops)
             if (higher := next((end for end in ends if end.value > best.value), None)) is None:
                 return best
@@ -125,6 +126,7 @@ class ModeFinder:
             try:
                 x = trials.free_logs(start.logs)
                 end = self.climber.climb(model, x, final and not best, enough=enough, to_beat=record + start.handicap)
+                self._heights.append(end.value)
                 if end.value - start.handicap > record:
                     best = end = self.climber.climb(model, end.x, True, enough=enough) if final and best else end
                     record = end.value - start.handicap
