@@ -97,7 +97,13 @@ class Neighbors(Solver):
 
     def refine(self, tuner: Tuner, start: Fit, rival: Fit | None = None) -> Fit:
         """Climb, choosing the neighbours again as the length scales move. A rival that predicts better is kept."""
-        fit = tuner.climb(self, tuner.problem.rows, start, rounds=2)
+        rows, tolerance = tuner.problem.rows, None
+        if Neighbors.num_conditionals < self.num_conditionals < rows:
+            # The usual number get close. Their optimum is itself about half a nat off for each hyperparameter.
+            tolerance = (tuner.problem.kernel.num_params() + 1) / 2
+            fewer = replace(self, num_conditionals=Neighbors.num_conditionals)
+            start = tuner.climb(fewer, rows, start, tolerance=tolerance)
+        fit = tuner.climb(self, rows, start, rounds=2, tolerance=tolerance)
         return fit if rival is None else self.better_of(tuner, rival, fit)
 
     def better_of(self, tuner: Tuner, other: Fit, own: Fit, share: float = 1.0) -> Fit:
