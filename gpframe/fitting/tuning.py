@@ -10,12 +10,16 @@ from torch import Tensor
 from gpframe.fitting import missed, newton
 from gpframe.fitting.climb import PRECISE_ROWS, Climber, Optimum
 from gpframe.model.joint import Model
+from gpframe.parameters.matrices import Matrix
 from gpframe.solvers.base import Evaluation, Need, Problem, Solver
 from gpframe.solvers.tuning import Fit
 
 # A solver is not prepared again for length scales that have moved by less than this, in logs. Its inducing points or
 # neighbours would hardly change.
 _SETTLED = 0.2
+# A climb that has raised the noise by this factor met a far steeper likelihood on its way than there is at its end. The
+# curvature that it started with or learnt would stop a further round short, so that round starts without it.
+_STALE = 10.0
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,13 @@ class ModelTuner:
         # Curvature grows at most in proportion to the rows, and too much of it ends a climb early. So it is scaled
         # only across the long step to another solver.
         growth = 1 if solver == start.model.solver else min(count, len(whole.data)) / start.rows
-        information = best.information * growth
+        information: Matrix | None = best.information * growth
         for _ in range(max(rounds, 1)):
             model = replace(self._subset(solver, rows, best.x), dtype=dtype or whole.dtype)
             before, best = best.x, self.climber.climb(model, best.x, precise, information, tolerance=tolerance)
+            if whole.likelihood.conjugate and whole.noise_var(best.x) > _STALE * whole.noise_var(before):
+                information = None
+                continue
             information, moved = best.information, whole.space.full(best.x) - whole.space.full(before)
             if all(np.abs(moved[span]).max() < _SETTLED for span in shapes):
                 break

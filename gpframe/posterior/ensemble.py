@@ -210,7 +210,7 @@ class Ensemble:
         usual, device = self.model.data.usual_y_var, self.model.space.device
 
         def predict(member: Member, likelihood: Likelihood, rows: Tensor, places: Rows) -> Moments:
-            found = latent_moments(member.posteriors[0], rows, needed)
+            found = latent_moments(self._predicting(member, not latent and y_var is None), rows, needed)
             found = found if log_exposure is None else found.shifted(log_exposure[places])
             likelihood = likelihood.at_rows(rows, found.mean)
             if latent:
@@ -223,6 +223,12 @@ class Ensemble:
             return self.averaged(X, needed, predict, not latent)
         return self.averaged(X.to(device), needed, predict, not latent).to(X.device)
 
+    def _predicting(self, member: Member, usual_noise: bool) -> Posterior:
+        """The member's posterior, or a quicker one if its variances are only added to the training rows' noise."""
+        likelihood, posterior = self.model.likelihood, member.posteriors[0]
+        plain = usual_noise and likelihood.conjugate and not likelihood.transforms_y
+        return posterior.beside_noise() if plain else posterior
+
     def _mixtures(
         self, X: Tensor, y_var: Tensor | None, log_exposure: Tensor | None, most: int = _QUANTILE_NUMBERS
     ) -> Iterator[tuple[Tensor, list[Likelihood], Moments]]:
@@ -233,7 +239,7 @@ class Ensemble:
         for rows, filled in fillings.spans(self.model.data, X, _QUANTILE_NUMBERS // len(levels), len(self), most):
             parts, likelihoods = [], []
             for member, likelihood, inputs in self._cases(filled):
-                parts.append(latent_moments(member.posteriors[0], inputs, Uncertainty.VARIANCE))
+                parts.append(latent_moments(self._predicting(member, y_var is None), inputs, Uncertainty.VARIANCE))
                 likelihoods.append(likelihood.at_rows(inputs, parts[-1].mean))
             means, variances = torch.stack([p.mean for p in parts]), torch.stack([p.variance for p in parts])
             known = levels.expand(-1, len(X))[:, None, rows]

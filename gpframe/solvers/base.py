@@ -201,6 +201,10 @@ class Posterior(ABC):
         basis = None if function.is_constant and part is WHOLE else part.basis(function, X)
         return self.regression.moments(basis, kriged, spread)
 
+    def beside_noise(self) -> "Posterior":
+        """What predicts new observations. Its variances are added to the noise's, so quicker, rougher ones may do."""
+        return self
+
     def leave_one_out(self) -> Moments:
         """The latent function at each training row, given the others. By default it follows from the gradient."""
         old = self.evaluation
