@@ -104,11 +104,13 @@ class Fitter:
     def climber(self, model: Model) -> Climber:
         return Climber(model, np.random.default_rng(model.seed), self.tick)
 
-    def search(self, structure: Structure) -> Candidate:
+    def search(self, structure: Structure, near: Logs | None = None) -> Candidate:
+        """From scratch, or only by a climb if the mode is known to be ``near`` some values."""
         model = self.build(structure)
         if not len(model.space.free):
             return self._as_given(structure, model, {})
-        return Candidate(structure, model, ModeFinder(model, self.climber(model)).find())
+        start = None if near is None else start_from(model, near)
+        return Candidate(structure, model, ModeFinder(model, self.climber(model)).find(start))
 
     def climb(
         self, structure: Structure, before: Candidate, moved: Logs | None = None, to_beat: float = -math.inf

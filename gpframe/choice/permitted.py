@@ -26,10 +26,10 @@ class Permitted(Fitter):
             return False
         return True
 
-    def search(self, structure: Structure) -> Candidate:
+    def search(self, structure: Structure, near: Logs | None = None) -> Candidate:
         if not self._takes(structure):
             raise FactorizationError(f"The {self.solver} solver does not take {structure.kernel.name()}")
-        return super().search(structure)
+        return super().search(structure, near)
 
     def climb(
         self, structure: Structure, before: Candidate, moved: Logs | None = None, to_beat: float = -math.inf

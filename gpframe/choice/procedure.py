@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpframe.choice.builder import Builder
-from gpframe.choice.candidates import Candidate, Structure, named_logs
+from gpframe.choice.candidates import Candidate, Logs, Structure, named_logs
 from gpframe.choice.forms import Forms
 from gpframe.choice.kernels import Kernels
 from gpframe.choice.many_rows import DENSER, DOUBT, on_all_rows, with_noise
@@ -49,18 +49,21 @@ def _as_table(request: Request, data: Data) -> Fitted:
     def build(rows: Data) -> Model:
         return request.build(request.kernel, rows, solver=request.solver, likelihood=likelihood)
 
-    model = allowing_for_gaps(checks.checked(build, data))
+    checked, mode = checks.checked(build, data)
+    if (model := allowing_for_gaps(checked)) is not checked or (request.method and request.method.seeks_modes):
+        mode = None  # It is no longer the mode, or else the search has to meet the others too.
     if request.chooses_kernel or isinstance(likelihood, Flexible):
-        return _chosen(Builder(request, model))
+        return _chosen(Builder(request, model), None if mode is None else named_logs(model, mode))
     same = earlier and _shapes(earlier.model.space.free_slots) == _shapes(model.space.free_slots)
-    return request.learnt(model, earlier.result.x if earlier and same else None)
+    return request.learnt(model, earlier.result.x if earlier and same else mode)
 
 
 def _shapes(slots: Sequence[Slot]) -> list[tuple[str, tuple[int, ...]]]:
     return [(slot.name, slot.shape) for slot in slots]
 
 
-def _chosen(builder: Builder) -> Fitted:
+def _chosen(builder: Builder, plain_mode: Logs | None) -> Fitted:
+    """``plain_mode`` is that of the model with nothing chosen, if it is known."""
     request, data = builder.request, builder.plain.data
     whole = Structure(request.kernel, request.likelihood, data)
     if builder.observations:
@@ -73,7 +76,8 @@ def _chosen(builder: Builder) -> Fitted:
     sample = replace(whole, data=whole.data.take(slice(None) if len(data) <= size else builder.order[:size]))
     fitter = Permitted.of(builder.exact, request.solver, builder.plain.problem)
     kernels = Kernels(fitter, Forms(sample.data)) if request.chooses_kernel else None
-    best, noise = _on_sample(builder, sample, kernels)
+    first = builder.exact.search(sample, plain_mode if whole.data.y.equal(data.y) else None)
+    best, noise = _on_sample(builder, first, kernels)
     if len(sample.data) < data.rows:
         return on_all_rows(builder, whole, best, kernels)
     best = kernels.or_trend_alone(best) if kernels else best  # Only here, since more rows may show a curve.
@@ -89,16 +93,16 @@ def _chosen(builder: Builder) -> Fitted:
     return builder.finished(structure, logs, reasons)
 
 
-def _on_sample(builder: Builder, sample: Structure, kernels: Kernels | None) -> tuple[Candidate, NoiseFit | None]:
+def _on_sample(builder: Builder, first: Candidate, kernels: Kernels | None) -> tuple[Candidate, NoiseFit | None]:
     """The noise comes before most of the kernel, since outliers and an uneven spread would pass for roughness."""
 
     def first_steps(candidate: Candidate) -> Candidate:
         return kernels.with_best_columns(kernels.without_noise(candidate)) if kernels else candidate
 
-    best, chooser = first_steps(builder.exact.search(sample)), builder.observations
+    best, chooser = first_steps(first), builder.observations
     if not chooser:
         return kernels.completed(best) if kernels else best, None
-    chooser = replace(chooser, doubt=DOUBT * (builder.plain.data.rows > DENSER * len(sample.data)))
+    chooser = replace(chooser, doubt=DOUBT * (builder.plain.data.rows > DENSER * len(first.structure.data)))
     best, noise = chooser.best(builder.exact, best, first_steps)
     if not kernels or (completed := kernels.completed(best)).model is best.model:
         return completed if kernels else best, noise

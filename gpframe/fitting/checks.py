@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,11 +39,18 @@ _TIED_WIDTH = 0.1
 _EVEN = 1.5
 
 
-def checked(build: Callable[[Data], Model], data: Data) -> Model:
+class Checked(NamedTuple):
+    """A model and, if a check has fitted it to all the rows, its mode, which spares the main fit a search."""
+
+    model: Model
+    mode: np.ndarray | None = None
+
+
+def checked(build: Callable[[Data], Model], data: Data) -> Checked:
     """The model that ``build`` makes, with copied rows merged and with the default priors that the data support."""
     model = build(data)
     if not len(model.space.free):
-        return model
+        return Checked(model)
     try:
         if not data.y_var.any():
             model = _without_copies(model, build)
@@ -52,8 +59,8 @@ def checked(build: Callable[[Data], Model], data: Data) -> Model:
         if not network_weights(model):
             return _tying_lengths(model)
     except FactorizationError:  # The main fit has more ways round it, and reports it if they fail.
-        return model
-    return with_trained_networks(model)
+        return Checked(model)
+    return Checked(with_trained_networks(model))
 
 
 def like(model: Model, checked: Model) -> Model:
@@ -100,7 +107,7 @@ def _believing_known_noise(model: Model) -> Model:
     return model if refuted else believing
 
 
-def _tying_lengths(model: Model) -> Model:
+def _tying_lengths(model: Model) -> Checked:
     """With many columns for the rows, let their length scales move together unless the evidence sets them apart."""
     space = model.space
     slots = [
@@ -110,11 +117,12 @@ def _tying_lengths(model: Model) -> Model:
     ]
     most_rows = min(_ROWS_PER_LENGTH * sum(slot.size for slot in slots), _MOST_TIED_ROWS)
     if not model.likelihood.conjugate or model.data.rows > most_rows:
-        return model
+        return Checked(model)
     tied = _with_space(
         model, widths={**space.widths, **{s.name: (_TIED_WIDTH, space.widths[s.name][0]) for s in slots}}
     )
-    return model if _evidence(model) > _evidence(tied) + _DOUBT else tied
+    (apart, its_evidence), (together, evidence) = _mode_and_evidence(model), _mode_and_evidence(tied)
+    return Checked(model, apart) if its_evidence > evidence + _DOUBT else Checked(tied, together)
 
 
 def uneven_columns(model: Model, x: np.ndarray) -> tuple[str, ...]:
@@ -165,10 +173,10 @@ def _likelihood(model: Model, mode: Optimum) -> float:
     return mode.value - model.space.log_prior(mode.x)
 
 
-def _evidence(model: Model) -> float:
-    """Laplace's approximation to the integral over the hyperparameters."""
+def _mode_and_evidence(model: Model) -> tuple[np.ndarray, float]:
+    """The evidence is Laplace's approximation to the integral over the hyperparameters."""
     mode = _mode(model.on(slice(None)))
-    return log_evidence(mode.value, mode.information)
+    return mode.x, log_evidence(mode.value, mode.information)
 
 
 def _with_space(model: Model, **changes: Any) -> Model:

@@ -73,7 +73,7 @@ def pyro_model(
     options: dict[str, Any] = {"mean": mean, "priors": priors, "fixed": fixed, "noise_var": noise_var}
     built = checks.checked(
         lambda rows: Model.build(as_kernel(kernel), rows, solver, likelihood=likelihood, **options), data
-    )
+    ).model
     space, data = built.space, built.data
     chosen = {slot.name: _prior(space, slot) for slot in space.free_slots}
     given = data.y.new_tensor(space.given)
