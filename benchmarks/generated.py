@@ -25,3 +25,18 @@ def table(kind: str, rows: int, columns: int, test_rows: int = 1000, seed: int =
     f = np.concatenate([np.cos(part @ frequencies + phases).sum(1) for part in parts]) * np.sqrt(2 / _WAVES)
     y = f + (1.0 if kind == "noisy" else 0.1) * errors.normal(size=len(X))
     return Split(X[test_rows:], y[test_rows:], X[:test_rows], y[:test_rows])
+
+
+def with_gaps(rows: int, columns: int) -> Split:
+    """The smooth table, with a tenth of the training cells missing from every column but the first."""
+    whole = table("smooth", rows, columns)
+    whole.X[:, 1:][np.random.default_rng(0).random((rows, columns - 1)) < 0.1] = np.nan
+    return whole
+
+
+def series(rows: int, _columns: int, test_rows: int = 24) -> Split:
+    """Hours with a daily season, a wandering level and noise. The test rows are the next day."""
+    level, errors = np.random.default_rng(0).spawn(2)
+    t = np.arange(rows + test_rows, dtype=float)
+    y = np.sin(2 * np.pi * t / 24) + 0.02 * level.normal(size=len(t)).cumsum() + 0.1 * errors.normal(size=len(t))
+    return Split(t[:rows, None], y[:rows], t[rows:, None], y[rows:])

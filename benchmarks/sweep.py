@@ -31,8 +31,8 @@ KERNELS = {
     "chosen": None,
 }
 FACTORS: dict[str, list[Any]] = {
-    "data": [*generated.KINDS],
-    "rows": [1000, 50, 200, 2000, 4000, 5000, 10_000, 12_000, 30_000, 100_000, 1_000_000],
+    "data": [*generated.KINDS, "missing", "series"],
+    "rows": [1000, 50, 200, 2000, 3000, 4000, 6000, 10_000, 12_000, 30_000, 100_000, 1_000_000],
     "columns": [5, 1, 2, 20, 200, 2000, 20_000],
     "kernel": [*KERNELS],
     "likelihood": ["gaussian", "student_t", "poisson", "classes"],
@@ -66,12 +66,16 @@ class Cell:
         return " ".join(map(str, astuple(self)))
 
     def exists(self) -> bool:
+        if self.data == "missing" and self.columns == 1:
+            return False
         if self.front == "command":
             return self.job in ("fit", "predict") and self.likelihood != "classes"
         return self.likelihood != "classes" or self.job in ("fit", "predict", "load")
 
     def split(self) -> Split:
-        found, rng = generated.table(self.data, self.rows, self.columns), np.random.default_rng(0)
+        make = {"missing": generated.with_gaps, "series": generated.series}.get(self.data)
+        found = make(self.rows, self.columns) if make else generated.table(self.data, self.rows, self.columns)
+        rng = np.random.default_rng(0)
         draw = {
             "gaussian": lambda f: f,
             "student_t": lambda f: f + 0.1 * rng.standard_t(3, len(f)),
@@ -105,7 +109,7 @@ def ours(cell: Cell, split: Split, folder: Path) -> tuple[float, Any]:
     """The job's seconds, and the fitted model."""
     kernel, file = KERNELS[cell.kernel], folder / "model.gpf"
     if cell.front == "command":
-        names = [f"x{index}" for index in range(cell.columns)]
+        names = [f"x{index}" for index in range(split.X.shape[1])]
         write = partial(np.savetxt, delimiter=",", comments="")
         write(folder / "train.csv", np.column_stack([split.X, split.y]), header=",".join([*names, "y"]))
         write(folder / "test.csv", split.X_test, header=",".join(names))
@@ -143,6 +147,8 @@ def peers(cell: Cell, split: Split) -> Iterator[tuple[float, str]]:
     import exact_peers
 
     if (cell.likelihood, cell.front) != ("gaussian", "python") or cell.kernel not in _PEER_KERNELS:
+        return
+    if np.isnan(split.X).any():
         return
     split = split.standardized()
     if cell.rows > _EXACT_PEER_ROWS:

@@ -158,6 +158,13 @@ def test_format_4_files_keep_opening(name):
     np.testing.assert_allclose(model.predict(rows, True), expected[name], rtol=1e-6)
 
 
+def test_features_that_were_saved_without_a_guard_for_rare_rows_predict_as_they_did(tmp_path):
+    expected = json.loads((STORED / "format-4.json").read_text())
+    gp.load(STORED / "format-4-features.gpf").save(tmp_path / "again.gpf")
+    found = gp.load(tmp_path / "again.gpf").predict(pd.DataFrame(expected["rows"])[["x"]], True)
+    np.testing.assert_allclose(found, expected["features"], rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["features", "classifier"])
 def test_a_format_1_file_is_saved_again_in_the_current_format(name, tmp_path):
     rows = pd.DataFrame(json.loads((STORED / "format-1.json").read_text())["rows"])

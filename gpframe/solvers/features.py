@@ -139,7 +139,8 @@ class Features(Solver):
 
     def prepare(self, problem: Problem, state: Mapping[str, Tensor] | None = None) -> Plan:
         origin = state["origin"] if state else problem.kernel.input_layout.centre(problem.X)
-        return FeaturesPlan(problem, self, origin, int((state or {}).get("fitted_rows", problem.rows)))
+        fitted_rows = int((state or {}).get("fitted_rows", problem.rows))
+        return FeaturesPlan(problem, self, origin, fitted_rows, sketched=not state or "sketched" in state)
 
 
 def _halved(problem: Problem, num_rffs: int, fewest: int) -> int:
@@ -174,16 +175,20 @@ def suits_sequences(problem: Problem, exact_rows: int) -> bool:
 
 
 class FeaturesPlan(BasisPlan):
-    """Any rows beyond the first ``fitted_rows`` came with updates."""
+    """Any rows beyond the first ``fitted_rows`` came with updates.
 
-    def __init__(self, problem: Problem, options: Features, origin: Tensor, fitted_rows: int) -> None:
+    ``sketched`` allows many rows a sketch and a guard for the rare ones. A model that was saved without them predicts
+    as it always has.
+    """
+
+    def __init__(self, problem: Problem, options: Features, origin: Tensor, fitted_rows: int, sketched: bool) -> None:
         # A stream's first chunk need not be like its others.
         checks = not problem.stream and _checks_rounding(problem, options.num_rffs, problem.rows)
         super().__init__(problem, options.num_rffs, torch.float64 if checks else None)
         self._values_in_single = checks and (problem.dtype == torch.float32 or problem.rows > _FEW_ROWS)
         asked = problem.dtype == torch.float32 or options._values_only
         self._in_single = asked and self._values_in_single
-        self.options, self.origin, self.fitted_rows = options, origin, fitted_rows
+        self.options, self.origin, self.fitted_rows, self.sketched = options, origin, fitted_rows, sketched
         # New windows of a sequence have features of their own, but a far query's waves look like those of the data.
         self.guarded = any(isinstance(factor, Wave) for term in problem.bound_kernel().terms() for factor in term)
 
@@ -239,12 +244,13 @@ class FeaturesPlan(BasisPlan):
     def finish(self, posterior: BasisPosterior) -> Posterior:
         if not self.guarded:
             return posterior
-        many = len(self.problem.X) > _FEW_ROWS and not posterior.basis.follows_rows
+        many = self.sketched and len(self.problem.X) > _FEW_ROWS and not posterior.basis.follows_rows
         sketch = Sketch(posterior, self.options.variance_rffs) if many else None
         return Guarded(posterior, self.options.num_rffs, self.fitted_rows, sketch)
 
     def state(self) -> dict[str, Tensor]:
-        return {"origin": self.origin, "fitted_rows": self.origin.new_tensor([self.fitted_rows])}
+        state = {"origin": self.origin, "fitted_rows": self.origin.new_tensor([self.fitted_rows])}
+        return state | {"sketched": self.origin.new_ones(1)} if self.sketched else state
 
 
 class _Spanned(Basis):
