@@ -144,11 +144,13 @@ class LatentPoint(Point):
     def __init__(self, model: Model, x: np.ndarray, need: Need) -> None:
         self.model, self.local, self._logs = model, model.with_mean_at(x), model.kernel_logs(x)
         self._params = model.data.y.new_tensor(model.space.full(x)[model.likelihood_span])
-        self._slopes, total = list[Slope](), 0.0
+        self._slopes, self._kept, total = list[Slope](), list[Ascent](), 0.0
         for ascent, value in self._modes(need, 0, tuning=True):
             total += value
             if need is not Need.VALUE:
                 self._slopes.append(self._slope_at_mode(ascent))
+            elif ascent.plan is self.local.plan and len(model.likelihood.outputs(model.data.y[:1])) == 1:
+                self._kept.append(ascent)  # Conditioning goes on from this mode, with its factor.
         super().__init__(model, x, total)
 
     def _bound(self, params: Tensor) -> Likelihood:
@@ -213,6 +215,8 @@ class LatentPoint(Point):
 
     @functools.cached_property
     def targets(self) -> Sequence[Targets]:
+        if self._kept:
+            return [variational.refine(self._kept.pop())]
         outputs = self.model.likelihood.outputs(self.model.data.y)
         if classes.kept_rows(self.local.plan, len(outputs)):
             return classes.sites(self.local.plan, self._bound(self._params), self._logs, torch.stack(outputs))
