@@ -84,3 +84,18 @@ def test_many_smooth_rows_go_to_the_solver_that_predicts_better(monkeypatch):
     local = gp.GPRegressor(chosen.kernel_, solver=gp.Neighbors(num_predict=150), **given).fit(X[:5000], y)
     assert chosen.solver_ == "sparse"
     assert rmse(chosen.predict(X[5000:]), f[5000:]) < rmse(local.predict(X[5000:]), f[5000:])
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [(gp.Matern(0.5, 1e3, columns=[0]), "neighbors"), (gp.Periodic(period=50.0, columns=[0]), "exact")],
+)
+def test_neighbours_replace_the_exact_solver_only_under_a_kernel_of_distance(other, expected):
+    X = np.random.default_rng(0).uniform(size=(3100, 2))
+    assert auto.Auto().choose(problem_of(gp.Matern(0.5, 0.1, 1.0) * other, X), 1e-3) == expected
+
+
+def test_several_outputs_stay_exact_while_that_is_affordable():
+    X = np.column_stack([np.random.default_rng(0).uniform(size=(3100, 2)), np.arange(3100) < 20])
+    kernel = gp.Matern(0.5, 0.1, 1.0, columns=[0, 1]) * gp.Coregion(count=2, columns=[2])
+    assert auto.Auto().choose(problem_of(kernel, X), 1e-3) == "exact"

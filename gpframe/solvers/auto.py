@@ -7,6 +7,8 @@ from typing import TypeGuard
 
 from torch import Tensor
 
+from gpframe.kernels.coregion import Coregion
+from gpframe.kernels.derivatives import WithDerivatives
 from gpframe.solvers.adequacy import Screening, Spectrum
 from gpframe.solvers.base import Plan, Problem, Solver
 from gpframe.solvers.basis import TUNING_TOLERANCE
@@ -94,6 +96,8 @@ class Auto(Solver):
         small = problem.rows <= ALWAYS_EXACT_ROWS
         if problem.latent or problem.stream or small or not isinstance(solver, Exact | Sparse | Neighbors):
             return solver.tune(tuner, start)
+        if not _has_few_points(solver) and not _queries_are_like_rows(tuner.problem):
+            return solver.tune(tuner, start)
         sample = None
         if _has_few_points(solver):
             start = sample = tuner.climb(Exact(), SAMPLE_ROWS, start)
@@ -137,7 +141,7 @@ def _by_expected_error(problem: Problem, noise_var: float) -> Solver:
     sparse = Sparse(min(32 * math.ceil(1.25 * (spectrum.enough(most) or most) / 32 + 1), most))
     if problem.stream or spectrum.is_negligible(spectrum.count):
         return sparse
-    if problem.latent:
+    if problem.latent or not _queries_are_like_rows(problem):
         return sparse if spectrum.is_tolerable(_FEW_INDUCING) else _for_any_detail(problem)
     if (screening := Screening(problem, noise_var)).is_complete():
         solver = _neighbours(problem)
@@ -148,6 +152,13 @@ def _by_expected_error(problem: Problem, noise_var: float) -> Solver:
     if not isinstance(other := _for_any_detail(problem), Neighbors) or spectrum.at(most) > 1:
         return other
     return sparse if spectrum.error(most) < _SPARSE_PREFERRED * screening.error(other.predict_count(problem)) else other
+
+
+def _queries_are_like_rows(problem: Problem) -> bool:
+    """The expected errors are those at typical rows. They say little of a season ahead, or of a rare kind of row."""
+    if any(isinstance(node, Coregion | WithDerivatives) for node in problem.kernel.walk()):
+        return False
+    return all(term.coordinates(term.select(problem.X[:1])) is not None for term in local_terms(problem.bound_kernel()))
 
 
 def _most_points(problem: Problem) -> int:
