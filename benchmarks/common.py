@@ -89,3 +89,7 @@ def race(jobs: Sequence[Callable[[], Any]], rounds: int = 3, seconds: float = 0.
 
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def summarize(what: str, ratios: list[float], worst: Callable[[list[float]], float]) -> None:
+    print(f"{what}: geometric mean {np.exp(np.log(ratios).mean()):.3g}, worst {worst(ratios):.3g}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import generated
 import numpy as np
-from common import Split, announce, arguments, once, race, row, uci
+from common import Split, announce, arguments, once, race, row, summarize, uci
 from large import Prediction, public_table
 
 import gpframe as gp
@@ -78,10 +78,6 @@ def xgpr_style(library: Any, kernel: str, device: str, split: Split) -> Predicti
 def regressor(kernel: str, device: str, split: Split, features: int = FEATURES) -> Prediction:
     model = gp.GPRegressor(kernel, solver=gp.Features(features), device=device)
     return model.fit(split.X, split.y).predict(split.X_test, return_std=True)
-
-
-def summarize(what: str, ratios: list[float], worst: Callable[[list[float]], float]) -> None:
-    print(f"{what}: geometric mean {np.exp(np.log(ratios).mean()):.3g}, worst {worst(ratios):.3g}")
 
 
 def tables(args: argparse.Namespace, kernel: str, makers: dict[str, Callable[[], Split]]) -> None:
