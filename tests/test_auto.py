@@ -1,5 +1,7 @@
 """What solver="auto" chooses, and how little that loses beside the exact solver."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from support import rmse
 
 import gpframe as gp
 from gpframe.data.dataset import Data
+from gpframe.fitting.climb import Climber, Optimum
+from gpframe.fitting.tuning import ModelTuner, Tuned
 from gpframe.model.joint import Model
 from gpframe.solvers import adequacy, auto
 
@@ -99,3 +103,14 @@ def test_several_outputs_stay_exact_while_that_is_affordable():
     X = np.column_stack([np.random.default_rng(0).uniform(size=(3100, 2)), np.arange(3100) < 20])
     kernel = gp.Matern(0.5, 0.1, 1.0, columns=[0, 1]) * gp.Coregion(count=2, columns=[2])
     assert auto.Auto().choose(problem_of(kernel, X), 1e-3) == "exact"
+
+
+def test_a_rival_with_the_same_errors_but_far_too_small_variances_is_not_kept():
+    X, f = waves(1000, 4, False, seed=0)
+    data = Data.read(X, f + 0.1 * np.random.default_rng(0).normal(size=1000), None, torch.device("cpu"))
+    model = Model.build(gp.Matern(), data, solver := gp.Neighbors(10, 50))
+    tuner = ModelTuner(model, Climber(model, np.random.default_rng(0), lambda _: None))
+    own = tuner.climb(solver, 1000, Tuned(model, Optimum(model.space.from_data, 0.0, False, np.eye(3))))
+    alike, overconfident = (replace(own, best=replace(own.best, x=own.best.x - [0, by, by])) for by in (0.1, 3.0))
+    assert solver.better_of(tuner, alike, own, 0.97) is alike
+    assert solver.better_of(tuner, overconfident, own, 0.97) is own

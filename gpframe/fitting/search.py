@@ -52,6 +52,7 @@ class ModeFinder:
         self.is_pilot = self.rows < len(model.data) or not isinstance(model.solver, Exact)
         #: Where the search's climbs ended, but for the hopeless ones.
         self.met: list[np.ndarray] = []
+        # The value at which each of those climbs ended, the hopeless ones included.
         self._heights: list[float] = []
 
     def find(self, start: np.ndarray | None = None, seen_rows: int | None = None) -> Optimum:

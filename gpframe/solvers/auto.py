@@ -21,7 +21,7 @@ from gpframe.solvers.state_space import costs
 from gpframe.solvers.state_space.solver import StateSpace
 from gpframe.solvers.tuning import Fit, Tuner
 
-#: An exact fit of this many rows takes a few seconds. It is the limit where no approximation would serve as well.
+#: An exact fit of this many rows takes a few seconds.
 EXACT_ROWS = 4000
 #: Up to this many rows, an exact fit is about as quick as finding and tuning an approximation.
 ALWAYS_EXACT_ROWS = 3000
@@ -37,7 +37,7 @@ _SPARSE_WORK = 6e10
 _MOST_INDUCING = (1024, 2048)
 # Other likelihoods pass over the rows many times, and so afford only this many points.
 _MOST_INDUCING_LATENT = 512
-# They use them if this many points explain the kernel tolerably. With more, neighbours are quicker.
+# Up to this many points are few: quick to tune on, and worth taking wherever they explain the kernel tolerably.
 _FEW_INDUCING = 640
 # Sparse predictions are quick and have no seams, and on smooth functions they are better than the kernel expects.
 # So they are preferred unless their expected error variance is this many times that of neighbours.
@@ -112,11 +112,10 @@ class Auto(Solver):
         local, problem = self.score(tuner, start), tuner.problem
         few_columns = problem.X.shape[1] <= _FEW_COLUMNS
         if _is_screened(solver := tuner.choose(local)):
-            return solver.refine(
-                tuner, local, None if few_columns else sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
-            )
+            rival = None if few_columns else sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
+            return solver.refine(tuner, local, rival)
         sample = sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
-        if Neighbors().quick().better_of(tuner, sample, local, _CLEARLY_BETTER) is local:
+        if _is_refuted(tuner, sample, local):
             tuner.choose(best := _neighbours(problem).refine(tuner, local, sample))
             return best
         if isinstance(solver := tuner.choose(sample), Sparse):
@@ -126,7 +125,8 @@ class Auto(Solver):
         if problem.rows < _MORE_THAN_A_SAMPLE:
             return sample
         # Twice the rows leave about half a nat for each hyperparameter, and one Newton step finds that.
-        return tuner.climb(Exact(), 2 * SAMPLE_ROWS, sample, tolerance=problem.kernel.num_params())
+        larger = tuner.climb(Exact(), 2 * SAMPLE_ROWS, sample, tolerance=problem.kernel.num_params())
+        return sample if _is_refuted(tuner, larger, local) else larger
 
     def on_all_rows(self, problem: Problem) -> Solver:
         return self.choose(problem, 0.0).on_all_rows(problem)
@@ -164,10 +164,13 @@ def _queries_are_like_rows(problem: Problem) -> bool:
 def _most_points(problem: Problem) -> int:
     if problem.latent:
         return _MOST_INDUCING_LATENT
+    if problem.stream:
+        return _MOST_INDUCING[0]
     affordable = 32 * round(math.sqrt(_SPARSE_WORK / problem.rows) / 32)
-    most = min(max(affordable, _MOST_INDUCING[0]), _MOST_INDUCING[1])
+    # Where no sample can stand in for the rows, the sparse solver tunes itself, and so passes over them many times.
+    most = min(max(affordable, _MOST_INDUCING[0]), _MOST_INDUCING[1 if _queries_are_like_rows(problem) else 0])
     # With more points than a quarter of the rows, the exact solver would be as quick.
-    return _MOST_INDUCING[0] if problem.stream else min(most, max(problem.rows // 4, 1))
+    return min(most, max(problem.rows // 4, 1))
 
 
 def _for_any_detail(problem: Problem) -> Solver:
@@ -191,6 +194,11 @@ def _has_few_points(solver: Solver) -> TypeGuard[Sparse]:
 def _is_screened(solver: Solver) -> TypeGuard[Neighbors]:
     """Whether neighbours were chosen for being as good as exact. Only then is their number limited."""
     return isinstance(solver, Neighbors) and solver.num_predict is not None
+
+
+def _is_refuted(tuner: Tuner, sample: Fit, local: Fit) -> bool:
+    """Whether, on all the rows, the hyperparameters that neighbours found do clearly better than a sample's."""
+    return Neighbors().quick().better_of(tuner, sample, local, _CLEARLY_BETTER) is local
 
 
 def _on_more_rows(tuner: Tuner, solver: Sparse, sample: Fit) -> Fit:

@@ -50,6 +50,9 @@ _HELD_OUT_ROWS = 600
 SAMPLE_ROWS = 2000
 # Two settings of the hyperparameters are compared with this many neighbours. More would cost several times as much.
 _COMPARED_NEIGHBOURS = 120
+# A sample's hyperparameters lose up to a tenth of a nat in each conditional, and still predict well. If they lose this
+# many their variances are wrong, as when the sample has missed the repeated rows that show the noise.
+_MISFIT = 0.25
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,9 +110,9 @@ class Neighbors(Solver):
         return fit if rival is None else self.better_of(tuner, rival, fit)
 
     def better_of(self, tuner: Tuner, other: Fit, own: Fit, share: float = 1.0) -> Fit:
-        """``own``, which neighbours tuned, if its held-out error is under this share of the other's."""
+        """``own``, which neighbours tuned, if its held-out error is under this share of the other's or that misfits."""
         tried = tuner.evaluate(self, tuner.problem.rows, other)
-        if not math.isfinite(tried.value):
+        if not tried.value > own.value - _MISFIT * min(self.num_conditionals, tuner.problem.rows):
             return own
         errors = [_held_out_errors(fit.evaluation(), _COMPARED_NEIGHBOURS) for fit in (own, tried)]
         if errors[0] is None or errors[1] is None:
