@@ -89,7 +89,7 @@ def _uci_tables(args: argparse.Namespace) -> dict[str, Callable[[], Split]]:
 
 
 def tables(args: argparse.Namespace) -> None:
-    """Six tables in 15 to 26 columns, of which the last two had no part in the design, and then the two from UCI."""
+    """Six tables in 15 to 26 columns, of which the last had no part in the design, and then the two from UCI."""
     makers = {
         "hotel_rates": partial(public_table, "modeldata", "hotel_rates", "avg_price_per_room"),
         "rwm5yr": partial(public_table, "COUNT", "rwm5yr", "hhninc", "id"),

@@ -111,7 +111,7 @@ class Auto(Solver):
         """A sample learns a smooth function best, and neighbours learn detail that the sample is too sparse for."""
         local, problem = self.score(tuner, start), tuner.problem
         few_columns = problem.X.shape[1] <= _FEW_COLUMNS
-        if _is_screened(solver := tuner.choose(local)):
+        if isinstance(solver := tuner.choose(local), Neighbors) and (few_columns or _is_screened(solver)):
             rival = None if few_columns else sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
             return solver.refine(tuner, local, rival)
         sample = sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
