@@ -50,14 +50,15 @@ def random_hops(trials: Trials, mode: Optimum, rng: np.random.Generator, heights
 
     The caller adds to ``heights`` the value at which each climb ends. The hops stop early if those keep repeating.
     """
-    first = len(heights)
+    first, causes = len(heights), _causes(trials)
     space, model = trials.space, trials.model
     periods = [slot for slot in trials.shapes if slot.hyper.unit == "period" and slot.name in model.chosen]
     shapes = [slot for slot in trials.shapes if slot not in periods]
     variances = [slot for slot in space.free_slots if slot not in trials.shapes]
     choices = itertools.cycle([slots for slot in shapes for slots in (shapes, [slot])] or [[]])
-    for slots in itertools.islice(choices, _effort(trials)):
-        if _unseen_share([mode.value, *heights[first:]]) <= _UNSEEN / _causes(trials):
+    most = round(_HOPS * causes * SEARCH_ROWS / (SEARCH_ROWS + len(model.data)))
+    for slots in itertools.islice(choices, most):
+        if _unseen_share([mode.value, *heights[first:]]) <= _UNSEEN / causes:
             return
         yield from highest(trials.drawn(space.full(mode.x), slots + variances, rng) for _ in range(_DRAWS))
 
@@ -66,11 +67,6 @@ def _unseen_share(heights: list[float]) -> float:
     """The expected share of starts that would lead to a mode not yet seen, by Boender and Rinnooy Kan's rule."""
     climbs, modes = len(heights), 1 + int((np.diff(np.sort(heights)) > _SAME_HEIGHT).sum())
     return modes * (modes + 1) / (climbs * (climbs - 1)) if climbs > 1 else math.inf
-
-
-def _effort(trials: Trials) -> int:
-    """The most random hops that must fail before a mode is accepted."""
-    return round(_HOPS * _causes(trials) * SEARCH_ROWS / (SEARCH_ROWS + len(trials.model.data)))
 
 
 def _causes(trials: Trials) -> int:

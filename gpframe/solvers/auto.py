@@ -110,8 +110,8 @@ class Auto(Solver):
     def _tune_detail(self, tuner: Tuner, start: Fit, sample: Fit | None) -> Fit:
         """A sample learns a smooth function best, and neighbours learn detail that the sample is too sparse for."""
         local, problem = self.score(tuner, start), tuner.problem
-        few_columns = problem.X.shape[1] <= _FEW_COLUMNS
-        if isinstance(solver := tuner.choose(local), Neighbors) and (few_columns or _is_screened(solver)):
+        if _conditionals_suffice(solver := tuner.choose(local), problem):
+            few_columns = problem.X.shape[1] <= _FEW_COLUMNS
             rival = None if few_columns else sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
             return solver.refine(tuner, local, rival)
         sample = sample or tuner.climb(Exact(), SAMPLE_ROWS, start)
@@ -120,7 +120,7 @@ class Auto(Solver):
             return best
         if isinstance(solver := tuner.choose(sample), Sparse):
             return _on_more_rows(tuner, solver, sample)
-        if isinstance(solver, Neighbors) and (few_columns or _is_screened(solver)):
+        if _conditionals_suffice(solver, problem):
             return solver.refine(tuner, local, sample)
         if problem.rows < _MORE_THAN_A_SAMPLE:
             return sample
@@ -191,9 +191,12 @@ def _has_few_points(solver: Solver) -> TypeGuard[Sparse]:
     return isinstance(solver, Sparse) and solver.num_inducing <= _FEW_INDUCING
 
 
-def _is_screened(solver: Solver) -> TypeGuard[Neighbors]:
-    """Whether neighbours were chosen for being as good as exact. Only then is their number limited."""
-    return isinstance(solver, Neighbors) and solver.num_predict is not None
+def _conditionals_suffice(solver: Solver, problem: Problem) -> TypeGuard[Neighbors]:
+    """Whether the choice is neighbours, and the few in a conditional say about as much as the many that predict.
+
+    That is so in few columns, and where the nearest rows screen off the rest. Only then is ``num_predict`` set.
+    """
+    return isinstance(solver, Neighbors) and (problem.X.shape[1] <= _FEW_COLUMNS or solver.num_predict is not None)
 
 
 def _is_refuted(tuner: Tuner, sample: Fit, local: Fit) -> bool:
